@@ -1,0 +1,53 @@
+"""Element types, by NumPy's names and by XeTLA's."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+DType = np.dtype[Any]
+
+bool_, int8, uint8, int16, uint16, int32, uint32, int64, uint64 = (np.dtype(code) for code in "?bBhHiIlL")
+float16, float32, float64, complex64, complex128 = (np.dtype(code) for code in "efdFD")
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+
+INTEGERS: tuple[DType, ...] = (int8, uint8, int16, uint16, int32, uint32, int64, uint64)
+FLOATS: tuple[DType, ...] = (bfloat16, float16, float32, float64)
+COMPLEX: tuple[DType, ...] = (complex64, complex128)
+REAL: tuple[DType, ...] = (bool_, *INTEGERS, *FLOATS)
+ALL: tuple[DType, ...] = (*REAL, *COMPLEX)
+
+_SHORT: dict[DType, str] = {bfloat16: "bf16", float16: "fp16", float32: "fp32", float64: "fp64"}
+_BY_NAME = {name: dtype for dtype, name in _SHORT.items()} | {"f32": float32, "f64": float64, "f16": float16}
+
+
+def as_dtype(value: Any, argument: str) -> DType:
+    """The NumPy type that `value` names. "f16" is float16 here, not NumPy's 16-byte float."""
+    try:
+        dtype: DType | None = _BY_NAME[value] if isinstance(value, str) and value in _BY_NAME else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if value is None or dtype is None or dtype not in ALL:
+        raise TypeError(f"{argument}: {value!r} is not a supported type; use one of {', '.join(map(str, ALL))}")
+    return ALL[ALL.index(dtype)]
+
+
+def short_name(dtype: DType) -> str:
+    return _SHORT.get(dtype, dtype.name)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == bfloat16
+
+
+def real_part(dtype: DType) -> DType:
+    """The type of a complex type's components; any other type itself."""
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def promote(x: DType, y: DType) -> DType:
+    """NumPy's promotion, in which bfloat16 ranks as float16 does and the two together give float32."""
+    if bfloat16 not in (x, y):
+        return np.promote_types(x, y)
+    other = y if x == bfloat16 else x
+    return bfloat16 if other == bfloat16 or other.itemsize == 1 else np.promote_types(other, float32)
