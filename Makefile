@@ -1,0 +1,56 @@
+# Every target sets up what it needs in .venv. PYTHON names the interpreter that creates it.
+IS_311 := -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11))' 2>/dev/null
+PYTHON ?= $(shell python3.11 $(IS_311) && echo python3.11 || echo python3)
+BIN := .venv/bin
+WITH_OCLOC := PATH="$(CURDIR)/.venv/ocloc:$$PATH"
+
+.PHONY: run test test-slow sweep lint bench peers ocloc
+
+run: .venv/.base
+	$(BIN)/xetile bench --shapes quick --dtypes f32 --peers dpnp
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -m "not slow" -n 2
+
+test-slow: .venv/.dev ocloc
+	$(WITH_OCLOC) $(BIN)/python -m pytest -m slow
+
+sweep: .venv/.dev
+	$(BIN)/python -m pytest tests/xe/test_xetla_suites.py --sweep
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: peers
+	$(BIN)/python bench/run.py
+
+peers: .venv/.peers
+
+# Without Intel's offline compiler its tests are skipped, unless XETILE_REQUIRE_OCLOC=1 forbids that.
+ocloc: .venv/.base
+	@test -e .venv/.ocloc || { tools/get-ocloc .venv/ocloc && touch .venv/.ocloc; } || { \
+	  echo "Could not fetch ocloc: the tests that compile for Xe need one on PATH." >&2; \
+	  test "$$XETILE_REQUIRE_OCLOC" != 1; }
+
+$(BIN)/pip:
+	@$(PYTHON) $(IS_311) || { \
+	  echo "xetile needs Python 3.11, the last that numba-dpex supports; '$(PYTHON)' is missing or another version." >&2; \
+	  echo "Install it (apt install python3.11-venv, pyenv install 3.11, or conda create -n py311 python=3.11)," >&2; \
+	  echo "then run: make $(MAKECMDGOALS) PYTHON=/path/to/python3.11" >&2; exit 1; }
+	@$(PYTHON) -m venv .venv || { echo "Could not create .venv; on Debian, install python3.11-venv." >&2; exit 1; }
+
+.venv/.base: pyproject.toml $(wildcard startup/*.p*) | $(BIN)/pip
+	@$(BIN)/python $(IS_311) || { echo ".venv holds no working Python 3.11: remove it and run make again." >&2; exit 1; }
+	$(BIN)/python -m pip install -e .
+	@touch $@
+
+.venv/.dev: .venv/.base
+	$(BIN)/python -m pip install -e ".[dev]"
+	@touch $@
+
+.venv/.peers: .venv/.base
+	$(BIN)/python -m pip install -e ".[peers,plot]"
+	@touch $@

@@ -1,0 +1,42 @@
+"""Parse the command line and hand over to a subcommand's module, which has `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+COMMANDS = {
+    "info": "show the devices, the target chosen for each, and the versions",
+    "bench": "time GEMM on real workloads against other libraries",
+    "check": "check the kernels' results on this device",
+    "compile": "compile a kernel for an Xe GPU, with no GPU present",
+    "tune": "find the fastest configuration for a problem and remember it",
+}
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="xetile", description="XeTLA's GEMM stack in Python, on dpnp arrays.")
+    parser.add_argument("--version", action="version", version=f"xetile {metadata.version('xetile')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv and argv[0] == name:  # the others stay unimported: they may load dpnp or numba
+            import_module(f"xetile.cli.{name}").add_arguments(command)
+    args = parser.parse_args(argv)
+    return int(import_module(f"xetile.cli.{argv[0]}").run(args))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `xetile info | head -1`; Python flushes once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+        print(f"xetile: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        return 2
+    return status
