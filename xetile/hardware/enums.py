@@ -1,7 +1,5 @@
 """XeTLA's enums, under XeTLA's own names and numbers."""
 
-# ruff: noqa: N801
-
 import difflib
 from enum import Enum, IntEnum
 from typing import TypeVar
