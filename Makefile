@@ -25,7 +25,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: peers
-	$(BIN)/python bench/run.py
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python bench/run.py
 
 peers: .venv/.peers
 

@@ -1,0 +1,39 @@
+"""The timing protocol."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+PAUSE = 0.2  # a library's threads spin for a while after its last call, and would slow the next library
+
+
+def timed(call: Callable[[], object]) -> float:
+    """Seconds for one call, with the release of its result left out."""
+    start = time.perf_counter()
+    result = call()
+    seconds = time.perf_counter() - start
+    del result
+    return seconds
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], repeats: int = 3, *, pause: float = PAUSE, burst: float = 0.08
+) -> dict[str, float]:
+    """Each contender's median seconds for a call. A call must wait for its own work.
+
+    The contenders take turns, `repeats` times over. A turn is a pause, one untimed call, and then timed calls until
+    they add up to `burst` seconds. The result is the median of the turns' medians, so that a fast turn, which fits
+    more calls, weighs no more than a slow one.
+    """
+    if repeats < 1:
+        raise ValueError(f"repeats: {repeats} leaves nothing to time; use 1 or more")
+    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, call in contenders.items():
+            time.sleep(pause)
+            call()
+            samples = [timed(call)]
+            while sum(samples) < burst and len(samples) < 200:
+                samples.append(timed(call))
+            turns[name].append(statistics.median(samples))
+    return {name: statistics.median(seconds) for name, seconds in turns.items()}
