@@ -1,0 +1,41 @@
+"""XeTLA's GEMM stack in Python, on dpnp arrays. Names load on first use, so the tables need no device."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ml_dtypes import bfloat16
+
+    from xetile.interop.arrays import asarray, asnumpy
+    from xetile.linalg.gemm import gemm
+    from xetile.linalg.matmul import matmul
+    from xetile.linalg.plan import Plan, plan_gemm
+    from xetile.runtime.array import Array
+
+__all__ = ["Array", "Plan", "asarray", "asnumpy", "bfloat16", "gemm", "matmul", "plan_gemm"]
+
+_HOMES = {
+    "Array": "xetile.runtime.array",
+    "Plan": "xetile.linalg.plan",
+    "asarray": "xetile.interop.arrays",
+    "asnumpy": "xetile.interop.arrays",
+    "bfloat16": "ml_dtypes",
+    "gemm": "xetile.linalg.gemm",
+    "matmul": "xetile.linalg.matmul",
+    "plan_gemm": "xetile.linalg.plan",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("epilogue", "hardware", "tuning"):
+        return importlib.import_module(f"xetile.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("xetile")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xetile' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

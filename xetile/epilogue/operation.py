@@ -1,0 +1,128 @@
+"""An epilogue operation: as the caller makes it, as a plan describes it, and as the kernel applies it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from xetile import tile
+from xetile.group.operands import Batch, Matrix, Strided, Writer
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.runtime.views import View
+from xetile.tile import Index, Shape, Tile
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A function of a tile and the operation's arguments. It prints as its name, which is what a cached kernel keeps."""
+
+    name: str
+    apply: Callable[..., Any] = field(repr=False, compare=False)
+    exact: bool = False  # works on integer sums as they are, given integer arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """An array among an operation's arguments."""
+
+    argument: str
+    array: Any
+    by_row: bool = False  # a vector with an element for each row
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Position:
+    """Stands among the arguments for each element's index in the result, counted in C order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """One step of an epilogue, made by a function of `xetile.epilogue`."""
+
+    label: str
+    formula: Formula
+    arguments: tuple[Any, ...] = ()  # Operands, numbers and Positions
+    result: DType | None = None  # the type that it gives the result, if it comes last
+
+    def __repr__(self) -> str:
+        return f"ep.{self.label}"
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operation without its data: each argument is a View, or a Number that a launch supplies."""
+
+    label: str = field(repr=False)
+    formula: Formula
+    arguments: tuple[Any, ...] = ()
+    written: tuple[str, ...] = field(default=(), repr=False)  # the names of the views that it stores to
+
+    @property
+    def views(self) -> list[View]:
+        return [x for x in self.arguments if isinstance(x, View)]
+
+    def with_views(self, change: Callable[[View], Any]) -> Self:
+        return replace(self, arguments=tuple(change(x) if isinstance(x, View) else x for x in self.arguments))
+
+
+@dataclass(frozen=True)
+class Broadcast(Matrix):
+    """A matrix of which only one row, or one column, is loaded where the stride of the other axis is the constant 0."""
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        flat = [type(stride) is int and stride == 0 for stride in (self.row_stride, self.col_stride)]
+        strides = (1 if repeated else stride for repeated, stride in zip(flat, (self.row_stride, self.col_stride), strict=True))
+        surface = tile.Descriptor(self.base, self.rows, self.cols, *strides, self.blocks)
+        return tile.load(surface, 0 if flat[0] else row, 0 if flat[1] else col, (1 if flat[0] else shape[0], 1 if flat[1] else shape[1]))
+
+
+@dataclass(frozen=True)
+class Counting(Strided):
+    """Reads each element's offset, where other loaders read memory. Its base is a number."""
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        i, j = tile.indices(shape)
+        offsets: Tile = self.base + (i + row) * self.row_stride + (j + col) * self.col_stride
+        return offsets.astype(dtypes.int64)
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Lets a formula store a tile where the result's tile goes."""
+
+    out: Writer
+
+    def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
+        return replace(self, out=self.out.at(batch, rows, cols))
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Callable[[Tile], None]:
+        return lambda x: self.out.store(row, col, x)
+
+
+@dataclass(frozen=True)
+class Fused:
+    """A writer that applies steps, whose views have become loaders, on the way to another writer."""
+
+    steps: tuple[Step, ...]
+    out: Writer
+
+    def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
+        def place(step: Step) -> Step:
+            return replace(step, arguments=tuple(x if isinstance(x, tile.Scalar) else x.at(batch, rows, cols) for x in step.arguments))
+
+        return replace(self, steps=tuple(map(place, self.steps)), out=self.out.at(batch, rows, cols))
+
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        bands = x.shape[0] if tile.target().is_cpu or not self.steps else 8  # Xe has no registers for a second whole tile
+        for top in range(0, x.shape[0], bands):
+            self.out.store(row + top, col, self._apply(row + top, col, x if bands == x.shape[0] else x[top : top + bands]))
+
+    def _apply(self, row: Index, col: Index, x: Tile) -> Tile:
+        shape = x.shape
+        for step in self.steps:
+            arguments = (y if isinstance(y, tile.Scalar) else y.load(row, col, shape) for y in step.arguments)
+            if not (step.formula.exact or dtypes.is_float(x.dtype)):
+                x = x.astype(dtypes.float32 if x.dtype.itemsize < 8 else dtypes.float64)
+            x = tile.full(shape, step.formula.apply(x, *arguments))
+        return x

@@ -1,0 +1,38 @@
+"""The steps that a GEMM adds by itself: alpha, beta, and the conversion to the result's type."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from xetile import tile
+from xetile.epilogue.operation import Formula
+from xetile.group.complex import times_i
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.tile import Tile
+
+
+def _times(x: Tile, real: Any, imaginary: Any = None) -> Any:
+    return x * real if imaginary is None else x * real + times_i(x) * imaginary
+
+
+ALPHA = Formula("alpha", _times, exact=True)
+BETA = Formula("beta", lambda x, c, *beta: x + _times(c, *beta), exact=True)
+ADD = Formula("add", lambda x, y: x + y, exact=True)
+TRUTH = Formula("truth", lambda x: (x != 0).astype(x.dtype), exact=True)
+
+
+def saturate(x: Tile, dtype: DType) -> Any:
+    """Floats round half to even and stop at the ends of the integer type's range, with NaN as 0. Integers wrap."""
+    if not dtypes.is_float(x.dtype):
+        return x.astype(dtype)
+    limits = np.iinfo(dtype)
+    x, beyond = tile.where(x == x, tile.rint(x), 0), float(limits.max + 1)  # noqa: PLR0124
+    inside = tile.where(x < beyond, tile.maximum(x, float(limits.min)), 0).astype(dtype)
+    return tile.where(x < beyond, inside, tile.scalar(limits.max, dtype))
+
+
+@functools.cache
+def rounding_to(dtype: DType) -> Formula:
+    return Formula(f"saturate to {dtype}", functools.partial(saturate, dtype=dtype), exact=True)

@@ -1,0 +1,58 @@
+"""A complex product as a real one, with no main loop of its own.
+
+A and the result are read as real matrices whose columns alternate real and imaginary parts. Each row of B becomes two:
+the row itself, and the row times i.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+from xetile import tile
+from xetile.group.operands import Batch, Strided, Wrapped
+from xetile.tile import Index, Shape, Tile
+
+
+def times_i(x: Tile) -> Tile:
+    swapped = tile.exchange_columns(x, 1)
+    result: Tile = tile.where(tile.indices(x.shape)[1] & 1, swapped, -swapped)
+    return result
+
+
+@dataclass(frozen=True)
+class Pairs(Strided):
+    """A loader and a writer of pairs at any strides. If `parts` is 1, memory holds real numbers alone."""
+
+    parts: Index = 2
+    column_major: bool = False
+
+    def _places(self, row: Index, col: Index, shape: Shape) -> tuple[Tile, Tile]:
+        i, j = tile.indices(shape)
+        i, j = i + row, j + col
+        inside = (j & 1) < self.parts
+        for index, extent in (i, self.rows), (j, self.cols):
+            inside = inside & (index < (2**31 - 1 if extent is None else extent))
+        return i * self.row_stride + ((j >> 1) * self.col_stride + (j & 1)), inside
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return tile.gather(self.base, *self._places(row, col, shape))
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """Scattered elements are left to the hardware's prefetcher."""
+
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        tile.scatter(self.base, *self._places(row, col, x.shape), x)
+
+
+@dataclass(frozen=True)
+class Rotated(Wrapped):
+    """B's loader, over a loader of its pairs."""
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return super().at(batch, None if rows is None else rows // 2, cols)
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        x = self.source.load(row // 2, col, (shape[0] // 2, shape[1]))
+        return tile.interleave_rows(x, times_i(x))
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        self.source.prefetch(row // 2, col, (-(-shape[0] // 2), shape[1]))

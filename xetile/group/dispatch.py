@@ -1,0 +1,198 @@
+"""Dispatch policies: which work each work-group gets, and how the parts of a split K come together.
+
+No work-group waits for another. Each stores its partial sums, and the last to arrive adds all of them in the order of K,
+so the bits do not depend on who that was.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from xetile import tile
+from xetile.group.operands import Batch, Loader, Writer
+from xetile.group.work import MainLoop, Slots, Work
+from xetile.hardware import dtypes
+from xetile.tile import Index, Shape, Tile
+from xetile.tuning.kslicing import KSlicing
+from xetile.tuning.stream_k import StreamK
+from xetile.tuning.swizzles import Swizzle
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The result, cut into blocks."""
+
+    batch: tuple[Index, ...]
+    extents: tuple[Index, Index]
+    block: tuple[Index, Index]
+
+    def work(self, batch: Index, i: Index, j: Index, k: Index, k_end: Index) -> Work:
+        index: Batch = ()
+        for extent in reversed(self.batch[1:]):
+            batch, last = divmod(batch, extent)
+            index = (last, *index)
+        row, col = i * self.block[0], j * self.block[1]
+        row_end, col_end = (tile.minimum(at + size, end) for at, size, end in zip((row, col), self.block, self.extents, strict=True))
+        sizes = row, row_end, col, col_end, k, k_end, k_end - k, k_end - k
+        word = dtypes.int64 if tile.target().is_cpu else dtypes.int32  # the width at which loops count fastest
+        return Work((batch, *index), self.extents, *(tile.scalar(size, word) for size in sizes))
+
+
+@dataclass(frozen=True)
+class Product:
+    a: Loader
+    b: Loader
+    out: Writer
+    loop: MainLoop
+
+    def writer(self, work: Work) -> Writer:
+        return self.out.at(work.batch, work.row_end, work.col_end)
+
+    def multiply(self, work: Work, out: Writer) -> None:
+        self.loop.multiply(self.a, self.b, work, out)
+
+
+@dataclass(frozen=True)
+class _Share:
+    """Writes a work-group's partial sums to its slot or, where it has all of K, the result."""
+
+    slot: tile.Descriptor
+    work: Work
+    whole: Any
+    out: Writer
+
+    def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
+        return self
+
+    @tile.function
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        if self.whole:
+            self.out.store(row, col, x)
+        else:
+            tile.store(self.slot, row - self.work.row, col - self.work.col, x)
+
+
+@dataclass(frozen=True)
+class Partials:
+    """A slot for each part of a block, and a counter for each sub-group's tile of it."""
+
+    sums: Slots
+    rows: Index
+    pitch: Index
+    counters: Slots
+    blocks: bool
+
+    def _slot(self, slot: Index) -> tile.Descriptor:
+        extents = (self.rows, self.pitch) if self.blocks else (None, None)
+        return tile.Descriptor(self.sums[slot], *extents, self.pitch, blocks=self.blocks)
+
+    @tile.function
+    def _total(self, work: Work, slots: Callable[[Index], Index], parts: Index, row: Index, col: Index, shape: Shape) -> Tile:
+        total = tile.zeros(shape, self.sums.base.dtype)
+        for part in range(parts):
+            total += tile.load(self._slot(slots(part)), row - work.row, col - work.col, shape)
+        return total
+
+    @tile.function
+    def contribute(
+        self, product: Product, work: Work, block: Index, slots: Callable[[Index], Index], part: Index, parts: Index, whole: Any
+    ) -> None:
+        """Computes one of a block's parts, each of which has the slot `slots(part)`."""
+        out, member = product.writer(work), tile.sub_group_id()
+        product.multiply(work, _Share(self._slot(slots(part)), work, whole, out))
+        if (parts > 1) & (member < product.loop.members):
+            counter = self.counters[block] + member
+            tile.fence()
+            if tile.atomic("iadd", counter, 1) == parts - 1:
+                tile.atomic("store", counter, 0)
+                tile.fence()
+                product.loop.sweep(
+                    work, lambda row, col, shape: out.store(row, col, self._total(work, slots, parts, row, col, shape))
+                )
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """Default dispatch, and k-slicing: `parts` work-groups for each block of a swizzled grid."""
+
+    grid: Grid
+    swizzle: Swizzle
+    padded: tuple[Index, Index]
+    slicing: KSlicing
+    parts: Index
+    partials: Partials | None
+
+    @tile.function
+    def run(self, group: Index, product: Product) -> None:
+        block, part = divmod(group, self.parts)
+        batch, index = divmod(block, self.padded[0] * self.padded[1])
+        i, j = self.swizzle.tile(index, self.padded[1])
+        if tile.target().is_cpu:  # a work-group is one work-item, so local slices are work-groups too
+            work = self.grid.work(batch, i, j, *self.slicing.bounds(*divmod(part, self.slicing.local_ratio)))
+        else:
+            work = self.grid.work(batch, i, j, *self.slicing.bounds(part, tile.sub_group_id() // product.loop.members))
+            first, last = (self.slicing.bounds(part, local) for local in (0, self.slicing.local_ratio - 1))
+            work = replace(work, longest=first[1] - first[0], shortest=last[1] - last[0])
+        if (work.row < work.row_end) & (work.col < work.col_end):
+            if self.partials is None:
+                product.multiply(work, product.writer(work))
+            else:
+                self.partials.contribute(product, work, block, lambda p: group - part + p, part, self.parts, False)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Stream-K: a work-group has a run of k-steps, which may begin and end inside blocks. Batches lie end to end in M."""
+
+    grid: Grid
+    plan: StreamK
+    blocks_m: Index
+    k: Index
+    step: Index
+    partials: Partials
+
+    def _slot(self, group: Index, block: Index) -> Index:
+        """A work-group shares at most two blocks: its first and its last."""
+        return 2 * group + (self.plan.span(group)[0] < block * self.plan.iters_per_tile)
+
+    @tile.function
+    def run(self, group: Index, product: Product) -> None:
+        (first, end), steps = self.plan.span(group), self.plan.iters_per_tile
+        for block in range(first // steps, (end + steps - 1) // steps):
+            start, (row, j) = block * steps, self.plan.coordinates(block)
+            k, k_end = tile.maximum(first - start, 0) * self.step, tile.minimum(end - start, steps) * self.step
+            work = self.grid.work(*divmod(row, self.blocks_m), j, k, tile.minimum(k_end, self.k))
+            lowest = self.plan.owner(start)
+            parts = self.plan.owner(start + steps - 1) - lowest + 1
+            self.partials.contribute(
+                product, work, block, lambda p: self._slot(lowest + p, block), group - lowest, parts, parts == 1  # noqa: B023
+            )
+
+
+@dataclass(frozen=True)
+class Crew:
+    """On the CPU, one work-group for each core draws `chunk` pieces of work at a time, and so keeps its scratch memory."""
+
+    pieces: Index
+    chunk: Index
+    workers: Index
+    counter: Slots
+
+    @tile.function
+    def each(self, body: Callable[[Index], None]) -> None:
+        draws = (self.pieces + self.chunk - 1) // self.chunk
+        ticket = tile.atomic("iadd", self.counter[0], 1)
+        while ticket < draws:
+            for piece in range(ticket * self.chunk, tile.minimum((ticket + 1) * self.chunk, self.pieces)):
+                body(piece)
+            ticket = tile.atomic("iadd", self.counter[0], 1)
+        if ticket == draws + self.workers - 1:  # the last to leave
+            tile.atomic("store", self.counter[0], 0)
+
+
+def gemm(product: Product, dispatch: Sliced | Streamed, crew: Crew | None) -> None:
+    """The GEMM kernel."""
+    if crew is None:
+        dispatch.run(tile.group_id(), product)
+    else:
+        crew.each(lambda group: dispatch.run(group, product))

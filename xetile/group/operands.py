@@ -1,0 +1,149 @@
+"""The contract between a main loop and its data, and the strided matrix that is the first to meet it.
+
+A main loop never sees an array. It sees two loaders and one writer.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+from xetile import tile
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.tile import Index, Shape, Tile
+
+Batch = tuple[Index, ...]
+
+
+class Loader(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def column_major(self) -> bool:
+        """Whether a column's elements lie together, so that loops can follow memory."""
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        """One matrix of the batch, cut to `rows` by `cols`. None is a promise to stay inside on that axis."""
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        """The tile at this row and column, zero outside."""
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None: ...
+
+
+class Writer(Protocol):
+    def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
+        """One matrix of the batch, cut to `rows` by `cols`."""
+
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        """Takes a finished tile, and drops what is outside."""
+
+
+@dataclass(frozen=True)
+class Strided:
+    """Where the elements of a batch of matrices are. A stride that is a plain int is compiled in."""
+
+    base: Any
+    batch_strides: tuple[Index, ...]
+    row_stride: Index
+    col_stride: Index
+    rows: Index | None = None
+    cols: Index | None = None
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self.base.dtype
+        return dtype
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        offset = sum(index * stride for index, stride in zip(batch, self.batch_strides, strict=True))
+        return replace(self, base=self.base + offset, rows=rows, cols=cols)
+
+
+@dataclass(frozen=True)
+class Matrix(Strided):
+    """A loader and a writer. With `blocks`, it meets the rules of the target's block messages."""
+
+    blocks: bool = False
+
+    @property
+    def surface(self) -> tile.Descriptor:
+        return tile.Descriptor(self.base, self.rows, self.cols, self.row_stride, self.col_stride, self.blocks)
+
+    @property
+    def column_major(self) -> bool:
+        return self.surface.column_major
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return tile.load(self.surface, row, col, shape, ("cached", "cached"))
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        tile.prefetch(self.surface, row, col, shape)
+
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        tile.store(self.surface, row, col, x, ("streaming", "write_back"))
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """A loader that passes everything on to another. Subclasses change what they must."""
+
+    source: Loader
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    @property
+    def column_major(self) -> bool:
+        return self.source.column_major
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return replace(self, source=self.source.at(batch, rows, cols))
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return self.source.load(row, col, shape)
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        self.source.prefetch(row, col, shape)
+
+
+@dataclass(frozen=True)
+class Converted(Wrapped):
+    to: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.to
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return self.source.load(row, col, shape).astype(self.to)
+
+
+@dataclass(frozen=True)
+class NonNegative(Wrapped):
+    """XeTLA's negative filter: an element whose sign bit is set reads as zero."""
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        x = self.source.load(row, col, shape)
+        if x.dtype.kind in "ub":
+            return x
+        bits = x.view(dtypes.as_dtype(f"int{8 * x.dtype.itemsize}", "x"))
+        filtered: Tile = tile.maximum(bits, 0).view(x.dtype)
+        return filtered
+
+
+@dataclass(frozen=True)
+class Transposed(Wrapped):
+    @property
+    def column_major(self) -> bool:
+        return not self.source.column_major
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return super().at(batch, cols, rows)
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return self.source.load(col, row, (shape[1], shape[0])).T
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        self.source.prefetch(col, row, (shape[1], shape[0]))

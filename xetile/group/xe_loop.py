@@ -1,0 +1,127 @@
+"""Xe's main loop, after XeTLA's: each sub-group keeps its tile of the result in registers for the whole of K."""
+
+import math
+from dataclasses import dataclass
+
+from xetile import tile
+from xetile.group.operands import Loader, Writer
+from xetile.group.work import Visitor, Work
+from xetile.hardware.dtypes import DType
+from xetile.hardware.engines import DPAS_ROWS
+from xetile.tile import Index, Shape, Tile
+from xetile.tuning.kslicing import cdiv
+
+_CACHE_LINE = 64
+
+
+def _prefetch_share(source: Loader, row: Index, col: Index, shape: Shape, member: Index, members: int) -> None:
+    """The `members` sub-groups that all need a tile each fetch a part: whole cache lines across, and a band down."""
+    height, width = shape[::-1] if source.column_major else shape
+    line = min(width, _CACHE_LINE // source.dtype.itemsize)
+    across = math.gcd(members, cdiv(width, line))
+    part = cdiv(height, members // across), cdiv(width, line) // across * line
+    down, right = member // across * part[0], member % across * part[1]
+    if source.column_major:
+        source.prefetch(row + right, col + down, (part[1], part[0]))
+    else:
+        source.prefetch(row + down, col + right, part)
+
+
+@dataclass(frozen=True)
+class XeLoop:
+    shape: Shape  # of the tile in registers
+    passes: int  # how many such tiles, side by side, make the sub-group's tile
+    team: Shape  # sub-groups in the work-group's tile
+    slices: int  # local slices of K, each with a team of its own
+    step: int
+    dtype: DType
+    engine: str
+    ahead: int  # steps between a prefetch and its load
+    sync: int  # steps between barriers, which keep the team on the same cache lines
+    unchecked: tuple[bool, bool]  # whether A and B are faster where they are known to be inside
+
+    @property
+    def members(self) -> int:
+        return self.team[0] * self.team[1]
+
+    def _place(self) -> tuple[Index, Index]:
+        return divmod(tile.sub_group_id() % self.members, self.team[1])
+
+    def _corner(self, work: Work) -> tuple[Index, Index]:
+        i, j = self._place()
+        return work.row + i * self.shape[0], work.col + j * self.shape[1] * self.passes
+
+    def _prefetch(self, a: Loader, b: Loader, row: Index, col: Index, k: Index) -> None:
+        i, j = self._place()
+        _prefetch_share(a, row, k, (self.shape[0], self.step), j, self.team[1])
+        _prefetch_share(b, k, col, (self.step, self.shape[1]), i, self.team[0])
+
+    @tile.function
+    def _steps(self, a: Loader, b: Loader, row: Index, col: Index, start: Index, stop: Index, acc: Tile) -> Tile:
+        for k in range(start, stop, self.step):
+            if self.ahead:
+                self._prefetch(a, b, row, col, k + self.ahead * self.step)
+            left, right = a.load(row, k, (self.shape[0], self.step)), b.load(k, col, (self.step, self.shape[1]))
+            acc = tile.mma(left, right, acc, self.engine)
+        return acc
+
+    @tile.function
+    def _in_step(self, a: Loader, b: Loader, row: Index, col: Index, start: Index, length: Index, acc: Tile) -> Tile:
+        """`length` is the same in the whole work-group, so that all meet at the same barriers."""
+        if not self.sync or self.members == 1:
+            return self._steps(a, b, row, col, start, start + length, acc)
+        for done in range(0, length, self.sync * self.step):
+            tile.barrier_arrive()
+            stop = start + tile.minimum(done + self.sync * self.step, length)
+            acc = self._steps(a, b, row, col, start + done, stop, acc)
+            tile.barrier_wait()
+        return acc
+
+    @tile.function
+    def _product(self, a: Loader, b: Loader, work: Work, row: Index, col: Index) -> Tile:
+        left, right = a.at(work.batch, work.extents[0], work.k_end), b.at(work.batch, work.k_end, work.extents[1])
+        for k in range(work.k, work.k + self.ahead * self.step, self.step):
+            self._prefetch(left, right, row, col, k)
+        acc, done = tile.full(self.shape, tile.opaque_zero(), self.dtype), 0
+        if any(self.unchecked):
+            rows = work.row + self.unchecked[0] * self.team[0] * self.shape[0] <= work.extents[0]
+            cols = work.col + self.unchecked[1] * self.team[1] * self.shape[1] * self.passes <= work.extents[1]
+            done = tile.where(rows & cols, tile.maximum(work.shortest, 0) // self.step * self.step, 0)
+            pairs = zip((a, b), (left, right), self.unchecked, strict=True)
+            inside = [x.at(work.batch, None, None) if wanted else checked for x, checked, wanted in pairs]
+            acc = self._in_step(*inside, row, col, work.k, done, acc)
+        return self._in_step(left, right, row, col, work.k + done, work.longest - done, acc)
+
+    @tile.function
+    def _sum_slices(self, acc: Tile, row: Index, col: Index, out: Writer) -> None:
+        """Band by band through local memory, so that any tile fits. The first slice adds the others in order."""
+        size, me = DPAS_ROWS * self.shape[1], tile.sub_group_id()
+        memory = tile.local_memory((self.slices - 1) * self.members * size, self.dtype)
+        slot = lambda member: tile.Descriptor(memory + (member - self.members) * size, None, None, self.shape[1])  # noqa: E731
+        for top in range(0, self.shape[0], DPAS_ROWS):
+            band = acc[top : top + DPAS_ROWS]
+            if me >= self.members:
+                tile.store(slot(me), 0, 0, band)
+            tile.barrier()
+            if me < self.members:
+                for other in range(me + self.members, self.slices * self.members, self.members):
+                    band += tile.load(slot(other), 0, 0, band.shape)
+                out.store(row + top, col, band)
+            tile.barrier()
+
+    @tile.function
+    def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
+        row, left = self._corner(work)
+        for index in range(1 if self.passes == 1 else tile.scalar(self.passes)):
+            col = left + index * self.shape[1]
+            acc = self._product(a, b, work, row, col)
+            if self.slices > 1:
+                self._sum_slices(acc, row, col, out)
+            else:
+                out.store(row, col, acc)
+
+    @tile.function
+    def sweep(self, work: Work, visit: Visitor) -> None:
+        (top, left), band = self._corner(work), math.gcd(self.shape[0], DPAS_ROWS)
+        for row in range(top, top + self.shape[0], band):
+            visit(row, left, (band, self.shape[1] * self.passes))

@@ -1,0 +1,77 @@
+"""Copies between any loader and any writer: conversions, and results that had to be computed aside."""
+
+import functools
+import math
+from typing import Any
+
+import dpctl
+
+from xetile import tile
+from xetile.group.dispatch import Grid
+from xetile.group.operands import Loader, Writer
+from xetile.hardware import dtypes
+from xetile.hardware.architectures import Target
+from xetile.hardware.dtypes import DType
+from xetile.linalg import surfaces
+from xetile.linalg.machines import machine_of
+from xetile.linalg.problem import SIZE_LIMIT
+from xetile.runtime import launch, memory
+from xetile.runtime.arguments import Size
+from xetile.runtime.array import check_support, storage_type, unwrap, wrap
+from xetile.runtime.views import View, merge_axes
+from xetile.tile import Index, Launch, Shape
+from xetile.tuning.kslicing import cdiv
+
+
+@tile.function
+def _copy(source: Loader, out: Writer, grid: Grid, blocks: tuple[Index, Index], shape: Shape) -> None:
+    batch, block = divmod(tile.group_id(), blocks[0] * blocks[1])
+    work = grid.work(batch, *divmod(block, blocks[1]), 0, 0)
+    source, out = source.at(work.batch, *work.extents), out.at(work.batch, work.row_end, work.col_end)
+    for row in range(work.row, work.row_end, shape[0]):
+        for col in range(work.col, work.col_end, shape[1]):
+            out.store(row, col, source.load(row, col, shape))
+
+
+def copy_launch(source: Loader, out: Writer, shape: tuple[int, ...], target: Target, rows: int = 1) -> Launch:
+    """`shape` is the batch and then the matrix, which moves `rows` rows at a time."""
+    *batch, m, n = (1,) * (4 - len(shape)) + shape
+    piece, area = (rows, target.width * (4 if rows == 1 else 1)), 1 << 16 if target.is_cpu else 1 << 10
+    width = min(cdiv(n, piece[1]), max(1, area // rows // piece[1])) * piece[1]
+    block = max(1, area // width // rows) * rows, width
+    blocks = Size(cdiv(m, block[0])), Size(cdiv(n, block[1]))
+    if max(m, n, groups := math.prod(batch) * math.prod(blocks)) > SIZE_LIMIT:
+        raise ValueError(f"an array of shape {shape} has an axis beyond the limit of {SIZE_LIMIT:,}; convert it in parts")
+    grid = Grid(tuple(map(Size, batch)), (Size(m), Size(n)), (Size(block[0]), Size(block[1])))
+    return Launch(_copy, (source, out, grid, blocks, piece), target, groups)
+
+
+@functools.lru_cache(maxsize=256)
+def _launcher(source: View, out: View, queue: dpctl.SyclQueue, target: Target) -> launch.Launcher:
+    if out.dtype.kind == "c":  # of the same type: each number is a further axis of two
+        source, out = (surfaces.real_parts(x) for x in (source, out))
+        source, out = (x._replace(shape=(*x.shape, 2), strides=(*x.strides, 1)) for x in (source, out))
+    axes = sorted(range(len(out.shape)), key=lambda axis: -abs(out.strides[axis]))
+    source, out = merge_axes([source.take(axes), out.take(axes)], len(axes))
+    source, out = (x.take([*[None] * (2 - len(x.shape)), *range(len(x.shape))]) for x in (source, out))
+    return copy_launch(surfaces.matrix(source), surfaces.matrix(out), out.shape, target).prepare(queue)
+
+
+def copy(source: View, out: View, values: dict[str, Any], queue: dpctl.SyclQueue) -> None:
+    if all(out.shape):
+        _launcher(source.broadcast(out.shape), out, queue, machine_of(queue).target)(values)
+
+
+def convert(x: Any, dtype: DType) -> Any:
+    """A copy of a device array in another type, with the order of its axes in memory."""
+    launch.check_process()
+    array, own = unwrap(x, "x")
+    check_support(dtype, array.sycl_queue, "dtype")
+    if own.kind == "c":
+        raise TypeError(f"x is {own}, which has no {dtype} form; convert x.real and x.imag apart")
+    if dtype.kind == "c":
+        return convert(x, dtypes.real_part(dtype)).astype(dtype)
+    view = View.dense("out", dtype, array.shape, "F" if array.flags.fnc else "C")
+    out = memory.empty(view.shape, view.strides, storage_type(dtype), array.sycl_queue, array.usm_type)
+    copy(View.of("x", array, own), view, {"x": array, "out": out}, array.sycl_queue)
+    return wrap(out, dtype)

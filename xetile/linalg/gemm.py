@@ -1,0 +1,96 @@
+"""`gemm`: the general product."""
+
+import functools
+from typing import Any
+
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.hardware.engines import BYTES
+from xetile.linalg import execution
+from xetile.linalg.execution import Data, Request
+from xetile.linalg.problem import accumulator, result_shape
+from xetile.linalg.steps import Steps, operations
+from xetile.linalg.weights import add_operands
+from xetile.runtime.array import check_support, wrap
+from xetile.runtime.views import View
+from xetile.tuning.config import COL_MAJOR
+from xetile.tuning.keys import normalize
+
+shape_of = functools.lru_cache(maxsize=1024)(result_shape)
+
+
+def _result_type(natural: DType, out: View | None, out_dtype: Any, tune: dict[str, Any]) -> DType:
+    if out_dtype is not None:
+        dtype = dtypes.as_dtype(out_dtype, "out_dtype")
+        if out is not None and out.dtype != dtype:
+            raise TypeError(f"out is {out.dtype}, but out_dtype is {dtype}; give only one of them")
+        return dtype
+    if out is not None:
+        return out.dtype
+    return dtypes.as_dtype(tune["data_type_c"].replace("tf32", "fp32"), "data_type_c") if "data_type_c" in tune else natural
+
+
+def _product_type(promoted: DType, result: DType) -> DType:
+    """Sums are as wide as a result of their own kind needs."""
+    if promoted.kind == "c" and result.kind != "c":
+        raise TypeError(f"out or out_dtype is {result}, which cannot hold a {promoted} product; use a complex type")
+    if result.kind == "c" or (result == dtypes.float64 and dtypes.is_float(promoted)):
+        return dtypes.promote(promoted, result)
+    return result if result.kind in "iu" and promoted.kind in "iu" and result.itemsize == 8 else promoted
+
+
+def describe(
+    a: Any, b: Any, c: Any, alpha: Any, beta: Any, epilogue: Any, out: Any, out_dtype: Any, precision: Any, tune: Any
+) -> tuple[Request, Data]:
+    """Checks `gemm`'s arguments, and parts their geometry from their data."""
+    if precision is not None and not (isinstance(precision, str) and precision == "tf32"):
+        raise ValueError(f"precision is {precision!r}; use 'tf32' or None")
+    data, keys, chain = Data(), normalize(tune), operations(epilogue)
+    if policy := keys.pop("epilogue_policy", ()):
+        if chain:
+            raise ValueError("epilogue and tune['epilogue_policy'] are both given; put all operations in one of them")
+        chain = operations(policy)
+    left, right, weights, promoted = add_operands(data, ("a", "b"), a, b)
+    shape = shape_of(left, right)
+    given = None if out is None else data.add_output("out", out, shape)
+    promoted = dtypes.int32 if {left.dtype, right.dtype} <= BYTES else promoted
+    result = _result_type((chain[-1].result if chain else None) or promoted, given, out_dtype, keys)
+    check_support(result, data.queue, "out_dtype")
+    dtype = _product_type(promoted, result)
+    wide = keys.get("data_type_acc") in ("fp64", "int64")
+    steps = Steps(data, shape, dtype, dtypes.as_dtype(keys["data_type_acc"], "tune") if wide else accumulator(dtype))
+    steps.scale(alpha, c, beta)
+    for index, operation in enumerate(chain):
+        steps.append(index, operation)
+    for name in (name for step in steps.steps for name in step.written):
+        if data.clashes(name, tuple(data.arrays)):
+            raise ValueError(f"the array that {name.rpartition(' ')[0]} stores to overlaps another argument; give it memory of its own")
+    if given is None:
+        given = View.dense("out", result, shape)
+        if keys.get("memory_layout_c") == COL_MAJOR and len(shape) > 1:
+            given = View.dense("out", result, given.mT.shape).mT
+    return Request(left, right, given, steps.finish(result), dtype, precision == "tf32", weights, tuple(keys.items())), data
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+    epilogue: Any = (),
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: str | None = None,
+    tune: Any = None,
+) -> Any:
+    """`epilogue(alpha * a @ b + beta * c)` in one launch, which is not awaited.
+
+    `a` and `b` follow `matmul`'s rules for vectors and batches, and `b` may be packed or quantised. `c` broadcasts to the
+    result, and is not read if `beta` is 0. The result has the promoted type, or int32 for 8-bit integers, unless `out` or
+    `out_dtype` names another. `precision="tf32"` rounds float32 operands to 10 bits of mantissa. `tune` is a dict of
+    XeTLA's tune keys.
+    """
+    request, data = describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune)
+    result = execution.run(request, data)
+    return wrap(result, request.out.dtype) if out is None else out

@@ -1,0 +1,73 @@
+"""From a configuration to its main loop, with the scratch memory that the loop needs."""
+
+from xetile.group.cpu_loops import Blocked, CpuLoop, Direct, Thin
+from xetile.group.packing import Panels
+from xetile.group.work import Arena, round_up
+from xetile.group.xe_loop import XeLoop
+from xetile.hardware import dtypes
+from xetile.hardware.architectures import Target
+from xetile.hardware.engines import operand_types
+from xetile.runtime.arguments import Size, Stride
+from xetile.runtime.devices import Machine
+from xetile.runtime.launch import SCRATCH
+from xetile.tuning import cpu_choice, xe_choice
+from xetile.tuning.config import COL_MAJOR, Config, Workload
+from xetile.tuning.kslicing import cdiv
+
+_UNROLL = 4  # words of K in a trip of the innermost loop
+_STREAMS = 8  # rows of B that a thin loop reads at once
+
+
+def xe_loop(work: Workload, config: Config, target: Target, blocks: tuple[bool, bool]) -> XeLoop:
+    (height, width), passes = config.sg_tile_shape, xe_choice.passes(config, work, target)
+    return XeLoop(
+        shape=(height, width // passes),
+        passes=passes,
+        team=config.team,
+        slices=config.local_kslicing_ratio,
+        step=config.wg_tile_k,
+        dtype=work.acc,
+        engine="tf32" if work.tf32 and config.mma_engine == "xmx" else config.mma_engine,
+        ahead=config.prefetch_distance,
+        sync=config.periodic_sync_interval,
+        unchecked=(target.block_1d and blocks[0] and work.m >= height, target.block_1d and blocks[1]),
+    )
+
+
+def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, workers: int) -> CpuLoop:
+    target, engine = machine.target, "tf32" if work.tf32 else "xmx"
+    shape = cpu_choice.register_tile(config.sg_tile_shape, work, target)
+    if config.loop == "direct":
+        return Direct(shape, min(_UNROLL * 2, round_up(config.wg_tile_k, _UNROLL)), work.acc, engine)
+    types = cpu_choice.panel_types(work, target, config.loop)
+    share, word = max(1, 4 // types[0].itemsize), types[0] if types[0].itemsize >= 4 else dtypes.int32
+    m, n = (round_up(min(block, size), step) for block, size, step in zip(config.wg_tile_shape, (work.m, work.n), shape, strict=True))
+    words = round_up(cdiv(min(config.wg_tile_k, max(work.k, 1)), share), 4 * target.width)
+
+    def panels(side: int, count: int, pitch: int) -> Panels:
+        stride = shape[side] * pitch if pitch else round_up(shape[side], target.width) * words + target.width
+        memory = arena.take(SCRATCH, word, count // shape[side] * stride, workers)
+        return Panels(memory, Stride(stride), types[side], shape[side], pitch, config.prefetch_distance * (config.loop != "thin"))
+
+    if config.loop == "thin":
+        left = panels(0, m, cpu_choice.MAX_DEPTH["thin"] + target.width)
+        step = 2 * target.width * share if work.layouts[1] == COL_MAJOR else _STREAMS
+        sums = arena.take(SCRATCH, work.acc, m * n, workers)
+        return Thin(shape, step, work.acc, engine, Size(config.wg_tile_k), left, sums, config.prefetch_distance)
+    capacity = next(size for size in (384, 1024, cpu_choice.MAX_DEPTH["blocked"]) if size >= words)  # few kernels
+    left = panels(0, m, 0 if work.layouts[0] == COL_MAJOR else capacity + target.width)
+    width = min(n, max(1, machine.cache_bytes // 2 // (words * word.itemsize * shape[1])) * shape[1])
+    width = round_up(cdiv(n, cdiv(n, width)), shape[1])
+    flipped = operand_types(target, *work.types, work.acc, engine) != types
+    return Blocked(
+        shape=shape,
+        step=_UNROLL * share,
+        dtype=work.acc,
+        engine=engine,
+        depth=Size(config.wg_tile_k),
+        width=Size(width),
+        a_panels=left,
+        b_panels=panels(1, width, 0),
+        sums=arena.take(SCRATCH, work.acc, m * n * (work.k > config.wg_tile_k), workers),
+        excess=arena.take(SCRATCH, work.acc, width, workers) if flipped else None,
+    )

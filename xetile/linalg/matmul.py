@@ -1,0 +1,113 @@
+"""`matmul`, with dpnp's signature and exceptions."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.exceptions import AxisError
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.linalg import execution
+from xetile.linalg.execution import Data, Request
+from xetile.linalg.gemm import shape_of
+from xetile.linalg.problem import accumulator
+from xetile.linalg.steps import Steps
+from xetile.linalg.weights import add_operands
+from xetile.runtime.array import check_support, wrap
+from xetile.runtime.views import View
+
+_CASTINGS = "no", "equiv", "safe", "same_kind", "unsafe"
+
+
+def _core_axes(item: Any, place: int, count: int, ndim: int) -> list[int]:
+    """The order that moves an operand's `count` core axes, as `axes[place]` gives them, to the end."""
+    item = (item,) if count == 1 and isinstance(item, int) else item
+    if count and not isinstance(item, tuple):
+        raise TypeError(f"axes[{place}] is a {type(item).__name__}; use a tuple of {count} axes")
+    if not isinstance(item, tuple) or len(item) != count:
+        raise AxisError(f"axes[{place}] is {item!r}, but that operand has {count} core axes; use a tuple of that length")
+    core = normalize_axis_tuple(item, ndim, "axes")
+    return [*(axis for axis in range(ndim) if axis not in core), *core]
+
+
+def _can_cast(source: DType, to: DType, casting: Any) -> bool:
+    if dtypes.bfloat16 in (source, to) and source != to:
+        safe = dtypes.promote(source, to) == to
+        same_kind = source.kind != "c" and (dtypes.is_float(to) or to.kind == "c")
+        return bool(casting == "unsafe" or (casting == "safe" and safe) or (casting == "same_kind" and same_kind))
+    return np.can_cast(source, to, casting)
+
+
+@functools.lru_cache(maxsize=1024)
+def _types(x1: DType, x2: DType, promoted: DType, dtype: DType | None, out: DType | None, casting: str) -> tuple[DType, DType]:
+    """The type to compute in, and the result's. As in dpnp a wide `out` widens the sums; as in NumPy a narrow one does not."""
+    asked = promoted if dtype is None else dtype
+    result = asked if out is None else out
+    for name, source, to in ("x1", x1, asked), ("x2", x2, asked), ("the product", asked, result):
+        if not _can_cast(source, to, casting):
+            raise TypeError(f"cannot cast {name} from {source} to {to} with casting={casting!r}; use a wider type or casting='unsafe'")
+    if asked == dtypes.bool_:
+        return asked, result
+    if asked.kind in "iu" and result.kind in "iu":  # integers wrap, so only the width matters
+        return max(asked, result, key=lambda kind: kind.itemsize), result
+    return dtypes.promote(asked, result), result
+
+
+def _check_options(casting: Any, order: Any, subok: Any, signature: Any, axes: Any, axis: Any) -> None:
+    if not subok or signature is not None:
+        raise NotImplementedError("subok and signature take only their defaults, as in dpnp; leave them out")
+    if axis is not None:
+        raise TypeError("axis needs a single core axis, and matmul has three; use axes")
+    if not isinstance(casting, str) or casting not in _CASTINGS:
+        raise ValueError(f"casting is {casting!r}; use one of {', '.join(_CASTINGS)}")
+    if not isinstance(order, str) or order.upper() not in ("C", "F", "A", "K"):
+        raise (ValueError if isinstance(order, str) else TypeError)(f"order is {order!r}; use 'C', 'F', 'A' or 'K'")
+    if axes is not None and not isinstance(axes, list):
+        raise TypeError(f"axes is a {type(axes).__name__}; use a list of three tuples")
+    if axes is not None and len(axes) != 3:
+        raise ValueError(f"axes has {len(axes)} items; give three tuples, for x1, x2 and the result")
+
+
+def matmul(
+    x1: Any,
+    x2: Any,
+    /,
+    out: Any = None,
+    *,
+    casting: str = "same_kind",
+    order: str | None = "K",
+    dtype: Any = None,
+    subok: bool = True,
+    signature: Any = None,
+    axes: Any = None,
+    axis: Any = None,
+) -> Any:
+    """The matrix product, as `dpnp.matmul`. It also takes bfloat16 arrays, and packed or quantised weights as `x2`."""
+    data, order = Data(), "K" if order is None else order
+    a, b, weights, promoted = add_operands(data, ("x1", "x2"), x1, x2)
+    given = None if out is None else data.add_output("out", out, None)
+    _check_options(casting, order, subok, signature, axes, axis)
+    cores = [min(2, len(x.shape)) for x in (a, b)]
+    if axes is not None and all(cores):
+        a, b = (x.take(_core_axes(axes[place], place, cores[place], len(x.shape))) for place, x in enumerate((a, b)))
+        if weights and _core_axes(axes[1], 1, 2, 2) != [0, 1]:
+            raise ValueError("axes cannot transpose packed or quantised weights; pack the transpose instead")
+    shape = shape_of(a, b)
+    moved = list(range(len(shape))) if axes is None else _core_axes(axes[2], 2, sum(cores) - 2, len(shape))
+    wanted = tuple(shape[moved.index(axis)] for axis in range(len(shape)))
+    if given is not None and given.shape != wanted and cores != [1, 1]:
+        raise ValueError(f"out has shape {given.shape}, but the result has shape {wanted}; pass an array of that shape")
+    asked = None if dtype is None else dtypes.as_dtype(dtype, "dtype")
+    compute, result = _types(a.dtype, promoted if weights else b.dtype, promoted, asked, given and given.dtype, casting)
+    check_support(result, data.queue, "dtype")
+    if given is None:
+        fortran = order in "Ff" or (order in "Aa" and all(x.flags.fnc for x in data.arrays.values()))
+        given = View.dense("out", result, wanted, "F" if fortran else "C")
+        data.values["out"] = data.arrays["out"] = data.fresh(given)
+    steps = Steps(data, shape, compute, accumulator(compute))
+    steps.scale(1, None, 0)
+    request = Request(a, b, given if axes is None or cores == [1, 1] else given.take(moved), tuple(steps.steps), compute, weights=weights)
+    array = execution.run(request, data)
+    return wrap(array, result) if out is None or isinstance(out, type(array)) else out

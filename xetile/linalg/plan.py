@@ -1,0 +1,88 @@
+"""Plans: a GEMM that has been checked, configured and compiled, for use on further arrays of the same kind."""
+
+from typing import Any
+
+from xetile.linalg import execution
+from xetile.linalg.gemm import describe
+from xetile.runtime import launch
+from xetile.runtime.array import wrap
+from xetile.tuning.keys import normalize
+
+
+class Plan:
+    """Made by `plan_gemm`. Printing it shows the problem, the configuration and the reason for it."""
+
+    def __init__(self, a: Any, b: Any, options: dict[str, Any]) -> None:
+        self._request, data = describe(a, b, **options)
+        self._prepared = execution.prepare(self._request, data.queue)
+        self._prepared.launcher  # noqa: B018  (builds the kernel now)
+        self._options = options | {"out": None, "out_dtype": self._request.out.dtype, "tune": normalize(options["tune"])}
+
+    @property
+    def tune(self) -> dict[str, Any]:
+        """The configuration, which `gemm` takes as `tune`."""
+        return self._prepared.schedule.config.tune() | dict(self._request.tune)
+
+    @property
+    def target(self) -> str:
+        """What the kernel was lowered for: "cpu", "pvc", "bmg", "dg2" or "mtl"."""
+        return self._prepared.schedule.machine.target.name
+
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        c: Any = None,
+        alpha: complex | None = None,
+        beta: complex | None = None,
+        epilogue: Any = None,
+        out: Any = None,
+    ) -> Any:
+        """Runs on arrays of the planned shapes and types. An argument left out, other than `out`, is the planned one."""
+        given = {"c": c, "alpha": alpha, "beta": beta, "epilogue": epilogue, "out": out}
+        request, data = describe(a, b, **self._options | {key: x for key, x in given.items() if x is not None})
+        for planned, view in (self._request.a, request.a), (self._request.b, request.b):
+            if (view.dtype, view.shape) != (planned.dtype, planned.shape):
+                raise ValueError(
+                    f"{view.name} is {view.dtype} of shape {view.shape}, but the plan is for {planned.dtype} of shape "
+                    f"{planned.shape}; make another plan, or call xt.gemm"
+                )
+        same = request == self._request and data.queue == self._prepared.queue
+        result = execution.run(request, data, self._prepared if same else None)
+        return wrap(result, request.out.dtype) if out is None else out
+
+    def __str__(self) -> str:
+        schedule = self._prepared.schedule
+        config, work = schedule.config, schedule.launch
+        steps = [step.label for step in schedule.problem.steps]
+        lines = {
+            "problem": schedule.problem,
+            "epilogue": ", ".join(steps) or "none",
+            "target": schedule.machine.target,
+            "main loop": config.loop + ", on the transposed product" * config.transposed,
+            **self.tune,
+            "launch": "none: the result is empty"
+            if work is None
+            else f"{work.groups} work-groups of {work.sub_groups} sub-groups, {work.workspaces.get(launch.SCRATCH, 0):,} bytes of scratch",
+            "reason": config.reason,
+        }
+        return "\n".join(f"{name:24}{value}" for name, value in lines.items())
+
+    __repr__ = __str__
+
+
+def plan_gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+    epilogue: Any = (),
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: str | None = None,
+    tune: Any = None,
+) -> Plan:
+    """Checks, configures and compiles `gemm` with these arguments, and computes nothing."""
+    names = "c", "alpha", "beta", "epilogue", "out", "out_dtype", "precision", "tune"
+    return Plan(a, b, dict(zip(names, (c, alpha, beta, epilogue, out, out_dtype, precision, tune), strict=True)))

@@ -1,0 +1,139 @@
+"""A product as pure geometry: no memory, no device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from xetile.epilogue.operation import Step
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.linalg.formats import Format
+from xetile.runtime.views import View, merge_axes
+from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, STRIDED
+
+SIZE_LIMIT = 2**31 - 2**24  # of M, N, K and the batch, so that 32-bit coordinates can overhang
+
+
+def layout_of(view: View) -> str:
+    """Which of the last two axes is contiguous. A vector's own axis counts before the one of length 1."""
+    (rows, cols), (row_stride, col_stride) = view.shape[-2:], view.strides[-2:]
+    if col_stride == 1 and cols > 1:
+        return ROW_MAJOR
+    if row_stride == 1 and rows > 1:
+        return COL_MAJOR
+    return ROW_MAJOR if cols == 1 else STRIDED
+
+
+def result_shape(a: View, b: View) -> tuple[int, ...]:
+    """As in NumPy: a vector's axis vanishes, and batches broadcast."""
+    for x in (a, b):
+        if not x.shape:
+            raise ValueError(f"{x.name} is 0-dimensional; a product needs at least one axis, so scale with * instead")
+    inner = b.shape[-min(2, len(b.shape))]
+    if a.shape[-1] != inner:
+        raise ValueError(
+            f"{a.name} of shape {a.shape} has {a.shape[-1]} columns, but {b.name} of shape {b.shape} has {inner} rows; "
+            "they must be equal (is one of them transposed?)"
+        )
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(
+            f"the batch axes of {a.name}, {a.shape[:-2]}, and of {b.name}, {b.shape[:-2]}, do not broadcast; "
+            "each pair must be equal or hold a 1"
+        ) from None
+    return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which products of `dtype` are summed; for a complex type, that of its parts."""
+    if dtype.kind in "biu":
+        return dtypes.int64 if dtype.itemsize == 8 else dtypes.int32
+    return dtypes.float64 if dtypes.real_part(dtype) == dtypes.float64 else dtypes.float32
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`out = steps(a @ b)`. Every view has the same batch axes, and then two more."""
+
+    a: View
+    b: View
+    out: View
+    steps: tuple[Step, ...]
+    dtype: DType  # that the operands are taken as
+    acc: DType
+    tf32: bool = False
+    filtered: str = ""  # the name of the operand whose negative elements count as zero
+    weights: Format | None = None  # how b is stored, if it is not a plain array
+
+    @classmethod
+    def of(cls, a: View, b: View, out: View, steps: tuple[Step, ...], dtype: DType, tf32: bool = False, weights: Format | None = None) -> Self:
+        """From views as NumPy's matmul takes them. The steps' views broadcast to `out`."""
+        batch_axes = max(len(a.shape), len(b.shape), 2) - 2
+        axes = [*range(batch_axes), batch_axes if len(a.shape) > 1 else None, -1 if len(b.shape) > 1 else None]
+        a, b = a.take([None, 0]) if len(a.shape) == 1 else a, b.take([0, None]) if len(b.shape) == 1 else b
+        a, b = (x.broadcast(out.shape[:batch_axes] + x.shape[-2:]) for x in (a, b))
+        steps = tuple(step.with_views(lambda x: x.broadcast(out.shape).take(axes)) for step in steps)
+        return cls(a, b, out.take(axes), steps, dtype, accumulator(dtype), tf32, weights=weights)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.out.shape[:-2]
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.a.shape[-2], self.b.shape[-1], self.a.shape[-1]
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def _outputs(self) -> list[View]:
+        """The views that have the result's shape."""
+        return [self.out, *(view for step in self.steps for view in step.views)]
+
+    def _with_outputs(self, change: Callable[[View], View]) -> Self:
+        return replace(self, out=change(self.out), steps=tuple(step.with_views(change) for step in self.steps))
+
+    def transposed(self) -> Self:
+        return replace(self._with_outputs(lambda x: x.mT), a=self.b.mT, b=self.a.mT)
+
+    def _folded(self) -> Self:
+        """Where one B serves a batch axis and the rows continue along it, that axis joins M."""
+        for axis in reversed(range(len(self.batch))):
+            m, count = self.sizes[0], self.batch[axis]
+            continues = m == 1 or all(x.strides[axis] == m * x.strides[-2] for x in (self.a, *self._outputs))
+            if self.b.strides[axis] == 0 and continues and m * count <= SIZE_LIMIT:
+                others = [i for i in range(len(self.batch)) if i != axis]
+
+                def fold(x: View, rest: list[int] = others, rows: int = axis if m == 1 else -2, height: int = m * count) -> View:
+                    x = x.take([*rest, rows, -1])
+                    return x._replace(shape=(*x.shape[:-2], height, x.shape[-1]))
+
+                return replace(self._with_outputs(fold), a=fold(self.a), b=self.b.take([*others, -2, -1]))._folded()
+        return self
+
+    def simplified(self) -> Self:
+        """The same product with as few batch axes as possible."""
+        views = [self.a, self.b, *self._outputs]
+        merged = dict(zip(views, merge_axes(views, len(self.batch)), strict=True))
+        problem = replace(self._with_outputs(merged.__getitem__), a=merged[self.a], b=merged[self.b])._folded()
+        return problem if self.weights else problem.transposed()._folded().transposed()
+
+    def check_limits(self) -> None:
+        sizes = dict(zip("MNK", self.sizes, strict=True)) | {"the batch": math.prod(self.batch)}
+        for name, size in sizes.items():
+            if size > (limit := SIZE_LIMIT // (2 if self.is_complex else 1)):
+                raise ValueError(f"{name} is {size:,}, beyond the limit of {limit:,}; split the product along it")
+
+    def __str__(self) -> str:
+        (m, n, k), batch = self.sizes, math.prod(self.batch)
+        views = (("a", self.a), ("b", self.b), ("out", self.out))
+        parts = [f"{name} {dtypes.short_name(x.dtype)} {layout_of(x)}" for name, x in views]
+        parts[1] = f"b {self.weights}" if self.weights else parts[1]
+        sums = f"sums in {dtypes.short_name(self.acc)}" + " of tf32 products" * self.tf32
+        return f"batch {batch}, m {m}, n {n}, k {k}; {', '.join(parts)}; {sums}"

@@ -1,0 +1,1 @@
+"""Devices, arrays, the kernel cache and launches. Private."""

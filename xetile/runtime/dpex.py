@@ -1,0 +1,68 @@
+"""The numba-dpex adapter: its SPIR-V code library optimises a kernel's module, and its generator translates it.
+
+Every patch that numba-dpex 0.23 needs beside current dpctl is here. Its package `__init__` files load a launcher that
+is linked against an older libsycl and patch dpnp, so the two back-end modules are imported under empty parents, and
+all of them leave `sys.modules` again. numba, dpnp and dpctl are left as they were.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from llvmlite import binding
+from numba.core import config
+from numba.core.compiler_lock import global_compiler_lock
+
+_BACK_END = "numba_dpex.kernel_api_impl.spirv"
+_TRANSLATOR_ARGUMENTS = 112  # the key under which the generator looks for them
+
+
+@contextlib.contextmanager
+def _empty_parents() -> Iterator[None]:
+    def ours() -> list[str]:
+        return [name for name in sys.modules if name.partition(".")[0] == "numba_dpex"]
+
+    theirs, warnings = {name: sys.modules.pop(name) for name in ours()}, config.DISABLE_PERFORMANCE_WARNINGS
+    spec = importlib.util.find_spec("numba_dpex")
+    if spec is None or spec.origin is None:
+        raise ImportError("numba-dpex is needed to compile a kernel; install xetile with its dependencies")
+    for name in ("numba_dpex", "numba_dpex.core", "numba_dpex.kernel_api_impl", _BACK_END):
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = [os.path.join(os.path.dirname(spec.origin), *name.split(".")[1:])]
+    # The generator takes one constant from the typing target, which imports the moved `dpctl.tensor`.
+    sys.modules[f"{_BACK_END}.target"] = ModuleType("target")
+    vars(sys.modules[f"{_BACK_END}.target"])["LLVM_SPIRV_ARGS"] = _TRANSLATOR_ARGUMENTS
+    try:
+        yield
+    finally:
+        for name in ours():
+            del sys.modules[name]
+        sys.modules.update(theirs)
+        config.DISABLE_PERFORMANCE_WARNINGS = warnings
+
+
+@functools.cache
+def _back_end() -> tuple[Any, Any]:
+    with _empty_parents():
+        codegen, generator = (importlib.import_module(f"{_BACK_END}.{name}") for name in ("codegen", "spirv_generator"))
+    return codegen.JITSPIRVCodegen("xetile"), generator
+
+
+def to_spirv(source: str, extensions: Iterable[str], finish: Callable[[str], str]) -> bytes:
+    """SPIR-V for a module of LLVM IR. `finish` rewrites the optimised text, for what the optimiser would undo."""
+    with global_compiler_lock:
+        codegen, generator = _back_end()
+        library = codegen.create_library("xetile")
+        library.inline_threshold = 3
+        library.add_llvm_module(binding.parse_assembly(source))
+        library.finalize()
+        text = finish(str(library.final_module))
+        arguments = [f"--spirv-ext=+{name}" for name in sorted(extensions)]
+        context = SimpleNamespace(extra_compile_options={_TRANSLATOR_ARGUMENTS: arguments})
+        return bytes(generator.llvm_to_spirv(context, text, binding.parse_assembly(text).as_bitcode()))

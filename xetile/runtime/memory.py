@@ -1,0 +1,44 @@
+"""Device allocations."""
+
+import ctypes
+import math
+import mmap
+from typing import Any
+
+import dpctl
+import dpctl.memory
+import dpnp.tensor
+
+from xetile.hardware.dtypes import DType
+
+_HUGE_PAGE = 2 << 20
+_KINDS = {
+    "device": dpctl.memory.MemoryUSMDevice,
+    "shared": dpctl.memory.MemoryUSMShared,
+    "host": dpctl.memory.MemoryUSMHost,
+}
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def allocate(size: int, queue: dpctl.SyclQueue, usm_type: str = "device") -> Any:
+    """`size` bytes, aligned to 64. Huge pages make the first touch of a large block several times cheaper."""
+    large = size >= _HUGE_PAGE
+    try:
+        if large and size > queue.sycl_device.global_mem_size:
+            raise dpctl.memory.USMAllocationError
+        memory = _KINDS[usm_type](max(size, 1), alignment=64, queue=queue)
+    except dpctl.memory.USMAllocationError:
+        raise MemoryError(f"cannot allocate {size:,} bytes on {queue.sycl_device.name}; split the problem") from None
+    if large and queue.sycl_device.is_cpu:
+        start = -(-memory._pointer // mmap.PAGESIZE) * mmap.PAGESIZE
+        _madvise(start, memory._pointer + size - start, mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def empty(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, queue: dpctl.SyclQueue, usm_type: str
+) -> dpnp.tensor.usm_ndarray:
+    """A dense array with these strides, in elements."""
+    memory = allocate(max(math.prod(shape), 1) * dtype.itemsize, queue, usm_type)
+    return dpnp.tensor.usm_ndarray(shape, dtype, strides if all(shape) and shape else None, memory)

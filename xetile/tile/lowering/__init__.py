@@ -1,0 +1,81 @@
+"""Turns a kernel into SPIR-V for a target. Only this package knows LLVM or an instruction set."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from xetile.hardware import dtypes
+from xetile.hardware.architectures import Target
+from xetile.runtime import dpex
+from xetile.runtime.arguments import Buffer, Leaf, Number, Size, flatten, substitute
+from xetile.runtime.launch import ENTRY
+from xetile.tile import context
+from xetile.tile.lowering.code import GLOBAL, I8, I32, I64, VOID, Code, stored_type
+from xetile.tile.lowering.cpu import Cpu
+from xetile.tile.lowering.emitter import Emitter
+from xetile.tile.lowering.xe import Xe
+from xetile.tile.memory import Pointer
+from xetile.tile.values import Scalar
+
+_LAYOUT = "e-i64:64-v16:16-v24:32-v32:32-v48:64-v96:128-v192:256-v256:256-v512:512-v1024:1024"
+_LARGE_REGISTER_FILE = 2
+
+
+class _Kernel(ir.Function):  # type: ignore[misc]
+    def _stringify_metadata(self, leading_comma: bool = False) -> str:
+        """llvmlite puts commas between a function's attachments, which LLVM cannot parse."""
+        return "".join(f" !{name} {node.get_reference()}" for name, node in self.metadata.items())
+
+
+def _scalar_type(leaf: Leaf) -> dtypes.DType:
+    return leaf.dtype if isinstance(leaf, Number) else dtypes.int32 if isinstance(leaf, Size) else dtypes.int64
+
+
+def _parameter_types(leaf: Leaf) -> list[Any]:
+    if isinstance(leaf, Buffer):
+        return [I8.as_pointer(GLOBAL), I64] + [I32, I32] * (leaf.stored is not None)
+    return [stored_type(_scalar_type(leaf))]
+
+
+def _entry(leaves: list[Leaf], target: Target) -> Any:
+    module = ir.Module("xetile")
+    module.triple, module.data_layout = "spir64-unknown-unknown", _LAYOUT
+    parameters = [kind for leaf in leaves for kind in _parameter_types(leaf)]
+    parameters += [I32.as_pointer(GLOBAL)] * (target.emulated and not target.is_cpu)  # for the emulator's report
+    entry = _Kernel(module, ir.FunctionType(VOID, parameters), ENTRY)
+    entry.calling_convention = "spir_kernel"
+    if target.is_cpu:  # the kernel has its own vectors, so the driver must not vectorise across work-items
+        entry.set_metadata("vec_type_hint", module.add_metadata([ir.VectorType(I32, 8)(ir.Undefined), I32(1)]))
+    else:
+        entry.set_metadata("intel_reqd_sub_group_size", module.add_metadata([I32(target.lanes)]))
+    if target.intel:
+        entry.set_metadata("RegisterAllocMode", module.add_metadata([I32(_LARGE_REGISTER_FILE)]))
+    return entry
+
+
+def lower(kernel: Callable[..., None], arguments: tuple[Any, ...], target: Target) -> bytes:
+    leaves = flatten(arguments)[1]
+    entry = _entry(leaves, target)
+    code, parameters = Code(entry.append_basic_block("entry")), iter(entry.args)
+    emitter: Emitter = (Cpu if target.is_cpu else Xe)(target, code)
+
+    def receive(leaf: Leaf) -> Any:
+        if not isinstance(leaf, Buffer):
+            return Scalar(_scalar_type(leaf), next(parameters))
+        address = emitter.retype(code.at(next(parameters), next(parameters)), leaf.dtype)
+        if leaf.stored is None:
+            return Pointer(leaf.dtype, address)
+        return Pointer(leaf.dtype, address, (Scalar(dtypes.int32, next(parameters)), Scalar(dtypes.int32, next(parameters))))
+
+    token = context.active.set(emitter)
+    try:
+        kernel(*substitute(arguments, receive))
+    finally:
+        context.active.reset(token)
+    emitter.close()
+    source = str(entry.module)
+    if not target.fp64 and re.search(r"\bdouble\b", source):
+        raise TypeError(f"{kernel.__name__} computes in float64, which this device lacks (fp64); use float32")
+    return dpex.to_spirv(source, emitter.builtins.extensions, emitter.builtins.finish)

@@ -1,0 +1,31 @@
+"""The x86 instructions that SPIR-V cannot name, as inline assembly, and their models."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.tile.lowering.code import I8, VOID, Code
+
+EXTENSION = "SPV_INTEL_inline_assembly"
+
+
+def _instruction(code: Code, text: str, constraints: str, *args: Any) -> Any:
+    return code.asm(ir.FunctionType(args[0].type, [x.type for x in args]), text, constraints, args, side_effect=False)
+
+
+def dot(code: Code, a_type: DType, a: Any, b: Any, acc: Any) -> Any:
+    """Adds to each 32-bit lane of `acc` the products of the elements that share that lane in `a` and in `b`."""
+    a, b = code.bitcast(a, acc.type), code.bitcast(b, acc.type)
+    if a_type == dtypes.int16:
+        return code.add(acc, _instruction(code, "vpmaddwd $2, $1, $0", "=v,v,v", a, b))
+    if a_type == dtypes.bfloat16:
+        return _instruction(code, "vdpbf16ps $3, $2, $0", "=v,0,v,v", acc, a, b)
+    unsigned, signed = (a, b) if a_type == dtypes.uint8 else (b, a)
+    return _instruction(code, "vpdpbusd $3, $2, $0", "=v,0,v,v", acc, unsigned, signed)
+
+
+def prefetch(code: Code, address: Any, into_l1: bool) -> None:
+    address = code.as_pointer_to(address, I8)
+    code.asm(ir.FunctionType(VOID, [address.type]), f"prefetcht{0 if into_l1 else 1} ($0)", "r", [address], True)

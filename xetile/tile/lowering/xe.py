@@ -1,0 +1,194 @@
+"""Xe: a sub-group is 16 or 8 lanes, and a register is one row of a tile, with one column in each lane."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xetile.hardware import dtypes
+from xetile.hardware.architectures import Target
+from xetile.hardware.dtypes import DType
+from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS, operand_types, uses_dpas
+from xetile.hardware.enums import atomic_op
+from xetile.tile.hints import Hints
+from xetile.tile.lowering.arithmetic import Arithmetic
+from xetile.tile.lowering.builtins import Builtins
+from xetile.tile.lowering.code import F32, I32, I64, Code, Vector, ir, size_of, stored_type
+from xetile.tile.lowering.elements import from_memory, to_memory
+from xetile.tile.lowering.emitter import Emitter, settled
+from xetile.tile.lowering.xe_builtins import Tf32Arithmetic, XeArithmetic, XeBuiltins
+from xetile.tile.lowering.xe_memory import Recipe, XeMemory
+from xetile.tile.lowering.xe_model import XeModel
+from xetile.tile.memory import Pointer, Window
+from xetile.tile.operations import per_word, to_tf32, to_vnni
+from xetile.tile.values import Register, Tile
+
+
+class Xe(Emitter):
+    def __init__(self, target: Target, code: Code) -> None:
+        super().__init__(target, code)
+        self.lanes, native = target.lanes, target.xmx and not target.emulated
+        self.math = (Arithmetic if not native else Tf32Arithmetic if target.tf32 else XeArithmetic)(code)
+        self.builtins = (Builtins if not target.intel else XeModel if target.emulated else XeBuiltins)(code, self.lanes)
+        self.memory = XeMemory(self)
+
+    # Registers
+
+    def _bundles(self, x: Tile) -> list[tuple[range, int]]:
+        """Eight rows of a block travel together, as DPAS takes them; a vector cannot have just any length."""
+        whole = x.shape[0] // DPAS_ROWS * DPAS_ROWS if x.dtype != dtypes.bool_ else 0
+        rows = [range(top, top + DPAS_ROWS) for top in range(0, whole, DPAS_ROWS)]
+        rows += [range(row, row + 1) for row in range(whole, x.shape[0])]
+        return [(bundle, block) for block in range(x.blocks) for bundle in rows]
+
+    def registers(self, x: Tile) -> list[Register]:
+        return [self.code.bundle([x(row, block) for row in rows]) for rows, block in self._bundles(x)]
+
+    def from_registers(self, like: Tile, registers: list[Register]) -> Tile:
+        pairs = zip(self._bundles(like), registers, strict=True)
+        places = {(row, block): (vector, row - rows[0]) for (rows, block), vector in pairs for row in rows}
+        return Tile(like.shape, like.dtype, lambda row, block: self.code.part(*places[row, block]))
+
+    def splat(self, x: Register) -> Register:
+        return x
+
+    def columns(self, block: int) -> Register:
+        return self.code.add(self.builtins.lane(), I32(block * self.lanes))
+
+    def _across_lanes(self, x: Register, move: Callable[[Register], Register]) -> Register:
+        if isinstance(x.type, ir.IntType) and x.type.width < 32:
+            return self.code.trunc(move(self.code.zext(x, I32)), x.type)
+        return move(x)
+
+    def exchange(self, x: Register, mask: int) -> Register:
+        lane = self.code.xor(self.builtins.lane(), I32(mask))
+        return self._across_lanes(x, lambda value: self.builtins.shuffle(value, lane))
+
+    def _element(self, x: Tile, row: int, col: int) -> Register:
+        register = x(row, col // self.lanes)
+        return self._across_lanes(register, lambda value: self.builtins.broadcast(value, col % self.lanes))
+
+    def transpose(self, x: Tile) -> Recipe:
+        def recipe(row: int, block: int) -> Register:
+            register = self._element(x, block * self.lanes, row)
+            for col in range(block * self.lanes + 1, min((block + 1) * self.lanes, x.shape[0])):
+                here = self.code.icmp_signed("==", self.columns(block), I32(col))
+                register = self.code.select(here, self._element(x, col, row), register)
+            return register
+
+        return recipe
+
+    def _pack(self, parts: list[Register]) -> Register:
+        return self.code.bitcast(self.code.bundle(parts), ir.IntType(8 * size_of(parts[0].type) * len(parts)))
+
+    def to_vnni(self, x: Tile) -> Tile:
+        if x.window is not None and (words := self.memory.words(x.window)) is not None:
+            return words
+        count = per_word(x.dtype)
+        return Tile(
+            (x.shape[0] // count, x.shape[1]),
+            dtypes.int32,
+            lambda row, block: self._pack([x(row * count + part, block) for part in range(count)]),
+        )
+
+    def unpack(self, word: Register, index: int, dtype: DType) -> Register:
+        return self.code.part(self.code.bitcast(word, Vector(stored_type(dtype), per_word(dtype))), index)
+
+    # Memory
+
+    def load(self, window: Window) -> Tile:
+        x = self.memory.load(window)
+        x.window = window
+        return x
+
+    def store(self, window: Window, x: Tile) -> None:
+        self.memory.store(window, x)
+
+    def prefetch(self, window: Window) -> None:
+        self.memory.prefetch(window)
+
+    def gather(self, base: Pointer, offsets: Tile, mask: Tile) -> Tile:
+        code, elements, values = self.code, self.elements(base), {}
+        for cell in offsets.cells:
+            wanted = mask(*cell)
+            value = elements.read(code, code.select(wanted, offsets(*cell), I64(0)))
+            values[cell] = from_memory(code, code.select(wanted, value, value.type(None)), base.dtype)
+        return Tile(offsets.shape, base.dtype, lambda row, block: values[row, block])
+
+    def scatter(self, base: Pointer, offsets: Tile, mask: Tile, x: Tile) -> None:
+        items = [(mask(*cell), offsets(*cell), to_memory(self.code, x(*cell))) for cell in x.cells]
+        for wanted, offset, value in items:
+            with self.code.if_then(wanted):
+                self.elements(base).write(self.code, offset, value)
+
+    def atomic(self, op: atomic_op, pointer: Register, operands: list[Register], hints: Hints) -> Register:
+        code, before = self.code, self.code.block
+        with code.if_then(code.icmp_signed("==", self.builtins.lane(), I32(0))):
+            old, inside = super().atomic(op, pointer, operands, hints), code.block
+        merged = code.phi(old.type)
+        merged.add_incoming(old, inside)
+        merged.add_incoming(old.type(None), before)
+        return self.builtins.broadcast(merged, 0)
+
+    # Products
+
+    def mma(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile:
+        if uses_dpas(self.target, a.dtype, b.dtype, acc.dtype, engine):
+            types = operand_types(self.target, a.dtype, b.dtype, acc.dtype, engine)
+            return self._dpas(a.astype(types[0]), b.astype(types[1]), acc)
+        a, b = (to_tf32(a), to_tf32(b)) if engine == "tf32" else (a.astype(acc.dtype), b.astype(acc.dtype))
+        sums = {cell: acc(*cell) for cell in acc.cells}
+        for k in range(a.shape[1]):
+            for row in range(acc.shape[0]):
+                x = self._element(a, row, k)
+                for block in range(acc.blocks):
+                    sums[row, block] = self.math.apply("fma", acc.dtype, x, b(k, block), sums[row, block])
+        return settled(acc, sums)
+
+    def _paired_rows(self, a: Tile) -> Recipe:
+        """tf32's A operand: lanes 0 to 7 hold eight columns of an even row, and lanes 8 to 15 those of the next."""
+
+        def recipe(pair: int, step: int) -> Register:
+            rows = [a(min(2 * pair + half, a.shape[0] - 1), step // 2) for half in (0, 1)]
+            rows[1 - step % 2] = self.exchange(rows[1 - step % 2], 8)
+            return self.code.select(self.code.icmp_signed("<", self.builtins.lane(), I32(8)), *rows)
+
+        return recipe
+
+    def _left_operand(self, a: Tile, b: Tile) -> tuple[Recipe, Tile]:
+        """A's registers for each step, and B in the same order of k."""
+        direct = None if a.window is None or a.shape[0] == 1 else self.memory.left_operand(a.window)
+        depth = DPAS_DEPTH_BYTES // a.dtype.itemsize
+        if a.dtype == dtypes.float32:
+            pairs = direct or self._paired_rows(a)
+            return lambda *cell: self.math.round_to_tf32(self.code.bitcast(pairs(*cell), F32)), to_tf32(b)
+        if direct is not None or (share := depth // self.lanes) == 1:
+            return direct or a, b
+
+        # A lane wants neighbouring k but holds every `lanes`-th. A sum has no order, so B's rows follow suit.
+        def reordered(row: int, block: int) -> Register:
+            return b(row - row % depth + row % share * self.lanes + row % depth // share, block)
+
+        def packed(row: int, step: int) -> Register:
+            return self._pack([a(row, step * share + part) for part in range(share)])
+
+        return packed, Tile(b.shape, b.dtype, reordered)
+
+    def _dpas(self, a: Tile, b: Tile, acc: Tile) -> Tile:
+        code, height, depth = self.code, acc.shape[0], DPAS_DEPTH_BYTES // a.dtype.itemsize
+        if a.shape[1] % depth:
+            raise ValueError(f"DPAS multiplies {a.dtype} in steps of {depth} along k, not {a.shape[1]}")
+        types, (left, b) = (a.dtype, b.dtype), self._left_operand(a, b)
+        right, packed = to_vnni(b), 2 if a.dtype == dtypes.float32 else 1
+
+        def rows(x: Recipe, top: int, block: int, per: int = 1) -> Any:
+            """A tile's last rows are repeated to fill the engine's eight."""
+            return code.bundle([x(min(row, height - 1) // per, block) for row in range(top, top + DPAS_ROWS, per)])
+
+        tops = range(0, height, DPAS_ROWS)
+        sums = {(top, block): rows(acc, top, block) for block in range(acc.blocks) for top in tops}
+        for step in range(a.shape[1] // depth):
+            lefts = {top: rows(left, top, step, packed) for top in tops}
+            for block in range(acc.blocks):
+                column = code.bundle([right(8 * step + word, block) for word in range(8)])
+                for top in tops:
+                    sums[top, block] = self.memory.xe.dpas(types, lefts[top], column, sums[top, block])
+        return Tile(acc.shape, acc.dtype, lambda row, block: code.part(sums[row - row % 8, block], row % 8))

@@ -1,0 +1,140 @@
+"""Xe's own built-ins, under the names that Intel's GPU compiler resolves."""
+
+import re
+from typing import Any, NamedTuple
+
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.hardware.enums import atomic_op, cache_hint, fence_op, fence_scope, memory_kind
+from xetile.hardware.lookups import get_fence_op, get_fence_scope
+from xetile.hardware.surfaces import BLOCK_SHAPES
+from xetile.tile.hints import Hints
+from xetile.tile.lowering.arithmetic import Arithmetic
+from xetile.tile.lowering.builtins import ACQUIRE, ATOMICS, RELEASE, WORK_GROUP, Builtins
+from xetile.tile.lowering.code import F32, GLOBAL, I8, I16, I32, VOID, Code, letters, mangle, size_of, vector_of
+
+_DPAS_TYPES = {dtypes.bfloat16: "bf16", dtypes.float16: "f16", dtypes.float32: "tf32", dtypes.int8: "i8", dtypes.uint8: "u8"}
+_LOAD_CONTROLS = {cache_hint.uncached: 0, cache_hint.cached: 1, cache_hint.streaming: 2, cache_hint.read_invalidate: 3}
+_STORE_CONTROLS = {cache_hint.uncached: 0, cache_hint.write_through: 1, cache_hint.write_back: 2, cache_hint.streaming: 3}
+_LOAD_DECORATION, _STORE_DECORATION = 6442, 6443
+_LSC_ATOMICS = {
+    "iinc": "inc", "idec": "dec", "iadd": "add", "isub": "sub", "smin": "min", "smax": "max", "umin": "min", "umax": "max",
+    "bit_and": "and", "bit_or": "or", "bit_xor": "xor", "load": "load", "store": "store", "cmpxchg": "cmpxchg",
+    "fadd": "add", "fsub": "sub", "fmin": "min", "fmax": "max", "fcmpxchg": "cmpxchg",
+}  # fmt: skip
+
+
+class Message(NamedTuple):
+    """A 2D block message: `blocks` blocks side by side, each `rows` rows of `width` elements."""
+
+    op: str
+    bits: int
+    rows: int
+    width: int
+    blocks: int = 1
+
+    @property
+    def unit(self) -> Any:
+        """The type of the values that a lane holds."""
+        if self.op == "read_transform" or self.bits == 32:
+            return I32
+        return I8 if (self.bits, self.width) == (8, 16) else I16
+
+    @property
+    def count(self) -> int:
+        """How many of them."""
+        return self.blocks * -(-self.rows * self.width * self.bits // (16 * 8 * size_of(self.unit)))
+
+    @property
+    def name(self) -> str:
+        if self not in BLOCK_SHAPES:
+            raise ValueError(f"Xe has no 2D block message {self}")
+        return f"intel_sub_group_2d_block_{self.op}_{self.bits}b_{self.rows}r{self.width}x{self.blocks}c"
+
+
+class XeArithmetic(Arithmetic):
+    """With the conversions that the GPUs with a matrix engine have in hardware."""
+
+    def round_to_bf16(self, x: Any) -> Any:
+        return self.code.pure("__spirv_ConvertFToBF16INTEL", I16, x)
+
+
+class Tf32Arithmetic(XeArithmetic):
+    def round_to_tf32(self, x: Any) -> Any:
+        return self.code.pure("__spirv_RoundFToTF32INTEL", F32, x)
+
+
+class XeBuiltins(Builtins):
+    def __init__(self, code: Code, lanes: int) -> None:
+        super().__init__(code, lanes)
+        self.extensions |= {
+            f"SPV_INTEL_{name}"
+            for name in ("subgroups", "split_barrier", "cache_controls", "bfloat16_conversion", "tensor_float32_conversion")
+        }
+
+    def hinted(self, pointer: Any, hints: Hints, storing: bool) -> Any:
+        """The pointer, carrying its hints. LLVM would fold the carrier away, so a call stands for it until `finish`."""
+        if not hints.code or pointer.type.addrspace != GLOBAL:
+            return pointer
+        decoration, controls = (_STORE_DECORATION, _STORE_CONTROLS) if storing else (_LOAD_DECORATION, _LOAD_CONTROLS)
+        name = f"hint_{decoration}_{controls[hints.l1]}_{controls[hints.l2]}"
+        marked = self.code.external(name, I8.as_pointer(GLOBAL), self.code.as_pointer_to(pointer, I8), attributes=["readnone"])
+        return self.code.bitcast(marked, pointer.type)
+
+    def finish(self, text: str) -> str:
+        nodes: dict[tuple[str, ...], int] = {}
+
+        def carrier(call: re.Match[str]) -> str:
+            node = nodes.setdefault(call.groups()[:3], 100_000 + len(nodes))
+            return f"= getelementptr i8, {call[4]}, i64 0, !spirv.Decorations !{node}"
+
+        text = re.sub(r"= (?:tail )?call .*@hint_(\d+)_(\d)_(\d)\((.*)\).*", carrier, text)
+        for (decoration, l1, l2), node in nodes.items():
+            text += f"\n!{node} = !{{!{{i32 {decoration}, i32 0, i32 {l1}}}, !{{i32 {decoration}, i32 1, i32 {l2}}}}}"
+        return re.sub(r"declare .*@hint_.*", "", text)
+
+    def block_2d(self, message: Message, base: Any, surface: list[Any], x: Any, y: Any, data: Any, hints: Hints) -> None:
+        """`surface` is the width in bytes, the height in rows and the pitch in bytes. A prefetch has no `data`."""
+        args = [self.hinted(base, hints, message.op == "write"), *surface, self.code.bundle([x, y])]
+        parameters = ["PU3AS1v", "iii", "Dv2_i"]
+        if data is not None:
+            args.append(data)
+            parameters.append(f"P{letters(message.unit, unsigned=True)}")
+        self.code.external(mangle(message.name, *parameters), VOID, *args)
+
+    def block_1d(self, pointer: Any, count: int, hints: Hints) -> Any:
+        """Lane l gets `pointer[l]`, `pointer[l + lanes]` and so on."""
+        unit = pointer.type.pointee
+        name = f"intel_sub_group_block_read{ {I8: '_uc', I16: '_us', I32: ''}[unit] }{count if count > 1 else ''}"
+        symbol = mangle(name, f"PU3AS1K{letters(unit, unsigned=True)}")
+        return self.code.external(symbol, vector_of(unit, count), self.hinted(pointer, hints, False))
+
+    def prefetch(self, pointer: Any, hints: Hints) -> None:
+        """Each lane's own 32-bit word."""
+        self.code.external("__builtin_IB_lsc_prefetch_global_uint", VOID, pointer, I32(0), I32(hints.code))
+
+    def dpas(self, types: tuple[DType, DType], a: Any, b: Any, acc: Any) -> Any:
+        name = f"intel_sub_group_{_DPAS_TYPES[types[0]]}_{_DPAS_TYPES[types[1]]}_matrix_mad_k{32 // types[0].itemsize}"
+        operands = (letters(x.type, kind == dtypes.uint8) for x, kind in zip((a, b), types, strict=True))
+        return self.code.external(mangle(name, *operands, letters(acc.type)), acc.type, a, b, acc)
+
+    def split_barrier(self, arrive: bool) -> None:
+        name, order = ("Arrive", RELEASE) if arrive else ("Wait", ACQUIRE)
+        self._spirv(f"ControlBarrier{name}INTEL", WORK_GROUP, WORK_GROUP, order)
+
+    def fence(self, kind: memory_kind, op: fence_op | None, scope: fence_scope) -> None:
+        if op is None:
+            super().fence(kind, op, scope)
+        elif kind == memory_kind.shared_local:
+            self.code.external("__builtin_IB_lsc_fence_local", VOID)
+        else:
+            name = f"__builtin_IB_lsc_fence_global_{'typed' if kind == memory_kind.typed_global else 'untyped'}"
+            self.code.external(name, VOID, I32(get_fence_scope(scope)), I32(get_fence_op(op)))
+
+    def atomic(self, op: atomic_op, pointer: Any, operands: list[Any], hints: Hints) -> Any:
+        """The compiler's own names promise no stability, so they serve only for what SPIR-V cannot say."""
+        if pointer.type.addrspace != GLOBAL or (op.name in ATOMICS and not hints.code):
+            return super().atomic(op, pointer, operands, hints)
+        kind = {"f": "float", "s": "int" if op != atomic_op.store else "uint"}.get(op.name[0], "uint")
+        name = f"__builtin_IB_lsc_atomic_{_LSC_ATOMICS[op.name]}_global_{kind}"
+        return self.code.external(name, pointer.type.pointee, pointer, I32(0), *operands, I32(hints.code))
