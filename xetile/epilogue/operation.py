@@ -72,9 +72,16 @@ class Broadcast(Matrix):
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         flat = [type(stride) is int and stride == 0 for stride in (self.row_stride, self.col_stride)]
-        strides = (1 if repeated else stride for repeated, stride in zip(flat, (self.row_stride, self.col_stride), strict=True))
+        strides = (
+            1 if repeated else stride for repeated, stride in zip(flat, (self.row_stride, self.col_stride), strict=True)
+        )
         surface = tile.Descriptor(self.base, self.rows, self.cols, *strides, self.blocks)
-        return tile.load(surface, 0 if flat[0] else row, 0 if flat[1] else col, (1 if flat[0] else shape[0], 1 if flat[1] else shape[1]))
+        return tile.load(
+            surface,
+            0 if flat[0] else row,
+            0 if flat[1] else col,
+            (1 if flat[0] else shape[0], 1 if flat[1] else shape[1]),
+        )
 
 
 @dataclass(frozen=True)
@@ -109,14 +116,21 @@ class Fused:
 
     def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
         def place(step: Step) -> Step:
-            return replace(step, arguments=tuple(x if isinstance(x, tile.Scalar) else x.at(batch, rows, cols) for x in step.arguments))
+            return replace(
+                step,
+                arguments=tuple(x if isinstance(x, tile.Scalar) else x.at(batch, rows, cols) for x in step.arguments),
+            )
 
         return replace(self, steps=tuple(map(place, self.steps)), out=self.out.at(batch, rows, cols))
 
     def store(self, row: Index, col: Index, x: Tile) -> None:
-        bands = x.shape[0] if tile.target().is_cpu or not self.steps else 8  # Xe has no registers for a second whole tile
+        bands = (
+            x.shape[0] if tile.target().is_cpu or not self.steps else 8
+        )  # Xe has no registers for a second whole tile
         for top in range(0, x.shape[0], bands):
-            self.out.store(row + top, col, self._apply(row + top, col, x if bands == x.shape[0] else x[top : top + bands]))
+            self.out.store(
+                row + top, col, self._apply(row + top, col, x if bands == x.shape[0] else x[top : top + bands])
+            )
 
     def _apply(self, row: Index, col: Index, x: Tile) -> Tile:
         shape = x.shape

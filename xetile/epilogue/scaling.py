@@ -28,7 +28,7 @@ def saturate(x: Tile, dtype: DType) -> Any:
     if not dtypes.is_float(x.dtype):
         return x.astype(dtype)
     limits = np.iinfo(dtype)
-    x, beyond = tile.where(x == x, tile.rint(x), 0), float(limits.max + 1)  # noqa: PLR0124
+    x, beyond = tile.where(x == x, tile.rint(x), 0), float(limits.max + 1)
     inside = tile.where(x < beyond, tile.maximum(x, float(limits.min)), 0).astype(dtype)
     return tile.where(x < beyond, inside, tile.scalar(limits.max, dtype))
 

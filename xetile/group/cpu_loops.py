@@ -140,10 +140,14 @@ class Thin(CpuLoop):
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
         pitch = round_up(work.col_end - work.col, self.shape[1])
         sums = lambda row: tile.Descriptor(self.sums.mine + (row - work.row) * pitch, None, None, pitch)  # noqa: E731
-        self.sweep(work, lambda row, col, shape: tile.store(sums(row), 0, col - work.col, tile.zeros(shape, self.dtype)))
+        self.sweep(
+            work, lambda row, col, shape: tile.store(sums(row), 0, col - work.col, tile.zeros(shape, self.dtype))
+        )
         for k in range(work.k, work.k_end, self.depth):
             k_end = tile.minimum(k + self.depth, work.k_end)
-            self.a_panels.fill(Transposed(a).at(work.batch, k_end, work.extents[0]), k, k_end, work.row, work.row_end, self.step)
+            self.a_panels.fill(
+                Transposed(a).at(work.batch, k_end, work.extents[0]), k, k_end, work.row, work.row_end, self.step
+            )
             right, accumulate = b.at(work.batch, k_end, work.extents[1]), self._down if b.column_major else self._across
             for row in range(work.row, work.row_end, self.shape[0]):
                 accumulate(right, work, k, k_end, (row - work.row) // self.shape[0], sums(row))

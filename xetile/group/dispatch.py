@@ -32,7 +32,9 @@ class Grid:
             batch, last = divmod(batch, extent)
             index = (last, *index)
         row, col = i * self.block[0], j * self.block[1]
-        row_end, col_end = (tile.minimum(at + size, end) for at, size, end in zip((row, col), self.block, self.extents, strict=True))
+        row_end, col_end = (
+            tile.minimum(at + size, end) for at, size, end in zip((row, col), self.block, self.extents, strict=True)
+        )
         sizes = row, row_end, col, col_end, k, k_end, k_end - k, k_end - k
         word = dtypes.int64 if tile.target().is_cpu else dtypes.int32  # the width at which loops count fastest
         return Work((batch, *index), self.extents, *(tile.scalar(size, word) for size in sizes))
@@ -87,7 +89,9 @@ class Partials:
         return tile.Descriptor(self.sums[slot], *extents, self.pitch, blocks=self.blocks)
 
     @tile.function
-    def _total(self, work: Work, slots: Callable[[Index], Index], parts: Index, row: Index, col: Index, shape: Shape) -> Tile:
+    def _total(
+        self, work: Work, slots: Callable[[Index], Index], parts: Index, row: Index, col: Index, shape: Shape
+    ) -> Tile:
         total = tile.zeros(shape, self.sums.base.dtype)
         for part in range(parts):
             total += tile.load(self._slot(slots(part)), row - work.row, col - work.col, shape)
@@ -95,7 +99,14 @@ class Partials:
 
     @tile.function
     def contribute(
-        self, product: Product, work: Work, block: Index, slots: Callable[[Index], Index], part: Index, parts: Index, whole: Any
+        self,
+        product: Product,
+        work: Work,
+        block: Index,
+        slots: Callable[[Index], Index],
+        part: Index,
+        parts: Index,
+        whole: Any,
     ) -> None:
         """Computes one of a block's parts, each of which has the slot `slots(part)`."""
         out, member = product.writer(work), tile.sub_group_id()
@@ -165,7 +176,13 @@ class Streamed:
             lowest = self.plan.owner(start)
             parts = self.plan.owner(start + steps - 1) - lowest + 1
             self.partials.contribute(
-                product, work, block, lambda p: self._slot(lowest + p, block), group - lowest, parts, parts == 1  # noqa: B023
+                product,
+                work,
+                block,
+                lambda p: self._slot(lowest + p, block),
+                group - lowest,
+                parts,
+                parts == 1,  # noqa: B023
             )
 
 

@@ -31,7 +31,9 @@ class Panels:
         strides = (1, self.pitch) if self.pitch else (self._padded_width, 1)
         return tile.Descriptor(self.memory.mine + panel * self.stride, None, None, *strides)
 
-    def _copy(self, source: Loader, k: Index, col: Index, shape: Shape, to: tile.Descriptor, word: Index, at: Index) -> None:
+    def _copy(
+        self, source: Loader, k: Index, col: Index, shape: Shape, to: tile.Descriptor, word: Index, at: Index
+    ) -> None:
         x = source.load(k, col, shape)
         if x.dtype.itemsize == self.dtype.itemsize == 1 and x.dtype != self.dtype:
             x = x ^ 0x80  # the other sign, for an instruction that wants one of each

@@ -28,9 +28,16 @@ class Target:
 
     def __str__(self) -> str:
         if self.is_cpu:
-            traits = ["AVX-512" if self.width == 16 else "AVX2", *(f"{kind} dot products" for kind in sorted(self.dots))]
+            traits = [
+                "AVX-512" if self.width == 16 else "AVX2",
+                *(f"{kind} dot products" for kind in sorted(self.dots)),
+            ]
         else:
-            traits = [f"{self.lanes} lanes", "DPAS" if self.xmx else "FMA", "2D block IO" if self.block_2d else "gathers"]
+            traits = [
+                f"{self.lanes} lanes",
+                "DPAS" if self.xmx else "FMA",
+                "2D block IO" if self.block_2d else "gathers",
+            ]
         return f"{self.name} ({', '.join(traits + ['emulated on the CPU'] * self.emulated)})"
 
     def __repr__(self) -> str:  # part of a kernel's cache key, so the set must print in one order

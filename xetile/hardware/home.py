@@ -1,9 +1,19 @@
 """Where xetile keeps its kernel cache and its tuning file."""
 
+import functools
 import os
 from pathlib import Path
 
 
+@functools.cache
+def _folder(chosen: str | None, caches: str | None, user: str | None) -> Path:
+    return Path(chosen or Path(caches or Path(user or Path.home(), ".cache"), "xetile"))
+
+
 def home() -> Path:
     chosen = os.environ.get("XETILE_HOME")
-    return Path(chosen or os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "xetile"))
+    return (
+        _folder(chosen, None, None)
+        if chosen
+        else _folder(None, os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME"))
+    )

@@ -12,7 +12,9 @@ from xetile.runtime import devices, launch
 from xetile.runtime.array import Array, unwrap
 
 
-def asarray(x: Any, dtype: Any = None, *, device: Any = None, usm_type: str | None = None, sycl_queue: Any = None) -> Any:
+def asarray(
+    x: Any, dtype: Any = None, *, device: Any = None, usm_type: str | None = None, sycl_queue: Any = None
+) -> Any:
     """`x` on a SYCL device: a dpnp array or, for bfloat16, an `Array`. It copies only if it has to."""
     launch.check_process()
     dtype = None if dtype is None else dtypes.as_dtype(dtype, "dtype")

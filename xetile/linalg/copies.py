@@ -41,7 +41,9 @@ def copy_launch(source: Loader, out: Writer, shape: tuple[int, ...], target: Tar
     block = max(1, area // width // rows) * rows, width
     blocks = Size(cdiv(m, block[0])), Size(cdiv(n, block[1]))
     if max(m, n, groups := math.prod(batch) * math.prod(blocks)) > SIZE_LIMIT:
-        raise ValueError(f"an array of shape {shape} has an axis beyond the limit of {SIZE_LIMIT:,}; convert it in parts")
+        raise ValueError(
+            f"an array of shape {shape} has an axis beyond the limit of {SIZE_LIMIT:,}; convert it in parts"
+        )
     grid = Grid(tuple(map(Size, batch)), (Size(m), Size(n)), (Size(block[0]), Size(block[1])))
     return Launch(_copy, (source, out, grid, blocks, piece), target, groups)
 

@@ -51,8 +51,17 @@ def _prepare(request: Request, queue: dpctl.SyclQueue, _environment: Any) -> Pre
     return Prepared(planning.schedule(request.problem(), dict(request.tune), machine_of(queue)), queue)
 
 
+def environment() -> Any:
+    """What a plan depends on besides its request."""
+    return devices.emulation(), store.stamp()
+
+
 def prepare(request: Request, queue: dpctl.SyclQueue) -> Prepared:
-    return _prepare(request, queue, (devices.emulation(), store.stamp()))
+    return _prepare(request, queue, environment())
+
+
+def fresh(view: View, queue: dpctl.SyclQueue, usm_type: str) -> dpnp.tensor.usm_ndarray:
+    return memory.empty(view.shape, view.strides, storage_type(view.dtype), queue, usm_type)
 
 
 @dataclass
@@ -80,7 +89,9 @@ class Data:
     def add_output(self, name: str, x: Any, shape: tuple[int, ...] | None, argument: str = "") -> View:
         view, argument = self.add(name, x, argument, dpnp.exceptions.ExecutionPlacementError), argument or name
         if shape is not None and view.shape != shape:
-            raise ValueError(f"{argument} has shape {view.shape}, but the result has shape {shape}; pass an array of that shape")
+            raise ValueError(
+                f"{argument} has shape {view.shape}, but the result has shape {shape}; pass an array of that shape"
+            )
         if not self.arrays[name].flags.writable:
             raise ValueError(f"{argument} is read-only; pass a writable array")
         if view.repeats:
@@ -92,33 +103,40 @@ class Data:
         out = self.arrays[name]
         place = out._pointer, out.shape, out.strides, out.itemsize
         for other, x in self.arrays.items():
-            if other != name and may_overlap(out, x) and (other in operands or (x._pointer, x.shape, x.strides, x.itemsize) != place):
+            if (
+                other != name
+                and may_overlap(out, x)
+                and (other in operands or (x._pointer, x.shape, x.strides, x.itemsize) != place)
+            ):
                 return other
         return None
 
-    def fresh(self, view: View) -> dpnp.tensor.usm_ndarray:
-        usm_type = min((x.usm_type for x in self.arrays.values()), key=("device", "shared", "host").index)
-        return memory.empty(view.shape, view.strides, storage_type(view.dtype), self.queue, usm_type)
+    @property
+    def usm_type(self) -> str:
+        """Of a new result, as in dpnp."""
+        return str(min((x.usm_type for x in self.arrays.values()), key=("device", "shared", "host").index))
 
 
-def run(request: Request, data: Data, prepared: Prepared | None = None) -> dpnp.tensor.usm_ndarray:
-    """Launches the product into `out` or, if the call has none, into a new array laid out as the request's."""
-    out, queue = data.arrays.get("out"), data.queue
+def run(request: Request, data: Data) -> tuple[dpnp.tensor.usm_ndarray, launch.Launcher | None]:
+    """Launches the product into `out` or, if the call has none, into a new array. Gives that, and the launch if it was all."""
+    out = data.arrays.get("out")
     fills = len(request.a.shape) == len(request.b.shape) == 1 and request.out.shape != ()
     if out is not None and (fills or data.clashes("out", (request.a.name, request.b.name))):
-        return _run_aside(request, data)
-    launcher = (prepared or prepare(request, queue)).launcher
-    result = data.values["out"] = data.fresh(request.out) if out is None else out
+        return _run_aside(request, data), None
+    launcher = prepare(request, data.queue).launcher
+    result = data.values["out"] = fresh(request.out, data.queue, data.usm_type) if out is None else out
     if launcher is not None:
         launcher(data.values)
-    return result
+    return result, launcher
 
 
 def _run_aside(request: Request, data: Data) -> dpnp.tensor.usm_ndarray:
     """Through a temporary, where `out` overlaps an input or is to be filled with one dot product."""
     out, dot = data.arrays.pop("out"), len(request.a.shape + request.b.shape) == 2
-    order = "F" if out.flags.fnc else "C"
-    aside = View.dense("out", request.out.dtype, () if dot else request.out.shape, order)
-    result = run(request._replace(out=aside, tune=tuple(item for item in request.tune if not item[0].endswith("_c"))), data)
+    aside = View.dense("out", request.out.dtype, () if dot else request.out.shape, "F" if out.flags.fnc else "C")
+    if request.tune:
+        prepare(request, data.queue)  # checks the keys that describe `out`
+    tune = tuple(item for item in request.tune if not item[0].endswith("_c"))
+    result, _ = run(request._replace(out=aside, tune=tune), data)
     copies.copy(aside._replace(name="x"), request.out, {"x": result, "out": out}, data.queue)
     return out

@@ -1,22 +1,23 @@
 """`gemm`: the general product."""
 
-import functools
 from typing import Any
+
+import numpy as np
 
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import BYTES
-from xetile.linalg import execution
 from xetile.linalg.execution import Data, Request
 from xetile.linalg.problem import accumulator, result_shape
+from xetile.linalg.shortcuts import Shortcuts
 from xetile.linalg.steps import Steps, operations
 from xetile.linalg.weights import add_operands
-from xetile.runtime.array import check_support, wrap
+from xetile.runtime.array import check_support
 from xetile.runtime.views import View
 from xetile.tuning.config import COL_MAJOR
 from xetile.tuning.keys import normalize
 
-shape_of = functools.lru_cache(maxsize=1024)(result_shape)
+_shortcuts = Shortcuts()
 
 
 def _result_type(natural: DType, out: View | None, out_dtype: Any, tune: dict[str, Any]) -> DType:
@@ -27,7 +28,11 @@ def _result_type(natural: DType, out: View | None, out_dtype: Any, tune: dict[st
         return dtype
     if out is not None:
         return out.dtype
-    return dtypes.as_dtype(tune["data_type_c"].replace("tf32", "fp32"), "data_type_c") if "data_type_c" in tune else natural
+    return (
+        dtypes.as_dtype(tune["data_type_c"].replace("tf32", "fp32"), "data_type_c")
+        if "data_type_c" in tune
+        else natural
+    )
 
 
 def _product_type(promoted: DType, result: DType) -> DType:
@@ -51,7 +56,7 @@ def describe(
             raise ValueError("epilogue and tune['epilogue_policy'] are both given; put all operations in one of them")
         chain = operations(policy)
     left, right, weights, promoted = add_operands(data, ("a", "b"), a, b)
-    shape = shape_of(left, right)
+    shape = result_shape(left, right)
     given = None if out is None else data.add_output("out", out, shape)
     promoted = dtypes.int32 if {left.dtype, right.dtype} <= BYTES else promoted
     result = _result_type((chain[-1].result if chain else None) or promoted, given, out_dtype, keys)
@@ -64,12 +69,16 @@ def describe(
         steps.append(index, operation)
     for name in (name for step in steps.steps for name in step.written):
         if data.clashes(name, tuple(data.arrays)):
-            raise ValueError(f"the array that {name.rpartition(' ')[0]} stores to overlaps another argument; give it memory of its own")
+            raise ValueError(
+                f"the array that {name.rpartition(' ')[0]} stores to overlaps another argument; give it memory of its own"
+            )
     if given is None:
         given = View.dense("out", result, shape)
         if keys.get("memory_layout_c") == COL_MAJOR and len(shape) > 1:
             given = View.dense("out", result, given.mT.shape).mT
-    return Request(left, right, given, steps.finish(result), dtype, precision == "tf32", weights, tuple(keys.items())), data
+    return Request(
+        left, right, given, steps.finish(result), dtype, precision == "tf32", weights, tuple(keys.items())
+    ), data
 
 
 def gemm(
@@ -91,6 +100,11 @@ def gemm(
     `out_dtype` names another. `precision="tf32"` rounds float32 operands to 10 bits of mantissa. `tune` is a dict of
     XeTLA's tune keys.
     """
-    request, data = describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune)
-    result = execution.run(request, data)
-    return wrap(result, request.out.dtype) if out is None else out
+    arguments = {"a": a, "b": b, "c": c, "alpha": alpha, "beta": beta, "out": out}
+    simple = tune is None and precision is None and (out_dtype is None or isinstance(out_dtype, type | str | np.dtype))
+    return _shortcuts.run(
+        arguments,
+        epilogue,
+        (repr(out_dtype),) if simple else None,
+        lambda: describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune),
+    )

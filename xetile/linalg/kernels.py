@@ -27,7 +27,10 @@ from xetile.tuning.kslicing import KSlicing, cdiv
 from xetile.tuning.stream_k import plan_stream_k
 
 POSITIONS = "positions"  # names a view whose offsets are read, and not its memory
-_TINY, _TINY_MIXED = 1 << 13, 1 << 17  # multiplications that take less time than a launch, or than a new kernel is worth
+_TINY, _TINY_MIXED = (
+    1 << 13,
+    1 << 17,
+)  # multiplications that take less time than a launch, or than a new kernel is worth
 
 
 def _is_universal(problem: Problem, target: Target) -> bool:
@@ -94,7 +97,9 @@ class _Operands:
         slices = [part[2:4] for part in slicing.slices(1)] if not target.is_cpu else []
         ends = [end for _, end in slices] + [config.wg_tile_k] * (config.dispatch_policy == "stream_k")
         self.k = Cuts([config.wg_tile_k, *(start for start, _ in slices)], ends)
-        self.m, self.n = (Cuts(sizes, sizes[:1]) for sizes in zip(config.wg_tile_shape, config.sg_tile_shape, strict=True))
+        self.m, self.n = (
+            Cuts(sizes, sizes[:1]) for sizes in zip(config.wg_tile_shape, config.sg_tile_shape, strict=True)
+        )
 
     def _plain(self, view: View, rows: Cuts, cols: Cuts, dtype: DType) -> Any:
         if self.problem.is_complex:
@@ -136,20 +141,28 @@ class _Operands:
         return Broadcast(Buffer(view.name, view.dtype), surfaces.batch_strides(view), *strides)
 
     def writer(self) -> Fused:
-        steps = tuple(step.with_views(lambda view, step=step: self._argument(view, step)) for step in self.problem.steps)  # type: ignore[misc]
+        steps = tuple(
+            step.with_views(lambda view, step=step: self._argument(view, step)) for step in self.problem.steps
+        )  # type: ignore[misc]
         plain = all(step.formula is TRUTH or (step.formula is ALPHA and self.work.acc.kind == "f") for step in steps)
-        dtype = self.work.acc if plain else dtypes.real_part(self.problem.out.dtype)  # of the tiles that reach the writer
+        dtype = (
+            self.work.acc if plain else dtypes.real_part(self.problem.out.dtype)
+        )  # of the tiles that reach the writer
         return Fused(steps, self._plain(self.problem.out, self.m, self.n, dtype))
 
 
-def _partials(work: Workload, config: Config, target: Target, arena: Arena, slots: int, blocks: int) -> dispatch.Partials:
+def _partials(
+    work: Workload, config: Config, target: Target, arena: Arena, slots: int, blocks: int
+) -> dispatch.Partials:
     if target.is_cpu:
         tile, members = cpu_choice.register_tile(config.sg_tile_shape, work, target), 1
         rows, pitch = map(round_up, map(min, config.wg_tile_shape, (work.m, work.n)), tile)
     else:
         (rows, pitch), members = map(round_up, config.wg_tile_shape, config.sg_tile_shape), math.prod(config.team)
     sums = arena.take(SCRATCH, work.acc, rows * pitch, slots)
-    return dispatch.Partials(sums, Size(rows), Size(pitch), arena.take(COUNTERS, dtypes.int32, members, blocks), target.block_2d)
+    return dispatch.Partials(
+        sums, Size(rows), Size(pitch), arena.take(COUNTERS, dtypes.int32, members, blocks), target.block_2d
+    )
 
 
 def _dispatch(problem: Problem, work: Workload, config: Config, machine: Machine, arena: Arena) -> tuple[Any, int]:
@@ -162,26 +175,37 @@ def _dispatch(problem: Problem, work: Workload, config: Config, machine: Machine
         _check_count(work.batch * math.prod(blocks) * plan.iters_per_tile, "k-steps")
         partials = _partials(work, config, target, arena, 2 * plan.sk_groups, plan.sk_tiles)
         sizes = replace(plan, **{field.name: Size(getattr(plan, field.name)) for field in fields(plan)})
-        return dispatch.Streamed(grid, sizes, Size(blocks[0]), Size(work.k), Size(config.wg_tile_k), partials), plan.groups
+        return dispatch.Streamed(
+            grid, sizes, Size(blocks[0]), Size(work.k), Size(config.wg_tile_k), partials
+        ), plan.groups
     padded, local = config.group_swizzle_policy.padded_grid(*blocks), config.local_kslicing_ratio
     parts, count = config.global_kslicing_ratio * (local if target.is_cpu else 1), work.batch * math.prod(padded)
     _check_count(count * parts, "work-groups")
-    slicing = KSlicing(Size(work.k), Size(config.global_kslicing_ratio), Size(local) if target.is_cpu else local, work.granule)
+    slicing = KSlicing(
+        Size(work.k), Size(config.global_kslicing_ratio), Size(local) if target.is_cpu else local, work.granule
+    )
     shared = _partials(work, config, target, arena, count * parts, count) if parts > 1 else None
     padding = Size(padded[0]), Size(padded[1])
-    return dispatch.Sliced(grid, config.group_swizzle_policy, padding, slicing, Size(parts) if shared else 1, shared), count * parts
+    return dispatch.Sliced(
+        grid, config.group_swizzle_policy, padding, slicing, Size(parts) if shared else 1, shared
+    ), count * parts
 
 
 def _check_count(count: int, what: str) -> None:
     if count > SIZE_LIMIT:
-        raise ValueError(f"tune: these tiles make {count:,} {what}, beyond the limit of {SIZE_LIMIT:,}; use larger tiles")
+        raise ValueError(
+            f"tune: these tiles make {count:,} {what}, beyond the limit of {SIZE_LIMIT:,}; use larger tiles"
+        )
 
 
 def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
     target, arena = machine.target, Arena()
     work = workload(problem, target)
     problem, work = (problem.transposed(), work.transposed()) if config.transposed else (problem, work)
-    for key, size, step in ("wg_tile_k", config.wg_tile_k, work.granule), ("wg_tile_shape", config.wg_tile_shape[1], work.n_granule):
+    for key, size, step in (
+        ("wg_tile_k", config.wg_tile_k, work.granule),
+        ("wg_tile_shape", config.wg_tile_shape[1], work.n_granule),
+    ):
         if size % step and (target.is_cpu or key == "wg_tile_shape" or problem.is_complex):
             raise ValueError(f"tune: {key} cuts {problem} at {size}; use a multiple of {step}")
     operands = _Operands(problem, work, config, target)
@@ -193,7 +217,14 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
         loop = loops.cpu_loop(work, config, machine, arena, workers)
         chunk = Size(max(1, groups // (64 * workers)))
         crew = dispatch.Crew(Size(groups), chunk, Size(workers), arena.take(COUNTERS, dtypes.int32, 1))
-        return Launch(dispatch.gemm, (dispatch.Product(a, b, operands.writer(), loop), policy, crew), target, workers, 1, arena.sizes)
+        return Launch(
+            dispatch.gemm,
+            (dispatch.Product(a, b, operands.writer(), loop), policy, crew),
+            target,
+            workers,
+            1,
+            arena.sizes,
+        )
     loop = loops.xe_loop(work, config, target, (a_blocks, b_blocks))
     product, members = dispatch.Product(a, b, operands.writer(), loop), loop.members * config.local_kslicing_ratio
     return Launch(dispatch.gemm, (product, policy, None), target, groups, members, arena.sizes)

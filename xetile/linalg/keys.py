@@ -16,7 +16,9 @@ def _leading_dimension(view: View, layout: str) -> int:
 
 def _check_operand(tune: dict[str, Any], letter: str, view: View, problem: Problem) -> None:
     def refuse(key: str, fact: str, mend: str) -> ValueError:
-        return ValueError(f"tune: {key}_{letter} is {tune[f'{key}_{letter}']!r}, but {view.name} {fact}; {mend}, or drop the key")
+        return ValueError(
+            f"tune: {key}_{letter} is {tune[f'{key}_{letter}']!r}, but {view.name} {fact}; {mend}, or drop the key"
+        )
 
     name, layout = dtypes.short_name(view.dtype), layout_of(view)
     if tune.get(f"data_type_{letter}", name) not in (name, "tf32" if name == "fp32" else name):
@@ -30,7 +32,9 @@ def _check_operand(tune: dict[str, Any], letter: str, view: View, problem: Probl
     if wanted != layout and view.shape[axis] > 1 and view.strides[axis] != 1 and all(view.shape):
         raise refuse("memory_layout", f"is {layout}", "copy the array to that layout")
     if (leading := _leading_dimension(view, wanted)) % (alignment := tune.get(f"memory_alignment_{letter}", 1)):
-        raise refuse("memory_alignment", f"has a leading dimension of {leading}", f"pad it to a multiple of {alignment}")
+        raise refuse(
+            "memory_alignment", f"has a leading dimension of {leading}", f"pad it to a multiple of {alignment}"
+        )
 
 
 def honour(problem: Problem, tune: dict[str, Any]) -> Problem:
@@ -40,7 +44,9 @@ def honour(problem: Problem, tune: dict[str, Any]) -> Problem:
     if "data_type_acc" in tune:
         allowed = {problem.acc, dtypes.float64 if problem.acc.kind == "f" else dtypes.int64}
         if tune["data_type_acc"] not in (names := sorted(map(dtypes.short_name, allowed))):
-            raise ValueError(f"tune: {problem.dtype} cannot be summed in data_type_acc {tune['data_type_acc']!r}; use one of {names}")
+            raise ValueError(
+                f"tune: {problem.dtype} cannot be summed in data_type_acc {tune['data_type_acc']!r}; use one of {names}"
+            )
         problem = replace(problem, acc=dtypes.as_dtype(tune["data_type_acc"], "data_type_acc"))
     if problem.tf32 or "tf32" in (tune.get("data_type_a"), tune.get("data_type_b")):
         if problem.dtype != dtypes.float32 or problem.acc != dtypes.float32:

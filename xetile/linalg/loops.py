@@ -41,13 +41,18 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
         return Direct(shape, min(_UNROLL * 2, round_up(config.wg_tile_k, _UNROLL)), work.acc, engine)
     types = cpu_choice.panel_types(work, target, config.loop)
     share, word = max(1, 4 // types[0].itemsize), types[0] if types[0].itemsize >= 4 else dtypes.int32
-    m, n = (round_up(min(block, size), step) for block, size, step in zip(config.wg_tile_shape, (work.m, work.n), shape, strict=True))
+    m, n = (
+        round_up(min(block, size), step)
+        for block, size, step in zip(config.wg_tile_shape, (work.m, work.n), shape, strict=True)
+    )
     words = round_up(cdiv(min(config.wg_tile_k, max(work.k, 1)), share), 4 * target.width)
 
     def panels(side: int, count: int, pitch: int) -> Panels:
         stride = shape[side] * pitch if pitch else round_up(shape[side], target.width) * words + target.width
         memory = arena.take(SCRATCH, word, count // shape[side] * stride, workers)
-        return Panels(memory, Stride(stride), types[side], shape[side], pitch, config.prefetch_distance * (config.loop != "thin"))
+        return Panels(
+            memory, Stride(stride), types[side], shape[side], pitch, config.prefetch_distance * (config.loop != "thin")
+        )
 
     if config.loop == "thin":
         left = panels(0, m, cpu_choice.MAX_DEPTH["thin"] + target.width)

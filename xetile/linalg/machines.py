@@ -26,7 +26,11 @@ def _trial(queue: dpctl.SyclQueue, machine: Machine) -> str | None:
     a, b = rng.integers(-8, 9, (_M, _K)), rng.integers(-8, 9, (_K, _N))
     expected = (a[:, :, None] * b).sum(axis=1)
     for order in "CF":
-        hosts = {"a": a.astype(dtypes.bfloat16), "b": b.astype(dtypes.bfloat16, order=order), "out": np.zeros((_M, _N), "f4")}
+        hosts = {
+            "a": a.astype(dtypes.bfloat16),
+            "b": b.astype(dtypes.bfloat16, order=order),
+            "out": np.zeros((_M, _N), "f4"),
+        }
         bits = {name: x if name == "out" else x.view(np.uint16) for name, x in hosts.items()}
         arrays = {name: dpnp.asarray(x, sycl_queue=queue).get_array() for name, x in bits.items()}
         views = [View.of(name, array, hosts[name].dtype) for name, array in arrays.items()]

@@ -11,14 +11,16 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import execution
 from xetile.linalg.execution import Data, Request
-from xetile.linalg.gemm import shape_of
-from xetile.linalg.problem import accumulator
+from xetile.linalg.problem import accumulator, result_shape
+from xetile.linalg.shortcuts import Shortcuts
 from xetile.linalg.steps import Steps
 from xetile.linalg.weights import add_operands
-from xetile.runtime.array import check_support, wrap
+from xetile.runtime.array import check_support
 from xetile.runtime.views import View
 
 _CASTINGS = "no", "equiv", "safe", "same_kind", "unsafe"
+_DEFAULTS = "same_kind", "K", None, True, None, None, None
+_shortcuts = Shortcuts()
 
 
 def _core_axes(item: Any, place: int, count: int, ndim: int) -> list[int]:
@@ -27,7 +29,9 @@ def _core_axes(item: Any, place: int, count: int, ndim: int) -> list[int]:
     if count and not isinstance(item, tuple):
         raise TypeError(f"axes[{place}] is a {type(item).__name__}; use a tuple of {count} axes")
     if not isinstance(item, tuple) or len(item) != count:
-        raise AxisError(f"axes[{place}] is {item!r}, but that operand has {count} core axes; use a tuple of that length")
+        raise AxisError(
+            f"axes[{place}] is {item!r}, but that operand has {count} core axes; use a tuple of that length"
+        )
     core = normalize_axis_tuple(item, ndim, "axes")
     return [*(axis for axis in range(ndim) if axis not in core), *core]
 
@@ -41,13 +45,17 @@ def _can_cast(source: DType, to: DType, casting: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _types(x1: DType, x2: DType, promoted: DType, dtype: DType | None, out: DType | None, casting: str) -> tuple[DType, DType]:
+def _types(
+    x1: DType, x2: DType, promoted: DType, dtype: DType | None, out: DType | None, casting: str
+) -> tuple[DType, DType]:
     """The type to compute in, and the result's. As in dpnp a wide `out` widens the sums; as in NumPy a narrow one does not."""
     asked = promoted if dtype is None else dtype
     result = asked if out is None else out
     for name, source, to in ("x1", x1, asked), ("x2", x2, asked), ("the product", asked, result):
         if not _can_cast(source, to, casting):
-            raise TypeError(f"cannot cast {name} from {source} to {to} with casting={casting!r}; use a wider type or casting='unsafe'")
+            raise TypeError(
+                f"cannot cast {name} from {source} to {to} with casting={casting!r}; use a wider type or casting='unsafe'"
+            )
     if asked == dtypes.bool_:
         return asked, result
     if asked.kind in "iu" and result.kind in "iu":  # integers wrap, so only the width matters
@@ -70,6 +78,37 @@ def _check_options(casting: Any, order: Any, subok: Any, signature: Any, axes: A
         raise ValueError(f"axes has {len(axes)} items; give three tuples, for x1, x2 and the result")
 
 
+def _describe(
+    x1: Any, x2: Any, out: Any, casting: Any, order: Any, dtype: Any, subok: Any, signature: Any, axes: Any, axis: Any
+) -> tuple[Request, Data]:
+    data, order = Data(), "K" if order is None else order
+    a, b, weights, promoted = add_operands(data, ("x1", "x2"), x1, x2)
+    given = None if out is None else data.add_output("out", out, None)
+    _check_options(casting, order, subok, signature, axes, axis)
+    cores = [min(2, len(x.shape)) for x in (a, b)]
+    if axes is not None and all(cores):
+        a, b = (x.take(_core_axes(axes[place], place, cores[place], len(x.shape))) for place, x in enumerate((a, b)))
+        if weights and _core_axes(axes[1], 1, 2, 2) != [0, 1]:
+            raise ValueError("axes cannot transpose packed or quantised weights; pack the transpose instead")
+    shape = result_shape(a, b)
+    moved = list(range(len(shape))) if axes is None else _core_axes(axes[2], 2, sum(cores) - 2, len(shape))
+    wanted = tuple(shape[moved.index(axis)] for axis in range(len(shape)))
+    if given is not None and given.shape != wanted and cores != [1, 1]:
+        raise ValueError(f"out has shape {given.shape}, but the result has shape {wanted}; pass an array of that shape")
+    asked = None if dtype is None else dtypes.as_dtype(dtype, "dtype")
+    compute, result = _types(a.dtype, promoted if weights else b.dtype, promoted, asked, given and given.dtype, casting)
+    check_support(result, data.queue, "dtype")
+    if given is None:
+        fortran = order in "Ff" or (order in "Aa" and all(x.flags.fnc for x in data.arrays.values()))
+        given = View.dense("out", result, wanted, "F" if fortran else "C")
+        if axes is not None:  # the request's view of it will have other axes
+            data.values["out"] = data.arrays["out"] = execution.fresh(given, data.queue, data.usm_type)
+    steps = Steps(data, shape, compute, accumulator(compute))
+    steps.scale(1, None, 0)
+    view = given if axes is None or cores == [1, 1] else given.take(moved)
+    return Request(a, b, view, tuple(steps.steps), compute, weights=weights), data
+
+
 def matmul(
     x1: Any,
     x2: Any,
@@ -85,29 +124,7 @@ def matmul(
     axis: Any = None,
 ) -> Any:
     """The matrix product, as `dpnp.matmul`. It also takes bfloat16 arrays, and packed or quantised weights as `x2`."""
-    data, order = Data(), "K" if order is None else order
-    a, b, weights, promoted = add_operands(data, ("x1", "x2"), x1, x2)
-    given = None if out is None else data.add_output("out", out, None)
-    _check_options(casting, order, subok, signature, axes, axis)
-    cores = [min(2, len(x.shape)) for x in (a, b)]
-    if axes is not None and all(cores):
-        a, b = (x.take(_core_axes(axes[place], place, cores[place], len(x.shape))) for place, x in enumerate((a, b)))
-        if weights and _core_axes(axes[1], 1, 2, 2) != [0, 1]:
-            raise ValueError("axes cannot transpose packed or quantised weights; pack the transpose instead")
-    shape = shape_of(a, b)
-    moved = list(range(len(shape))) if axes is None else _core_axes(axes[2], 2, sum(cores) - 2, len(shape))
-    wanted = tuple(shape[moved.index(axis)] for axis in range(len(shape)))
-    if given is not None and given.shape != wanted and cores != [1, 1]:
-        raise ValueError(f"out has shape {given.shape}, but the result has shape {wanted}; pass an array of that shape")
-    asked = None if dtype is None else dtypes.as_dtype(dtype, "dtype")
-    compute, result = _types(a.dtype, promoted if weights else b.dtype, promoted, asked, given and given.dtype, casting)
-    check_support(result, data.queue, "dtype")
-    if given is None:
-        fortran = order in "Ff" or (order in "Aa" and all(x.flags.fnc for x in data.arrays.values()))
-        given = View.dense("out", result, wanted, "F" if fortran else "C")
-        data.values["out"] = data.arrays["out"] = data.fresh(given)
-    steps = Steps(data, shape, compute, accumulator(compute))
-    steps.scale(1, None, 0)
-    request = Request(a, b, given if axes is None or cores == [1, 1] else given.take(moved), tuple(steps.steps), compute, weights=weights)
-    array = execution.run(request, data)
-    return wrap(array, result) if out is None or isinstance(out, type(array)) else out
+    options = casting, order, dtype, subok, signature, axes, axis
+    simple = all(x is y or (type(x) is str and x == y) for x, y in zip(options, _DEFAULTS, strict=True))
+    arguments = {"x1": x1, "x2": x2, "alpha": 1.0, "out": out}
+    return _shortcuts.run(arguments, (), () if simple else None, lambda: _describe(x1, x2, out, *options))

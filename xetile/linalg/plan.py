@@ -4,8 +4,9 @@ from typing import Any
 
 from xetile.linalg import execution
 from xetile.linalg.gemm import describe
+from xetile.linalg.shortcuts import Shortcuts
+from xetile.linalg.steps import operations
 from xetile.runtime import launch
-from xetile.runtime.array import wrap
 from xetile.tuning.keys import normalize
 
 
@@ -16,7 +17,15 @@ class Plan:
         self._request, data = describe(a, b, **options)
         self._prepared = execution.prepare(self._request, data.queue)
         self._prepared.launcher  # noqa: B018  (builds the kernel now)
-        self._options = options | {"out": None, "out_dtype": self._request.out.dtype, "tune": normalize(options["tune"])}
+        tune = normalize(options["tune"])
+        epilogue = operations(tune.pop("epilogue_policy", None) or options["epilogue"])
+        self._options = options | {
+            "out": None,
+            "out_dtype": self._request.out.dtype,
+            "tune": tune,
+            "epilogue": epilogue,
+        }
+        self._shortcuts = Shortcuts()
 
     @property
     def tune(self) -> dict[str, Any]:
@@ -40,16 +49,19 @@ class Plan:
     ) -> Any:
         """Runs on arrays of the planned shapes and types. An argument left out, other than `out`, is the planned one."""
         given = {"c": c, "alpha": alpha, "beta": beta, "epilogue": epilogue, "out": out}
-        request, data = describe(a, b, **self._options | {key: x for key, x in given.items() if x is not None})
+        options = self._options | {key: x for key, x in given.items() if x is not None}
+        arguments = {"a": a, "b": b, "c": options["c"], "alpha": options["alpha"], "beta": options["beta"], "out": out}
+        return self._shortcuts.run(arguments, options["epilogue"], (), lambda: self._describe(a, b, options))
+
+    def _describe(self, a: Any, b: Any, options: dict[str, Any]) -> tuple[execution.Request, execution.Data]:
+        request, data = describe(a, b, **options)
         for planned, view in (self._request.a, request.a), (self._request.b, request.b):
             if (view.dtype, view.shape) != (planned.dtype, planned.shape):
                 raise ValueError(
                     f"{view.name} is {view.dtype} of shape {view.shape}, but the plan is for {planned.dtype} of shape "
                     f"{planned.shape}; make another plan, or call xt.gemm"
                 )
-        same = request == self._request and data.queue == self._prepared.queue
-        result = execution.run(request, data, self._prepared if same else None)
-        return wrap(result, request.out.dtype) if out is None else out
+        return request, data
 
     def __str__(self) -> str:
         schedule = self._prepared.schedule

@@ -70,7 +70,16 @@ class Problem:
     weights: Format | None = None  # how b is stored, if it is not a plain array
 
     @classmethod
-    def of(cls, a: View, b: View, out: View, steps: tuple[Step, ...], dtype: DType, tf32: bool = False, weights: Format | None = None) -> Self:
+    def of(
+        cls,
+        a: View,
+        b: View,
+        out: View,
+        steps: tuple[Step, ...],
+        dtype: DType,
+        tf32: bool = False,
+        weights: Format | None = None,
+    ) -> Self:
         """From views as NumPy's matmul takes them. The steps' views broadcast to `out`."""
         batch_axes = max(len(a.shape), len(b.shape), 2) - 2
         axes = [*range(batch_axes), batch_axes if len(a.shape) > 1 else None, -1 if len(b.shape) > 1 else None]
@@ -110,7 +119,9 @@ class Problem:
             if self.b.strides[axis] == 0 and continues and m * count <= SIZE_LIMIT:
                 others = [i for i in range(len(self.batch)) if i != axis]
 
-                def fold(x: View, rest: list[int] = others, rows: int = axis if m == 1 else -2, height: int = m * count) -> View:
+                def fold(
+                    x: View, rest: list[int] = others, rows: int = axis if m == 1 else -2, height: int = m * count
+                ) -> View:
                     x = x.take([*rest, rows, -1])
                     return x._replace(shape=(*x.shape[:-2], height, x.shape[-1]))
 

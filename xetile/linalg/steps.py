@@ -19,7 +19,11 @@ def operations(epilogue: Any) -> tuple[Operation, ...]:
     items = tuple(epilogue) if isinstance(epilogue, list | tuple) else () if epilogue is None else (epilogue,)
     for index, item in enumerate(items):
         if not isinstance(item, Operation):
-            mend = "call it, as in ep.relu(), or wrap your own function in ep.apply" if callable(item) else "use those of xetile.epilogue"
+            mend = (
+                "call it, as in ep.relu(), or wrap your own function in ep.apply"
+                if callable(item)
+                else "use those of xetile.epilogue"
+            )
             raise TypeError(f"epilogue[{index}] is a {type(item).__name__}, not an operation; {mend}")
     return items
 
@@ -42,7 +46,9 @@ class Steps:
         if isinstance(value, np.uint64):  # a seed
             self.data.values[name] = int(value)
             return Number(name, dtypes.uint64)
-        whole = exact and self.type.kind == "i" and abs(value) < 2 ** (8 * self.type.itemsize - 1) and value == int(value)
+        whole = (
+            exact and self.type.kind == "i" and abs(value) < 2 ** (8 * self.type.itemsize - 1) and value == int(value)
+        )
         self.data.values[name] = int(value) if whole else float(value)
         return Number(name, self.type if whole else self._floats())
 
@@ -50,7 +56,9 @@ class Steps:
         if not isinstance(value, numbers.Number | np.bool_ | dtypes.bfloat16.type):
             raise TypeError(f"{name} is a {type(value).__name__}; use a Python number, or ep.scale for an array")
         if not (imaginary := complex(value).imag):
-            return (self._number(name, value.real if isinstance(value, complex | np.complexfloating) else value + 0, True),)
+            return (
+                self._number(name, value.real if isinstance(value, complex | np.complexfloating) else value + 0, True),
+            )
         if not self.is_complex:
             raise TypeError(f"{name} is complex, but the product is not; make an operand complex or pass out_dtype")
         return self._number(name, complex(value).real, False), self._number(f"{name} i", imaginary, False)
@@ -65,10 +73,14 @@ class Steps:
             view = view.take([*range(len(given)), None])
         if not view.broadcasts_to(self.shape):
             hint = "" if len(self.shape) < 2 else f", such as ({self.shape[-2 if operand.by_row else -1]},)"
-            raise ValueError(f"{argument} has shape {given}, which does not broadcast to the result's {self.shape}; use a shape that does{hint}")
+            raise ValueError(
+                f"{argument} has shape {given}, which does not broadcast to the result's {self.shape}; use a shape that does{hint}"
+            )
         if view.dtype.kind == "c" and not self.is_complex:
             raise TypeError(f"{argument} is {view.dtype}, but the product is real; pass its real part")
-        if not operand.written and (view.dtype == dtypes.float64 or (dtypes.is_float(view.dtype) and self.type.kind != "f")):
+        if not operand.written and (
+            view.dtype == dtypes.float64 or (dtypes.is_float(view.dtype) and self.type.kind != "f")
+        ):
             self.type = dtypes.float64 if view.dtype == dtypes.float64 else self._floats()
         return view
 

@@ -31,7 +31,11 @@ def batch_strides(view: View, scale: int = 1) -> tuple[Stride, ...]:
 
 def _pitch(view: View) -> int:
     """Of a row-major view. A single row may have any, so it gets one that block messages accept."""
-    return view.strides[-2] if view.shape[-2] > 1 and view.strides[-2] else round_up(view.shape[-1], 16) * (view.shape[-2] == 1)
+    return (
+        view.strides[-2]
+        if view.shape[-2] > 1 and view.strides[-2]
+        else round_up(view.shape[-1], 16) * (view.shape[-2] == 1)
+    )
 
 
 def takes_blocks(view: View, target: Target, rows: Cuts = Cuts(), cols: Cuts = Cuts()) -> bool:

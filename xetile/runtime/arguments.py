@@ -6,9 +6,9 @@ The four kinds of leaf below reach the kernel at run time. Everything else in th
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from xetile.hardware.dtypes import DType
+from xetile.hardware.dtypes import REAL, DType, int32, int64
 
 
 class Size(int):
@@ -56,14 +56,43 @@ def substitute(tree: Any, replace: Callable[[Leaf], Any]) -> Any:
     return tree
 
 
+class Parameters(NamedTuple):
+    """A kernel's parameters: a pointer for each array, then one block that holds all scalars.
+
+    The block starts with each array's offset in bytes. Each scalar has the bytes of its own type, in a slot of eight.
+    """
+
+    arrays: tuple[str, ...]
+    scalars: tuple[Size | Stride | Number, ...]
+
+    @classmethod
+    def of(cls, leaves: list[Leaf]) -> "Parameters":
+        arrays = tuple(dict.fromkeys(leaf.name for leaf in leaves if isinstance(leaf, Buffer)))
+        scalars: list[Size | Stride | Number] = [Stride(0)] * len(arrays)
+        for leaf in leaves:
+            if not isinstance(leaf, Buffer):
+                scalars.append(leaf)
+            elif leaf.stored is None:
+                scalars.append(Stride(leaf.offset))
+            else:
+                scalars += Stride(leaf.offset), Size(REAL.index(leaf.stored)), Size(leaf.stored.itemsize)
+        return cls(arrays, tuple(scalars))
+
+
+def type_of(scalar: Size | Stride | Number) -> DType:
+    return scalar.dtype if isinstance(scalar, Number) else int32 if isinstance(scalar, Size) else int64
+
+
 def flatten(tree: Any) -> tuple[str, list[Leaf]]:
     """A text that is equal for trees that share a kernel, and the leaves."""
     leaves: list[Leaf] = []
+    arrays: dict[str, int] = {}
 
     def kind(leaf: Leaf) -> str:
         leaves.append(leaf)
         if isinstance(leaf, Buffer):
-            return f"{leaf.dtype}*" if leaf.stored is None else f"any* as {leaf.dtype}"
-        return str(leaf.dtype) if isinstance(leaf, Number) else type(leaf).__name__
+            array = arrays.setdefault(leaf.name, len(arrays))
+            return f"{leaf.dtype} in array {array}" + " of any type" * (leaf.stored is not None)
+        return str(type_of(leaf))
 
     return repr(substitute(tree, kind)), leaves

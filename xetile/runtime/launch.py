@@ -1,7 +1,8 @@
 """Building kernels for a queue, and submitting them in order with dpnp's own work."""
 
-import ctypes
+import collections
 import os
+import struct
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
-from xetile.runtime.arguments import Buffer, Leaf, Number, Size
+from xetile.runtime.arguments import Leaf, Number, Parameters, type_of
 from xetile.runtime.memory import allocate
 
 ENTRY = "xetile_kernel"
@@ -22,7 +23,8 @@ SCRATCH = "scratch"  # names a queue's workspace, whose contents last for one la
 COUNTERS = "counters"  # names a queue's counters, which every kernel finds zero and leaves zero
 
 _MAX_IN_FLIGHT = 64  # behind a slow kernel, each further launch takes longer to submit
-_FAULT_WORDS = 2
+_SMALL = 1 << 18  # bytes
+_CTYPES = {kind: np.ctypeslib.as_ctypes_type(kind) for kind in (*dtypes.INTEGERS, dtypes.float32, dtypes.float64)}
 
 _building = threading.Lock()
 _kernels: dict[tuple[dpctl.SyclContext, dpctl.SyclDevice, str], dpctl.program.SyclKernel] = {}
@@ -68,6 +70,21 @@ class _Stream:
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         self.queue, self.lock = queue, threading.Lock()
         self.workspaces: dict[str, Any] = {}
+        self._recent: collections.deque[tuple[dpctl.SyclEvent, Any]] = collections.deque()
+
+    def submit(
+        self, kernel: Any, arrays: list[Any], scalars: Any, ranges: tuple[list[int], list[int]]
+    ) -> dpctl.SyclEvent:
+        """Keeps the arrays alive until the kernel ends. Small ones just wait here, which is cheaper than a host task."""
+        order = dpctl.utils.SequentialOrderManager[self.queue]
+        if len(self._recent) >= _MAX_IN_FLIGHT:
+            self._recent.popleft()[0].wait()
+        event = ended = self.queue.submit_async(kernel, [*arrays, scalars], *ranges, order.submitted_events)
+        if large := any(memory.nbytes > _SMALL for memory in arrays):
+            ended = self.queue._submit_keep_args_alive(arrays, [event])
+        self._recent.append((ended, None if large else arrays))
+        order.add_event_pair(ended, event)
+        return event
 
     def workspace(self, name: str, size: int) -> Any:
         if name not in self.workspaces or self.workspaces[name].nbytes < size:
@@ -90,53 +107,41 @@ class Launcher:
         self,
         queue: dpctl.SyclQueue,
         kernel: dpctl.program.SyclKernel,
-        leaves: Sequence[Leaf],
+        leaves: list[Leaf],
         ranges: tuple[list[int], list[int]],
         workspaces: Mapping[str, int],
         faults: Sequence[str] = (),
     ) -> None:
-        """`faults` are the messages of an emulated kernel, which reports one through a last argument."""
+        """`faults` are the messages of an emulated kernel, which reports one through a last array."""
         self._queue, self._kernel, self._ranges, self._faults = queue, kernel, ranges, faults
         self._workspaces = workspaces
         self._stream = _streams.setdefault(queue, _Stream(queue))
-        self._template: list[Any] = []
-        self._arrays: list[tuple[int, Buffer]] = []
-        self._borrowed: list[tuple[int, str]] = []
-        self._numbers: list[tuple[int, Number, Any]] = []
-        for leaf in leaves:
-            at = len(self._template)
-            if isinstance(leaf, Buffer):
-                self._template += [None, ctypes.c_int64(leaf.offset)]
-                if leaf.stored is not None:
-                    self._template += [ctypes.c_int32(x) for x in (dtypes.REAL.index(leaf.stored), leaf.stored.itemsize)]
-                self._borrowed.append((at, leaf.name)) if leaf.name in workspaces else self._arrays.append((at, leaf))
-            elif isinstance(leaf, Number):
-                self._template.append(None)
-                self._numbers.append((at, leaf, np.ctypeslib.as_ctypes_type(leaf.dtype)))
-            else:
-                self._template.append(ctypes.c_int32(leaf) if isinstance(leaf, Size) else ctypes.c_int64(leaf))
+        parameters = Parameters.of(leaves)
+        self._names, types = parameters.arrays, [type_of(x) for x in parameters.scalars]
+        self._scalars = [0 if isinstance(x, Number) else int(x) for x in parameters.scalars]
+        self._numbers = [
+            (at, x.name, _CTYPES[x.dtype]) for at, x in enumerate(parameters.scalars) if isinstance(x, Number)
+        ]
+        self._block = struct.Struct("".join(kind.char + "xxxx" * (kind.itemsize == 4) for kind in types))
 
     def __call__(self, values: Mapping[str, Any]) -> None:
         """`values` has a `usm_ndarray` for each buffer and a Python number for each number."""
-        queue, args = self._queue, self._template.copy()
-        for at, buffer in self._arrays:
-            array = values[buffer.name]
-            args[at] = array.usm_data
-            args[at + 1] = ctypes.c_int64(array._element_offset * array.itemsize + buffer.offset)
-        for at, number, kind in self._numbers:
-            args[at] = kind(values[number.name])
-        if self._faults:
-            args.append(allocate(4 * _FAULT_WORDS, queue))
-            args[-1].memset(0)
-        order = dpctl.utils.SequentialOrderManager[queue]
-        if order.num_host_task_events >= _MAX_IN_FLIGHT:
-            dpctl.SyclEvent.wait_for(order.host_task_events)
-        with self._stream.lock:
-            for at, name in self._borrowed:
-                args[at] = self._stream.workspace(name, self._workspaces[name])
-            event = queue.submit_async(self._kernel, args, *self._ranges, order.submitted_events)
-            order.add_event_pair(queue._submit_keep_args_alive((self._kernel, args), [event]), event)
+        queue, stream, scalars = self._queue, self._stream, self._scalars.copy()
+        args: list[Any] = []
+        for at, name, kind in self._numbers:
+            scalars[at] = kind(values[name]).value
+        with stream.lock:
+            for at, name in enumerate(self._names):
+                if name in self._workspaces:
+                    args.append(stream.workspace(name, self._workspaces[name]))
+                else:
+                    args.append((array := values[name]).usm_data)
+                    scalars[at] = array._element_offset * array.itemsize
+            if self._faults:
+                args.append(report := allocate(4, queue))
+                report.memset(0)
+            event = stream.submit(self._kernel, args, dpctl.RawKernelArg(self._block.pack(*scalars)), self._ranges)
         if self._faults:
             event.wait()
-            if code := args[-1].copy_to_host().view(np.int32)[0]:
+            if code := report.copy_to_host().view(np.int32)[0]:
                 raise RuntimeError(f"emulator: {self._faults[code - 1]}")

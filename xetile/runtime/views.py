@@ -45,7 +45,9 @@ class View(NamedTuple):
     @property
     def repeats(self) -> bool:
         """Whether some elements share an address, as a broadcast's do."""
-        return all(self.shape) and any(n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True))
+        return all(self.shape) and any(
+            n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True)
+        )
 
 
 def merge_axes(views: Sequence[View], count: int) -> list[View]:
@@ -58,7 +60,9 @@ def merge_axes(views: Sequence[View], count: int) -> list[View]:
             groups.append([axis])
     shape = tuple(math.prod(views[0].shape[axis] for axis in group) for group in groups)
     return [
-        x._replace(shape=shape + x.shape[count:], strides=(*(x.strides[group[-1]] for group in groups), *x.strides[count:]))
+        x._replace(
+            shape=shape + x.shape[count:], strides=(*(x.strides[group[-1]] for group in groups), *x.strides[count:])
+        )
         for x in views
     ]
 

@@ -15,7 +15,9 @@ def emitter() -> "Emitter":
     try:
         return active.get()
     except LookupError:
-        raise RuntimeError("tile operations work only inside a kernel; launch the function instead of calling it") from None
+        raise RuntimeError(
+            "tile operations work only inside a kernel; launch the function instead of calling it"
+        ) from None
 
 
 def target() -> Target:

@@ -41,7 +41,7 @@ class Launch:
         return f"{_identity(self.kernel)} {text} {self.target!r}", leaves
 
     def _compile(self) -> bytes:
-        from xetile.tile.lowering import lower  # noqa: PLC0415  (loads numba)
+        from xetile.tile.lowering import lower
 
         return lower(self.kernel, self.arguments, self.target)
 

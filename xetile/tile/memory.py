@@ -51,7 +51,7 @@ class Descriptor:
         return not self.row_major and self.T.row_major
 
     @property
-    def T(self) -> "Descriptor":  # noqa: N802
+    def T(self) -> "Descriptor":
         return Descriptor(self.base, self.cols, self.rows, self.col_stride, self.row_stride, self.blocks)
 
 
@@ -71,7 +71,7 @@ class Window:
         return self.surface.base.dtype
 
     @property
-    def T(self) -> "Window":  # noqa: N802
+    def T(self) -> "Window":
         return Window(self.surface.T, self.col, self.row, (self.shape[1], self.shape[0]), self.hints, self.moment)
 
     def read(self, key: Any, emit: Callable[[], Any]) -> Any:

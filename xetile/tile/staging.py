@@ -67,7 +67,9 @@ def _parse(code: CodeType) -> list[ast.stmt]:
 @functools.cache
 def _compile(node: ast.stmt | ast.expr, code: CodeType) -> CodeType:
     tree = ast.Expression(node) if isinstance(node, ast.expr) else ast.Module([node], [])
-    return compile(tree, code.co_filename, "eval" if isinstance(node, ast.expr) else "exec").replace(co_name=code.co_name)
+    return compile(tree, code.co_filename, "eval" if isinstance(node, ast.expr) else "exec").replace(
+        co_name=code.co_name
+    )
 
 
 class _Frame:
@@ -75,7 +77,7 @@ class _Frame:
         self.code, self.scope = code, scope
 
     def evaluate(self, node: ast.stmt | ast.expr) -> Any:
-        return eval(_compile(node, self.code), self.scope)  # noqa: S307
+        return eval(_compile(node, self.code), self.scope)
 
     def refuse(self, node: ast.stmt, reason: str) -> SyntaxError:
         return SyntaxError(reason, (self.code.co_filename, node.lineno, 1, None))

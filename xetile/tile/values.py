@@ -123,7 +123,7 @@ class Tile(Value):
         return [(row, block) for row in range(self.shape[0]) for block in range(self.blocks)]
 
     @property
-    def T(self) -> "Tile":  # noqa: N802
+    def T(self) -> "Tile":
         if self.flipped is not None:
             return self.flipped
         result = Tile((self.shape[1], self.shape[0]), self.dtype, emitter().transpose(self))

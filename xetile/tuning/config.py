@@ -81,7 +81,9 @@ def splits(tune: dict[str, Any], ratios: list[int]) -> list[dict[str, Any]]:
         {"global_kslicing_ratio": ratio, "dispatch_policy": policy or ("kslicing" if ratio * local > 1 else "default")}
         for ratio in (ratios if policy in (None, "kslicing") else [1])
     ]
-    plain = local == 1 and ratios[0] == 1 and isinstance(tune.get("group_swizzle_policy", DefaultSwizzle()), DefaultSwizzle)
+    plain = (
+        local == 1 and ratios[0] == 1 and isinstance(tune.get("group_swizzle_policy", DefaultSwizzle()), DefaultSwizzle)
+    )
     return sliced + [{"dispatch_policy": "stream_k"}] * (policy is None and plain)
 
 

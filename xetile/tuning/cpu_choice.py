@@ -14,7 +14,8 @@ SCRATCH_BYTES = 56 << 20  # for all cores together
 MAX_DEPTH = {"blocked": 2048, "thin": 16384}
 _WORKER_BYTES = 10 << 20
 _SMALL = 32  # no side of a small matrix is longer
-_PACK = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}  # cycles to pack an element of B
+_PACK_A = {ROW_MAJOR: 0.35, COL_MAJOR: 0.8, STRIDED: 3.5}  # cycles for an element
+_PACK_B = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}
 _WRITE = {ROW_MAJOR: 0.3, COL_MAJOR: 2.0, STRIDED: 2.0}
 _START, _SHARE = 300, 20_000  # cycles to begin a block, and to bring in a further core
 
@@ -62,11 +63,14 @@ def _default_tile(work: Workload, target: Target, loop: str) -> tuple[int, int]:
 
 def _block_cycles(config: Config, work: Workload, target: Target) -> float:
     """For one block and the whole of K."""
-    (m, n), (height, width) = map(min, config.wg_tile_shape, (work.m, work.n)), register_tile(config.sg_tile_shape, work, target)
+    (m, n), (height, width) = (
+        map(min, config.wg_tile_shape, (work.m, work.n)),
+        register_tile(config.sg_tile_shape, work, target),
+    )
     size, share = _word_bytes(work, target, config.loop)
-    pack_a, pack_b = _PACK[STRIDED if work.layouts[0] == STRIDED else ROW_MAJOR], _PACK[work.layouts[1]]
+    pack_a, pack_b = _PACK_A[work.layouts[0]], _PACK_B[work.layouts[1]]
     if config.loop == "thin" and work.layouts[1] == COL_MAJOR:
-        width, pack_b = 4, _PACK[ROW_MAJOR]
+        width, pack_b = 4, _PACK_B[ROW_MAJOR]
     arithmetic = round_up(m, height) * round_up(n, width) / (8 * target.width * share / size)
     return work.k * (arithmetic + m * pack_a + n * pack_b) + m * n * _WRITE[work.layouts[2]] + _START
 
@@ -89,7 +93,15 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
     depth = round_up(cdiv(max(work.k, 1), cdiv(max(work.k, 1), most)), 16 * share)
     tile = _default_tile(work, target, loop)
     depth = 8 if loop == "direct" else round_up(depth, work.granule)
-    return Config(loop, transposed, (work.m, round_up(work.n, work.n_granule)), depth, tile, "fpu", {"direct": 0, "thin": 8, "blocked": 1}[loop])
+    return Config(
+        loop,
+        transposed,
+        (work.m, round_up(work.n, work.n_granule)),
+        depth,
+        tile,
+        "fpu",
+        {"direct": 0, "thin": 8, "blocked": 1}[loop],
+    )
 
 
 def scratch_bytes(config: Config, work: Workload, target: Target) -> int:

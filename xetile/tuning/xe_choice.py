@@ -44,7 +44,9 @@ def passes(config: Config, work: Workload, target: Target) -> int:
     height, width = config.sg_tile_shape
     parts = (count for count in range(1, width + 1) if width % (count * target.lanes) == 0)
     room = target.register_bytes // 2
-    return next((count for count in parts if height * width // count * work.acc.itemsize <= room), width // target.lanes)
+    return next(
+        (count for count in parts if height * width // count * work.acc.itemsize <= room), width // target.lanes
+    )
 
 
 def _fault(config: Config, work: Workload, target: Target) -> str | None:
@@ -53,13 +55,23 @@ def _fault(config: Config, work: Workload, target: Target) -> str | None:
     step = DPAS_DEPTH_BYTES // size if config.mma_engine == "xmx" else 1
     if width % target.lanes:
         return f"sg_tile_shape needs a multiple of {target.lanes} columns, one for each lane; use {cdiv(width, target.lanes) * target.lanes}"
-    if height * width * work.acc.itemsize > _LARGEST_SUMS or height * target.lanes * work.acc.itemsize > target.register_bytes // 2:
-        return f"sg_tile_shape {config.sg_tile_shape} does not fit the registers; (32, {256 // work.acc.itemsize}) would"
+    if (
+        height * width * work.acc.itemsize > _LARGEST_SUMS
+        or height * target.lanes * work.acc.itemsize > target.register_bytes // 2
+    ):
+        return (
+            f"sg_tile_shape {config.sg_tile_shape} does not fit the registers; (32, {256 // work.acc.itemsize}) would"
+        )
     if config.wg_tile_k % step:
         return f"wg_tile_k must be a multiple of {step}, the depth of one matrix instruction; use {cdiv(config.wg_tile_k, step) * step}"
     part = height, width // passes(config, work, target)
-    if _registers(part, config.wg_tile_k, work, target, config.mma_engine) > target.register_bytes * 2 or config.wg_tile_k > 256:
-        return f"wg_tile_k of {config.wg_tile_k} does not fit the registers beside this sg_tile_shape; {64 // size} would"
+    if (
+        _registers(part, config.wg_tile_k, work, target, config.mma_engine) > target.register_bytes * 2
+        or config.wg_tile_k > 256
+    ):
+        return (
+            f"wg_tile_k of {config.wg_tile_k} does not fit the registers beside this sg_tile_shape; {64 // size} would"
+        )
     count = config.team[0] * config.team[1] * config.local_kslicing_ratio
     if count > target.max_sub_groups:
         return (
@@ -73,7 +85,11 @@ def _fault(config: Config, work: Workload, target: Target) -> str | None:
 def _default_tiles(work: Workload, target: Target, engine: str, depth: int) -> list[tuple[int, int]]:
     """Tiles that compile without spilling. Gathers need room for addresses, and conversions for a second copy."""
     plain = work.aligned and engine == "xmx" and not work.fixed
-    room = target.register_bytes * (7 if plain else 3) // 8 if target.lanes == 16 else target.register_bytes * (6 if plain else 3) // 8
+    room = (
+        target.register_bytes * (7 if plain else 3) // 8
+        if target.lanes == 16
+        else target.register_bytes * (6 if plain else 3) // 8
+    )
     return [tile for tile in _TILES if _registers(tile, depth, work, target, engine) <= room] or [_TILES[-1]]
 
 
@@ -81,7 +97,9 @@ def _cycles(config: Config, work: Workload, target: Target, cores: int) -> float
     (height, width), size = config.sg_tile_shape, _operand_size(work, target, config.mma_engine)
     members, local = config.team[0] * config.team[1], config.local_kslicing_ratio
     blocks = work.batch * config.blocks(work)[0] * config.blocks(work)[1]
-    resident = max(1, min(target.max_sub_groups // (members * local), cdiv(blocks * config.global_kslicing_ratio, cores)))
+    resident = max(
+        1, min(target.max_sub_groups // (members * local), cdiv(blocks * config.global_kslicing_ratio, cores))
+    )
     rate = (256 * target.lanes if config.mma_engine == "xmx" else 512) / size
     busy = members * max(height * width / rate, (height + width) * size / _LOAD_BYTES)
     fetching = (min(config.wg_tile_shape[0], work.m) + min(config.wg_tile_shape[1], work.n)) * size / _FETCH_BYTES
@@ -89,27 +107,41 @@ def _cycles(config: Config, work: Workload, target: Target, cores: int) -> float
     span = span_of_steps(config, work, cores * resident)
     cycles = span * cdiv(work.k, config.wg_tile_k * local) * step + cdiv(span, 1) * _START
     if config.dispatch_policy == "stream_k" or config.global_kslicing_ratio > 1:
-        parts = max(config.global_kslicing_ratio, cdiv(cores, blocks) + 1 if config.dispatch_policy == "stream_k" else 1)
-        cycles = 1.1 * cycles + _START + parts * (_LATENCY + members * height * width * work.acc.itemsize / _FETCH_BYTES)
+        parts = max(
+            config.global_kslicing_ratio, cdiv(cores, blocks) + 1 if config.dispatch_policy == "stream_k" else 1
+        )
+        cycles = (
+            1.1 * cycles + _START + parts * (_LATENCY + members * height * width * work.acc.itemsize / _FETCH_BYTES)
+        )
     return float(cycles)
 
 
 def candidates(work: Workload, tune: dict[str, Any], target: Target, cores: int) -> list[Config]:
     """Every configuration that honours `tune`, the likeliest first."""
-    transposed = work.layouts[2] == COL_MAJOR and not work.fixed and tune.get("sg_tile_shape", (0, 0))[0] % target.lanes == 0
+    transposed = (
+        work.layouts[2] == COL_MAJOR and not work.fixed and tune.get("sg_tile_shape", (0, 0))[0] % target.lanes == 0
+    )
     work, tune = (work.transposed(), turned(tune)) if transposed else (work, tune)
     given, engine = {key: value for key, value in tune.items() if key in KEYS}, _engine(work, tune, target)
     size = _operand_size(work, target, engine)
-    depth = given.get("wg_tile_k", (64 if work.aligned else 32) // size if engine == "xmx" else target.lanes * 4 // max(4, size))
+    depth = given.get(
+        "wg_tile_k", (64 if work.aligned else 32) // size if engine == "xmx" else target.lanes * 4 // max(4, size)
+    )
     tiles = [given["sg_tile_shape"]] if "sg_tile_shape" in given else _default_tiles(work, target, engine, depth)
     ratios = [1] + [ratio for ratio in (2, 4, 8, 16, 32, 64) if work.k % (ratio * depth) == 0 and work.k >= ratio * 256]
     base = Config("xe", transposed, (0, 0), depth, (0, 0), engine, 3, 8)
     options = [
-        replace(base, **{"sg_tile_shape": tile, "wg_tile_shape": (tile[0] * team[0], tile[1] * team[1])} | split | given)
+        replace(
+            base, **{"sg_tile_shape": tile, "wg_tile_shape": (tile[0] * team[0], tile[1] * team[1])} | split | given
+        )
         for split, tile, team in itertools.product(splits(given, ratios), tiles, _TEAMS)
     ]
     if "wg_tile_shape" in given and "sg_tile_shape" not in given:  # a large block may need tiles that take passes
-        options += [replace(config, sg_tile_shape=_TILES[0]) for config in options if all(_fault(c, work, target) for c in options)]
+        options += [
+            replace(config, sg_tile_shape=_TILES[0])
+            for config in options
+            if all(_fault(c, work, target) for c in options)
+        ]
     fitting = [config for config in dict.fromkeys(options) if _fault(config, work, target) is None]
     if not fitting:
         raise ValueError(f"tune: on {target.name}, {_fault(options[-1], work, target)}")

@@ -6,13 +6,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.runtime import dpex
-from xetile.runtime.arguments import Buffer, Leaf, Number, Size, flatten, substitute
+from xetile.runtime.arguments import Buffer, Leaf, Parameters, flatten, substitute, type_of
 from xetile.runtime.launch import ENTRY
 from xetile.tile import context
-from xetile.tile.lowering.code import GLOBAL, I8, I32, I64, VOID, Code, stored_type
+from xetile.tile.lowering.code import GLOBAL, I8, I32, I64, VOID, Code
 from xetile.tile.lowering.cpu import Cpu
 from xetile.tile.lowering.emitter import Emitter
 from xetile.tile.lowering.xe import Xe
@@ -29,22 +28,16 @@ class _Kernel(ir.Function):  # type: ignore[misc]
         return "".join(f" !{name} {node.get_reference()}" for name, node in self.metadata.items())
 
 
-def _scalar_type(leaf: Leaf) -> dtypes.DType:
-    return leaf.dtype if isinstance(leaf, Number) else dtypes.int32 if isinstance(leaf, Size) else dtypes.int64
-
-
-def _parameter_types(leaf: Leaf) -> list[Any]:
-    if isinstance(leaf, Buffer):
-        return [I8.as_pointer(GLOBAL), I64] + [I32, I32] * (leaf.stored is not None)
-    return [stored_type(_scalar_type(leaf))]
-
-
-def _entry(leaves: list[Leaf], target: Target) -> Any:
-    module = ir.Module("xetile")
+def _entry(parameters: Parameters, target: Target) -> Any:
+    module = ir.Module("xetile", ir.Context())
     module.triple, module.data_layout = "spir64-unknown-unknown", _LAYOUT
-    parameters = [kind for leaf in leaves for kind in _parameter_types(leaf)]
-    parameters += [I32.as_pointer(GLOBAL)] * (target.emulated and not target.is_cpu)  # for the emulator's report
-    entry = _Kernel(module, ir.FunctionType(VOID, parameters), ENTRY)
+    block = module.context.get_identified_type(f"scalars_{len(parameters.scalars)}")
+    block.elements = [ir.ArrayType(I64, len(parameters.scalars))]
+    report = [I32.as_pointer(GLOBAL)] * (target.emulated and not target.is_cpu)
+    types = [*[I8.as_pointer(GLOBAL)] * len(parameters.arrays), *report, block.as_pointer()]
+    entry = _Kernel(module, ir.FunctionType(VOID, types), ENTRY)
+    entry.args[-1].add_attribute("byval")
+    entry.args[-1].attributes.align = 8
     entry.calling_convention = "spir_kernel"
     if target.is_cpu:  # the kernel has its own vectors, so the driver must not vectorise across work-items
         entry.set_metadata("vec_type_hint", module.add_metadata([ir.VectorType(I32, 8)(ir.Undefined), I32(1)]))
@@ -56,18 +49,19 @@ def _entry(leaves: list[Leaf], target: Target) -> Any:
 
 
 def lower(kernel: Callable[..., None], arguments: tuple[Any, ...], target: Target) -> bytes:
-    leaves = flatten(arguments)[1]
-    entry = _entry(leaves, target)
-    code, parameters = Code(entry.append_basic_block("entry")), iter(entry.args)
+    parameters = Parameters.of(flatten(arguments)[1])
+    entry = _entry(parameters, target)
+    code = Code(entry.append_basic_block("entry"))
     emitter: Emitter = (Cpu if target.is_cpu else Xe)(target, code)
+    slots, types = code.as_pointer_to(entry.args[-1], I64), map(type_of, parameters.scalars)
+    scalars = (Scalar(kind, code.read(emitter.retype(code.at(slots, at), kind))) for at, kind in enumerate(types))
+    arrays = {name: code.at(x, next(scalars).register) for name, x in zip(parameters.arrays, entry.args, strict=False)}
 
     def receive(leaf: Leaf) -> Any:
         if not isinstance(leaf, Buffer):
-            return Scalar(_scalar_type(leaf), next(parameters))
-        address = emitter.retype(code.at(next(parameters), next(parameters)), leaf.dtype)
-        if leaf.stored is None:
-            return Pointer(leaf.dtype, address)
-        return Pointer(leaf.dtype, address, (Scalar(dtypes.int32, next(parameters)), Scalar(dtypes.int32, next(parameters))))
+            return next(scalars)
+        address = emitter.retype(code.at(arrays[leaf.name], next(scalars).register), leaf.dtype)
+        return Pointer(leaf.dtype, address, None if leaf.stored is None else (next(scalars), next(scalars)))
 
     token = context.active.set(emitter)
     try:

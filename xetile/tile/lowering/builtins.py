@@ -58,7 +58,9 @@ class Builtins:
             self.barrier()
 
     def fence(self, kind: memory_kind, op: fence_op | None, scope: fence_scope) -> None:
-        reach = {fence_scope.group: WORK_GROUP, fence_scope.system: SYSTEM, fence_scope.sysacq: SYSTEM}.get(scope, DEVICE)
+        reach = {fence_scope.group: WORK_GROUP, fence_scope.system: SYSTEM, fence_scope.sysacq: SYSTEM}.get(
+            scope, DEVICE
+        )
         if kind == memory_kind.shared_local:
             self._spirv("MemoryBarrier", WORK_GROUP, ACQUIRE_RELEASE | LOCAL_MEMORY)
         else:
@@ -73,7 +75,9 @@ class Builtins:
             return code.bitcast(self.atomic(atomic_op.cmpxchg, code.as_pointer_to(pointer, I32), bits, hints), F32)
         scope, memory = (WORK_GROUP, LOCAL_MEMORY) if space == LOCAL else (DEVICE, GLOBAL_MEMORY)
         args = [I32(scope), *[I32(memory)] * max(1, len(operands)), *reversed(operands)]
-        symbol = mangle(f"__spirv_Atomic{ATOMICS[op.name]}", f"PU3AS{space}{letters(kind)}", *(letters(x.type) for x in args))
+        symbol = mangle(
+            f"__spirv_Atomic{ATOMICS[op.name]}", f"PU3AS{space}{letters(kind)}", *(letters(x.type) for x in args)
+        )
         return code.external(symbol, kind, pointer, *args)
 
     def finish(self, text: str) -> str:

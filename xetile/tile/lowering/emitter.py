@@ -141,7 +141,9 @@ class Emitter(ABC):
         self._go(_Place(after, before.regions, next(self._serial)))
         return values
 
-    def branch(self, condition: Scalar, arm: Callable[[int], None], results: Callable[[int], list[Value]]) -> list[Value]:
+    def branch(
+        self, condition: Scalar, arm: Callable[[int], None], results: Callable[[int], list[Value]]
+    ) -> list[Value]:
         """Emits both arms, and then asks each for the values that it passes on."""
         code, before = self.code, self._here()
         *starts, after = (code.append_basic_block() for _ in range(3))

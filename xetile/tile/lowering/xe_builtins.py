@@ -13,9 +13,20 @@ from xetile.tile.lowering.arithmetic import Arithmetic
 from xetile.tile.lowering.builtins import ACQUIRE, ATOMICS, RELEASE, WORK_GROUP, Builtins
 from xetile.tile.lowering.code import F32, GLOBAL, I8, I16, I32, VOID, Code, letters, mangle, size_of, vector_of
 
-_DPAS_TYPES = {dtypes.bfloat16: "bf16", dtypes.float16: "f16", dtypes.float32: "tf32", dtypes.int8: "i8", dtypes.uint8: "u8"}
+_DPAS_TYPES = {
+    dtypes.bfloat16: "bf16",
+    dtypes.float16: "f16",
+    dtypes.float32: "tf32",
+    dtypes.int8: "i8",
+    dtypes.uint8: "u8",
+}
 _LOAD_CONTROLS = {cache_hint.uncached: 0, cache_hint.cached: 1, cache_hint.streaming: 2, cache_hint.read_invalidate: 3}
-_STORE_CONTROLS = {cache_hint.uncached: 0, cache_hint.write_through: 1, cache_hint.write_back: 2, cache_hint.streaming: 3}
+_STORE_CONTROLS = {
+    cache_hint.uncached: 0,
+    cache_hint.write_through: 1,
+    cache_hint.write_back: 2,
+    cache_hint.streaming: 3,
+}
 _LOAD_DECORATION, _STORE_DECORATION = 6442, 6443
 _LSC_ATOMICS = {
     "iinc": "inc", "idec": "dec", "iadd": "add", "isub": "sub", "smin": "min", "smax": "max", "umin": "min", "umax": "max",
@@ -69,7 +80,13 @@ class XeBuiltins(Builtins):
         super().__init__(code, lanes)
         self.extensions |= {
             f"SPV_INTEL_{name}"
-            for name in ("subgroups", "split_barrier", "cache_controls", "bfloat16_conversion", "tensor_float32_conversion")
+            for name in (
+                "subgroups",
+                "split_barrier",
+                "cache_controls",
+                "bfloat16_conversion",
+                "tensor_float32_conversion",
+            )
         }
 
     def hinted(self, pointer: Any, hints: Hints, storing: bool) -> Any:
@@ -78,7 +95,9 @@ class XeBuiltins(Builtins):
             return pointer
         decoration, controls = (_STORE_DECORATION, _STORE_CONTROLS) if storing else (_LOAD_DECORATION, _LOAD_CONTROLS)
         name = f"hint_{decoration}_{controls[hints.l1]}_{controls[hints.l2]}"
-        marked = self.code.external(name, I8.as_pointer(GLOBAL), self.code.as_pointer_to(pointer, I8), attributes=["readnone"])
+        marked = self.code.external(
+            name, I8.as_pointer(GLOBAL), self.code.as_pointer_to(pointer, I8), attributes=["readnone"]
+        )
         return self.code.bitcast(marked, pointer.type)
 
     def finish(self, text: str) -> str:
@@ -93,7 +112,9 @@ class XeBuiltins(Builtins):
             text += f"\n!{node} = !{{!{{i32 {decoration}, i32 0, i32 {l1}}}, !{{i32 {decoration}, i32 1, i32 {l2}}}}}"
         return re.sub(r"declare .*@hint_.*", "", text)
 
-    def block_2d(self, message: Message, base: Any, surface: list[Any], x: Any, y: Any, data: Any, hints: Hints) -> None:
+    def block_2d(
+        self, message: Message, base: Any, surface: list[Any], x: Any, y: Any, data: Any, hints: Hints
+    ) -> None:
         """`surface` is the width in bytes, the height in rows and the pitch in bytes. A prefetch has no `data`."""
         args = [self.hinted(base, hints, message.op == "write"), *surface, self.code.bundle([x, y])]
         parameters = ["PU3AS1v", "iii", "Dv2_i"]

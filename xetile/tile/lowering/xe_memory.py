@@ -62,7 +62,9 @@ class XeMemory:
         sizes = surface.cols * size, surface.rows, scalar(surface.row_stride, dtypes.int32) * size  # type: ignore[operator]
         x = self._narrow((window.col + col) // (message.bits // 8 // size))
         base = code.as_pointer_to(surface.base.register, I8)
-        self.xe.block_2d(message, base, [*map(self._narrow, sizes)], x, self._narrow(window.row + row), data, window.hints)
+        self.xe.block_2d(
+            message, base, [*map(self._narrow, sizes)], x, self._narrow(window.row + row), data, window.hints
+        )
 
     def _receive(self, window: Window, message: Message, row: int, col: int, index: int) -> Register:
         """Value `index` of a message. Values are read eight at a time, as DPAS takes them."""
@@ -247,8 +249,13 @@ class XeMemory:
             for block in range(-(-height * lines // self.target.lanes)):  # one cache line for each lane
                 line = code.least(self.emitter.columns(block), I32(height * lines - 1))
                 row, col = code.udiv(line, I32(lines)), code.mul(code.urem(line, I32(lines)), I32(_CACHE_LINE // size))
-                offsets = self._axis(window.row, row, surface.rows, surface.row_stride), self._axis(window.col, col, surface.cols, 1)
-                address = code.ptrtoint(code.at(surface.base.register, functools.reduce(code.add, (x for _, x in offsets))), I64)
+                offsets = (
+                    self._axis(window.row, row, surface.rows, surface.row_stride),
+                    self._axis(window.col, col, surface.cols, 1),
+                )
+                address = code.ptrtoint(
+                    code.at(surface.base.register, functools.reduce(code.add, (x for _, x in offsets))), I64
+                )
                 word = code.inttoptr(code.and_(address, I64(-4)), I32.as_pointer(surface.base.register.type.addrspace))
                 self.xe.prefetch(word, window.hints)
         return None

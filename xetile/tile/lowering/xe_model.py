@@ -42,7 +42,7 @@ class _Lanes(Builtins):
 class XeModel(XeBuiltins):
     def __init__(self, code: Code, lanes: int) -> None:
         super().__init__(code, lanes)
-        self._report = code.function.args[-1]
+        self._report = code.function.args[-2]
         self._arrived = code.private(I32, 1)
         code.write(self._arrived, I32(0))
 
@@ -61,7 +61,9 @@ class XeModel(XeBuiltins):
         code = self.code
         address = code.ptrtoint(base, I64)
         facts = Surface(*(Scalar(dtypes.int64, code.sext(v, I64)) for v in (address, *surface, code.mul(x, I32(size)))))  # type: ignore[arg-type]
-        fault = code.select(code.icmp_signed("<", code.or_(x, y), I32(0)), I32(faults.FAULTS.index(faults.NEGATIVE) + 1), I32(0))
+        fault = code.select(
+            code.icmp_signed("<", code.or_(x, y), I32(0)), I32(faults.FAULTS.index(faults.NEGATIVE) + 1), I32(0)
+        )
         for rule, name in zip(SURFACE_RULES, faults.BROKEN_RULES, strict=True):
             fault = code.select(rule.holds(facts).register, fault, I32(faults.FAULTS.index(name) + 1))  # type: ignore[attr-defined]
 
@@ -72,7 +74,9 @@ class XeModel(XeBuiltins):
 
         self._model("check_surface", VOID, [fault, address, *surface, x, y], body)
 
-    def block_2d(self, message: Message, base: Any, surface: list[Any], x: Any, y: Any, data: Any, hints: Hints) -> None:
+    def block_2d(
+        self, message: Message, base: Any, surface: list[Any], x: Any, y: Any, data: Any, hints: Hints
+    ) -> None:
         element = ir.IntType(message.bits)
         self._check_surface(base, surface, x, y, message.bits // 8)
 
@@ -98,7 +102,9 @@ class XeModel(XeBuiltins):
             code, address = lanes.code, lanes.code.ptrtoint(pointer, I64)
             lanes.require(code.icmp_signed("==", code.and_(address, I64(3)), I64(0)), faults.MISALIGNED_1D)
             lanes.require_whole_and_uniform(address)
-            return code.bundle([code.read(code.at(code.at(pointer, lanes.lane()), i * self.lanes)) for i in range(count)])
+            return code.bundle(
+                [code.read(code.at(code.at(pointer, lanes.lane()), i * self.lanes)) for i in range(count)]
+            )
 
         unit = pointer.type.pointee
         return self._model(f"model_block_read_{unit}_{count}", vector_of(unit, count), [pointer], body)
@@ -132,9 +138,9 @@ class XeModel(XeBuiltins):
 
     def split_barrier(self, arrive: bool) -> None:
         code = self.code
-        expected = code.icmp_signed("==", code.read(self._arrived), I32(not arrive))
+        expected = code.icmp_signed("==", code.read(self._arrived), I32(int(not arrive)))
         _Lanes(code, self.lanes, self._report).require(expected, faults.UNPAIRED_BARRIER)
-        code.write(self._arrived, I32(arrive))
+        code.write(self._arrived, I32(int(arrive)))
         Builtins.split_barrier(self, arrive)
 
     def fence(self, kind: memory_kind, op: fence_op | None, scope: fence_scope) -> None:

@@ -1,0 +1,101 @@
+"""A quick way through for a call that differs from an earlier one only in the contents of its arrays and numbers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import dpnp
+
+from xetile.epilogue.operation import Operand, Operation, Position
+from xetile.linalg import execution
+from xetile.linalg.execution import Data, Request
+from xetile.linalg.weights import Weights
+from xetile.runtime import launch
+from xetile.runtime.arguments import Number
+from xetile.runtime.array import Array, wrap
+from xetile.runtime.views import ALIGNMENT, View, may_overlap
+
+_REMEMBERED = 1024
+
+
+class _Known(NamedTuple):
+    launcher: launch.Launcher
+    out: View
+    place: tuple[Any, str]  # the queue and the kind of memory of a new result
+
+
+def _traits(name: str, x: Any, values: dict[str, Any]) -> Any:
+    """All that the checks and the plan see of an argument, which goes into `values`."""
+    kind = type(x)
+    if kind is float or kind is int:
+        values[name] = x
+        return x == 0, x == 1, abs(x) < 1e300
+    if kind is dpnp.ndarray or kind is Array:
+        array = values[name] = (x if kind is dpnp.ndarray else x.bits).get_array()
+        return (
+            kind,
+            array.shape,
+            array.strides,
+            array.dtype,
+            array._pointer % ALIGNMENT,
+            array.sycl_queue,
+            array.usm_type,
+        )
+    if x is None or kind is Position:
+        return kind
+    if kind is Operand and not x.written:
+        return x.by_row, _traits(name, x.array, values)
+    if isinstance(x, Weights):
+        return x._format, *(_traits(name + part, array, values) for part, array in x._parts.items())
+    raise LookupError(name)
+
+
+class Shortcuts:
+    def __init__(self) -> None:
+        self._known: dict[Any, _Known] = {}
+
+    def run(
+        self,
+        arguments: dict[str, Any],
+        epilogue: Sequence[Any],
+        options: Any,
+        describe: Callable[[], tuple[Request, Data]],
+    ) -> Any:
+        """`arguments` are by the names that `describe` gives them. `options` is the rest, or None if that is not hashable."""
+        values: dict[str, Any] = {}
+        key, out = self._key(arguments, epilogue, options, values), arguments["out"]
+        known = self._known.get(key)
+        if known is not None and (out is None or _is_free(values)):
+            launch.check_process()
+            if out is None:
+                values["out"] = execution.fresh(known.out, *known.place)
+            known.launcher(values)
+            return wrap(values["out"], known.out.dtype) if out is None else out
+        request, data = describe()
+        result, launcher = execution.run(request, data)
+        numbers = any(isinstance(x, Number) for step in request.steps for x in step.arguments)
+        if key is not None and launcher is not None and not (numbers and request.dtype.kind in "biu"):  # whole, or not?
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            self._known[key] = _Known(launcher, request.out, (data.queue, result.usm_type))
+        return wrap(result, request.out.dtype) if out is None or out is result else out
+
+    @staticmethod
+    def _key(arguments: dict[str, Any], epilogue: Sequence[Any], options: Any, values: dict[str, Any]) -> Any:
+        if options is None or type(epilogue) not in (list, tuple):
+            return None
+        try:
+            key = [options, execution.environment(), *(_traits(name, x, values) for name, x in arguments.items())]
+            for index, operation in enumerate(epilogue):
+                if type(operation) is not Operation:
+                    return None
+                parts = (_traits(f"epilogue {index} {place}", x, values) for place, x in enumerate(operation.arguments))
+                key.append((operation.formula.name, operation.result, *parts))
+        except LookupError:
+            return None
+        return tuple(key)
+
+
+def _is_free(values: dict[str, Any]) -> bool:
+    out = values["out"]
+    others = (x for name, x in values.items() if name != "out" and type(x) is type(out))
+    return bool(out.flags.writable) and not any(may_overlap(out, x) for x in others)
