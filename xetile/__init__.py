@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from ml_dtypes import bfloat16
 
     from xetile.interop.arrays import asarray, asnumpy
+    from xetile.interop.patch import patch_dpnp
     from xetile.linalg.gemm import gemm
     from xetile.linalg.matmul import matmul
     from xetile.linalg.plan import Plan, plan_gemm
     from xetile.runtime.array import Array
 
-__all__ = ["Array", "Plan", "asarray", "asnumpy", "bfloat16", "gemm", "matmul", "plan_gemm"]
+__all__ = ["Array", "Plan", "asarray", "asnumpy", "bfloat16", "gemm", "matmul", "patch_dpnp", "plan_gemm"]
 
 _HOMES = {
     "Array": "xetile.runtime.array",
@@ -22,6 +23,7 @@ _HOMES = {
     "bfloat16": "ml_dtypes",
     "gemm": "xetile.linalg.gemm",
     "matmul": "xetile.linalg.matmul",
+    "patch_dpnp": "xetile.interop.patch",
     "plan_gemm": "xetile.linalg.plan",
 }
 

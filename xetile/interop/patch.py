@@ -1,0 +1,51 @@
+"""Standing in for `dpnp.matmul`, which dpnp's `@`, `@=`, `dot`, `tensordot` and `einsum` look up at each call."""
+
+import threading
+from typing import Any, Self
+
+import dpnp
+
+from xetile.hardware import dtypes
+from xetile.linalg.matmul import matmul
+from xetile.runtime.array import unwrap
+
+_lock = threading.Lock()
+_active: set["Patch"] = set()
+_original = dpnp.matmul
+
+
+def _matmul(x1: Any, x2: Any, /, out: Any = None, **options: Any) -> Any:
+    """`xt.matmul`, but as in dpnp no `casting` forbids promotion: `dpnp.dot` passes "no" with operands of any types."""
+    if options.get("casting") in ("no", "equiv") and options.get("dtype") is None:
+        promoted = dtypes.promote(unwrap(x1, "x1")[1], unwrap(x2, "x2")[1])
+        if out is None or unwrap(out, "out")[1] == promoted:
+            options["casting"] = "safe"
+    return matmul(x1, x2, out, **options)
+
+
+class Patch:
+    """Made by `patch_dpnp`. dpnp has its own function back once every patch is undone, in any order."""
+
+    def __init__(self) -> None:
+        global _original
+        with _lock:
+            if not _active:
+                _original, dpnp.matmul = dpnp.matmul, _matmul
+            _active.add(self)
+
+    def undo(self) -> None:
+        with _lock:
+            if _active == {self}:
+                dpnp.matmul = _original
+            _active.discard(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def patch_dpnp() -> Patch:
+    """Routes `dpnp.matmul`, `@` and `@=` through xetile in every thread, until `.undo()` or the end of a `with` block."""
+    return Patch()
