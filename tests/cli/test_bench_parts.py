@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from xetile.cli import bench
-from xetile.cli.bench import Case, Reference, Result, Timing, operands, reference, select, timing
+from xetile.cli.bench import Case, Reference, Result, Timing, operands, select, timing
 from xetile.cli.bench.cases import DTYPES
 from xetile.cli.bench.report import Machine
+from xetile.linalg import reference
 
 MACHINE = Machine("Some CPU", 2, amd=False, amx=False, versions={}, environment={})
 

@@ -3,11 +3,11 @@
 from xetile.cli.bench.cases import Case, operands, select
 from xetile.cli.bench.command import add_arguments, run
 from xetile.cli.bench.plot import plot
-from xetile.cli.bench.reference import Reference
 from xetile.cli.bench.report import as_json, describe_machine, summarise, table
 from xetile.cli.bench.results import Result, Timing
 from xetile.cli.bench.runner import measure
 from xetile.cli.bench.timing import race
+from xetile.linalg.reference import Reference
 
 __all__ = [
     "Case",

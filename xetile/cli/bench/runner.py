@@ -11,9 +11,9 @@ from tqdm import tqdm
 from xetile.cli.bench import contenders
 from xetile.cli.bench.cases import DTYPES, Case, Host, among, operands
 from xetile.cli.bench.contenders import LIBRARIES, OURS, PEERS, Peer, Product
-from xetile.cli.bench.reference import Reference
 from xetile.cli.bench.results import Result, Timing
 from xetile.cli.bench.timing import PAUSE, race, timed
+from xetile.linalg.reference import Reference
 
 # A peer is slow when it takes this many times as long as the compute peak would. A slow peer is timed once if a call
 # takes over ONCE seconds, and skipped if a probe foretells over SKIP.
