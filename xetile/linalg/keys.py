@@ -21,7 +21,7 @@ def _check_operand(tune: dict[str, Any], letter: str, view: View, problem: Probl
         )
 
     name, layout = dtypes.short_name(view.dtype), layout_of(view)
-    if tune.get(f"data_type_{letter}", name) not in (name, "tf32" if name == "fp32" else name):
+    if tune.get(f"data_type_{letter}", name) not in (name, "tf32" if name == "fp32" and letter != "c" else name):
         raise refuse("data_type", f"is {name}", f"use {name!r}")
     if tune.get(f"memory_space_{letter}", "global") != "global":
         raise refuse("memory_space", "is in global memory, as every array is", "use 'global'")
@@ -49,8 +49,10 @@ def honour(problem: Problem, tune: dict[str, Any]) -> Problem:
             )
         problem = replace(problem, acc=dtypes.as_dtype(tune["data_type_acc"], "data_type_acc"))
     if problem.tf32 or "tf32" in (tune.get("data_type_a"), tune.get("data_type_b")):
-        if problem.dtype != dtypes.float32 or problem.acc != dtypes.float32:
+        if problem.dtype != dtypes.float32:
             raise ValueError(f"precision: tf32 rounds float32 products, and this one is {problem.dtype}; leave it out")
+        if problem.acc != dtypes.float32:
+            raise ValueError("tune: tf32 products are summed in fp32, but data_type_acc is 'fp64'; drop one of them")
         problem = replace(problem, tf32=True)
     if tune.get("pre_processing") == "mata_neg_filter":
         if problem.is_complex:

@@ -6,7 +6,7 @@ from xetile.linalg import execution
 from xetile.linalg.gemm import describe
 from xetile.linalg.shortcuts import Shortcuts
 from xetile.linalg.steps import operations
-from xetile.runtime import launch
+from xetile.runtime import devices
 from xetile.tuning.keys import normalize
 
 
@@ -17,7 +17,9 @@ class Plan:
         self._request, data = describe(a, b, **options)
         self._prepared = execution.prepare(self._request, data.queue)
         self._prepared.launcher  # noqa: B018  (builds the kernel now)
+        self._emulation = devices.emulation()
         tune = normalize(options["tune"])
+        self._keys = dict(tune)
         epilogue = operations(tune.pop("epilogue_policy", None) or options["epilogue"])
         self._options = options | {
             "out": None,
@@ -30,7 +32,7 @@ class Plan:
     @property
     def tune(self) -> dict[str, Any]:
         """The configuration, which `gemm` takes as `tune`."""
-        return self._prepared.schedule.config.tune() | dict(self._request.tune)
+        return self._keys | self._prepared.schedule.tune
 
     @property
     def target(self) -> str:
@@ -47,38 +49,28 @@ class Plan:
         epilogue: Any = None,
         out: Any = None,
     ) -> Any:
-        """Runs on arrays of the planned shapes and types. An argument left out, other than `out`, is the planned one."""
+        """Runs on arrays of the planned shapes and types. An argument left out, except `out`, is the planned one."""
         given = {"c": c, "alpha": alpha, "beta": beta, "epilogue": epilogue, "out": out}
         options = self._options | {key: x for key, x in given.items() if x is not None}
         arguments = {"a": a, "b": b, "c": options["c"], "alpha": options["alpha"], "beta": options["beta"], "out": out}
         return self._shortcuts.run(arguments, options["epilogue"], (), lambda: self._describe(a, b, options))
 
     def _describe(self, a: Any, b: Any, options: dict[str, Any]) -> tuple[execution.Request, execution.Data]:
-        request, data = describe(a, b, **options)
-        for planned, view in (self._request.a, request.a), (self._request.b, request.b):
+        given = options["out"] is not None
+        request, data = describe(a, b, **options | {"out_dtype": None} if given else options)
+        old = self._request
+        for planned, view in (old.a, request.a), (old.b, request.b), (old.out, request.out):
             if (view.dtype, view.shape) != (planned.dtype, planned.shape):
                 raise ValueError(
                     f"{view.name} is {view.dtype} of shape {view.shape}, but the plan is for {planned.dtype} of shape "
                     f"{planned.shape}; make another plan, or call xt.gemm"
                 )
+        if request == old and devices.emulation() == self._emulation:  # whatever has been tuned since
+            request = request._replace(tune=tuple((dict(old.tune) | self._prepared.schedule.tune).items()))
         return request, data
 
     def __str__(self) -> str:
-        schedule = self._prepared.schedule
-        config, work = schedule.config, schedule.launch
-        steps = [step.label for step in schedule.problem.steps]
-        lines = {
-            "problem": schedule.problem,
-            "epilogue": ", ".join(steps) or "none",
-            "target": schedule.machine.target,
-            "main loop": config.loop + ", on the transposed product" * config.transposed,
-            **self.tune,
-            "launch": "none: the result is empty"
-            if work is None
-            else f"{work.groups} work-groups of {work.sub_groups} sub-groups, {work.workspaces.get(launch.SCRATCH, 0):,} bytes of scratch",
-            "reason": config.reason,
-        }
-        return "\n".join(f"{name:24}{value}" for name, value in lines.items())
+        return self._prepared.schedule.summary(dict(self._request.tune))
 
     __repr__ = __str__
 

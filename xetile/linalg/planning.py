@@ -8,9 +8,11 @@ from xetile.linalg import kernels
 from xetile.linalg.keys import honour
 from xetile.linalg.problem import Problem, layout_of
 from xetile.runtime.devices import Machine
+from xetile.runtime.launch import SCRATCH
 from xetile.tile import Launch
 from xetile.tuning import store
-from xetile.tuning.config import COL_MAJOR, KEYS, Config
+from xetile.tuning.config import COL_MAJOR, KEYS, Config, turned
+from xetile.tuning.keys import normalize
 from xetile.tuning.optimizers import optimize
 
 
@@ -20,6 +22,29 @@ class Schedule:
     machine: Machine
     config: Config
     launch: Launch | None  # an empty result has none
+    flipped: bool = False  # `config` and `launch` are those of the problem's transpose
+
+    @property
+    def tune(self) -> dict[str, Any]:
+        """The configuration as the caller sees the product."""
+        return turned(self.config.tune()) if self.flipped else self.config.tune()
+
+    def summary(self, keys: dict[str, Any]) -> str:
+        """A table of the problem, the configuration with the caller's other `keys`, and the reason for it."""
+        work = self.launch
+        lines = {
+            "problem": self.problem,
+            "epilogue": ", ".join(step.label for step in self.problem.steps) or "none",
+            "target": self.machine.target,
+            "main loop": self.config.loop + ", on the transposed product" * (self.config.transposed or self.flipped),
+            **keys | self.tune,
+            "launch": "none: the result is empty"
+            if work is None
+            else f"{work.groups} work-groups of {work.sub_groups} sub-groups, "
+            f"{work.workspaces.get(SCRATCH, 0):,} bytes of scratch",
+            "reason": self.config.reason,
+        }
+        return "\n".join(f"{name:24}{value}" for name, value in lines.items())
 
 
 def _check_doubles(problem: Problem, machine: Machine) -> None:
@@ -31,31 +56,72 @@ def _check_doubles(problem: Problem, machine: Machine) -> None:
 
 
 def tuning_key(problem: Problem, machine: Machine) -> str:
-    """Problems with the same key have the same candidates."""
-    unaligned = machine.target.xmx and not kernels.workload(problem, machine.target).aligned
-    return str(problem) + "; complex" * problem.is_complex + "; unaligned" * unaligned
+    """Problems with the same key have the same candidates. It describes the product as the caller sees it."""
+    target = machine.target
+    traits = {
+        "complex": problem.is_complex,
+        "boolean": problem.dtype == dtypes.bool_,
+        "negative filter": problem.filtered,
+        "unaligned": (target.block_2d or target.block_1d) and not kernels.workload(problem, target).aligned,
+    }
+    return "; ".join([str(problem), *(name for name, holds in traits.items() if holds)])
 
 
-def _configure(problem: Problem, tune: dict[str, Any], machine: Machine) -> Config:
-    """Explicit keys first; then XeTLA's optimiser if one is named; then the tuning file; then the cost model."""
-    if "param_optimizer_type" in tune:
-        origin, tune = f"XeTLA's {tune['param_optimizer_type']} optimiser", optimize(tune)
-    else:
-        origin, best = "the tuning file", store.best(machine.identity, tuning_key(problem, machine))
-        if best is None or any(best.get(key, value) != value for key, value in tune.items() if key in KEYS):
-            return kernels.configurations(problem, tune, machine)[0]
-        tune = best | tune
-    return replace(kernels.configurations(problem, tune, machine)[0], reason=f"from {origin}")
-
-
-def schedule(problem: Problem, tune: dict[str, Any], machine: Machine) -> Schedule:
+def settle(problem: Problem, tune: dict[str, Any], machine: Machine) -> Problem:
+    """The problem that gets configured: as `tune` changes it, checked, and with the fewest batch axes."""
     problem = honour(problem, tune)
     problem.check_limits()
     _check_doubles(problem, machine)
-    if not all(problem.out.shape):
-        return Schedule(problem, machine, _configure(problem, tune, machine), None)
-    problem = problem.simplified()
-    if problem.is_complex and layout_of(problem.out) == COL_MAJOR:
-        problem = problem.transposed()
-    config = _configure(problem, tune, machine)
-    return Schedule(problem, machine, config, kernels.launch_of(problem, config, machine))
+    return problem.simplified() if all(problem.out.shape) else problem
+
+
+def _oriented(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple[Problem, dict[str, Any], bool]:
+    """A complex result is best written along its rows, so a column-major one is computed as its transpose."""
+    fits = tune.get("sg_tile_shape", (0, 0))[0] % machine.target.lanes == 0
+    if problem.is_complex and layout_of(problem.out) == COL_MAJOR and fits:
+        return problem.transposed(), turned(tune), True
+    return problem, tune, False
+
+
+def choices(problem: Problem, tune: dict[str, Any], machine: Machine) -> list[dict[str, Any]]:
+    """Every whole configuration of a settled problem that honours `tune`, the cost model's best first."""
+    inner, keys, flipped = _oriented(problem, tune, machine)
+    tunes = (config.tune() for config in kernels.configurations(inner, keys, machine))
+    return list(map(turned, tunes) if flipped else tunes)
+
+
+def modelled(problem: Problem, tune: dict[str, Any], machine: Machine, reason: str = "") -> Schedule:
+    """A settled problem's schedule, in which the cost model chooses all that `tune` leaves open."""
+    inner, keys, flipped = _oriented(problem, tune, machine)
+    config = kernels.configurations(inner, keys, machine)[0]
+    launch = kernels.launch_of(inner, config, machine) if all(problem.out.shape) else None
+    return Schedule(problem, machine, replace(config, reason=reason or config.reason), launch, flipped)
+
+
+def recalled(problem: Problem, stored: dict[str, Any], tune: dict[str, Any], machine: Machine) -> Schedule | None:
+    """The schedule for an entry of the tuning file; None if that contradicts `tune`, or does not fit any more."""
+    keys = {key: value for key, value in stored.items() if key in KEYS}
+    if any(tune.get(key, value) != value for key, value in keys.items()):
+        return None
+    try:
+        return modelled(problem, normalize(keys | tune), machine, "from the tuning file")
+    except ValueError:
+        return None
+
+
+def _configure(problem: Problem, tune: dict[str, Any], machine: Machine) -> Schedule:
+    """Explicit keys first; then XeTLA's optimiser if one is named; then the tuning file; then the cost model."""
+    if "param_optimizer_type" in tune:
+        return modelled(problem, optimize(tune), machine, f"from XeTLA's {tune['param_optimizer_type']} optimiser")
+    timings = store.ranked(machine.identity, tuning_key(problem, machine))
+    for place, (stored, seconds) in enumerate(timings):
+        if seconds is not None and (found := recalled(problem, stored, tune, machine)):
+            # The best under explicit keys may be a poor candidate, unless it has met the model's choice for them.
+            if place == 0 or choices(problem, tune, machine)[0] in (timing.tune for timing in timings):
+                return found
+            break
+    return modelled(problem, tune, machine)
+
+
+def schedule(problem: Problem, tune: dict[str, Any], machine: Machine) -> Schedule:
+    return _configure(settle(problem, tune, machine), tune, machine)

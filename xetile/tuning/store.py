@@ -161,15 +161,19 @@ def record(device: str, problem: str, timings: Iterable[Timing]) -> None:
         ) from error
 
 
-def best(device: str, problem: str) -> dict[str, Any] | None:
-    """The fastest correct candidate, if any. An unusable file counts as empty, with one warning until it changes."""
+def ranked(device: str, problem: str) -> list[Timing]:
+    """The fastest first, and wrong ones last. An unusable file counts as empty, with one warning until it changes."""
     state = stamp()
     if state in _warned:
-        return None
+        return []
     try:
-        correct = [(seconds, tune) for tune, seconds in timings(device, problem) if seconds is not None]
+        return sorted(timings(device, problem), key=lambda timing: (timing.seconds is None, timing.seconds or 0))
     except TuningFileError as error:
         _warned.add(state)
         warnings.warn(f"tuned choices are ignored: {error}", RuntimeWarning, stacklevel=2)
-        return None
-    return min(correct, key=lambda pair: pair[0])[1] if correct else None
+        return []
+
+
+def best(device: str, problem: str) -> dict[str, Any] | None:
+    """The fastest correct candidate, if any."""
+    return next((tune for tune, seconds in ranked(device, problem) if seconds is not None), None)
