@@ -8,18 +8,20 @@ if TYPE_CHECKING:
 
     from xetile.interop.arrays import asarray, asnumpy
     from xetile.interop.patch import patch_dpnp
+    from xetile.linalg.autotune import autotune
     from xetile.linalg.gemm import gemm
     from xetile.linalg.matmul import matmul
     from xetile.linalg.plan import Plan, plan_gemm
     from xetile.runtime.array import Array
 
-__all__ = ["Array", "Plan", "asarray", "asnumpy", "bfloat16", "gemm", "matmul", "patch_dpnp", "plan_gemm"]
+__all__ = ["Array", "Plan", "asarray", "asnumpy", "autotune", "bfloat16", "gemm", "matmul", "patch_dpnp", "plan_gemm"]
 
 _HOMES = {
     "Array": "xetile.runtime.array",
     "Plan": "xetile.linalg.plan",
     "asarray": "xetile.interop.arrays",
     "asnumpy": "xetile.interop.arrays",
+    "autotune": "xetile.linalg.autotune",
     "bfloat16": "ml_dtypes",
     "gemm": "xetile.linalg.gemm",
     "matmul": "xetile.linalg.matmul",
