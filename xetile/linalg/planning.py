@@ -76,7 +76,10 @@ def settle(problem: Problem, tune: dict[str, Any], machine: Machine) -> Problem:
 
 
 def _oriented(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple[Problem, dict[str, Any], bool]:
-    """A complex result is best written along its rows, so a column-major one is computed as its transpose."""
+    """What the cost model sees. A complex result is best written along its rows, so a column-major one is turned."""
+    if not all(problem.out.shape):  # never launched, but its keys are checked and its plan has a configuration
+        a, b, out = (x._replace(shape=tuple(max(1, n) for n in x.shape)) for x in (problem.a, problem.b, problem.out))
+        problem = replace(problem, a=a, b=b, out=out)
     fits = tune.get("sg_tile_shape", (0, 0))[0] % machine.target.lanes == 0
     if problem.is_complex and layout_of(problem.out) == COL_MAJOR and fits:
         return problem.transposed(), turned(tune), True
