@@ -1,0 +1,134 @@
+"""`xetile check`: a correctness sweep on the default device, printed for a bug report."""
+
+import argparse
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import dpctl
+import numpy as np
+
+from xetile.cli.info import hardware, show, software
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.interop.arrays import asarray, asnumpy
+from xetile.linalg.machines import machine_of
+from xetile.linalg.plan import plan_gemm
+from xetile.linalg.reference import Host, Reference
+from xetile.runtime import devices, launch
+from xetile.tuning.keys import to_json
+
+TYPES = {  # of A, B and the result
+    **{name: (dtypes.as_dtype(name, "dtype"),) * 3 for name in ("fp32", "bf16", "fp16", "fp64", "complex64")},
+    "tf32": (dtypes.float32,) * 3,
+    "int8": (dtypes.int8, dtypes.int8, dtypes.int32),
+    "uint8": (dtypes.uint8, dtypes.int8, dtypes.int32),
+}
+QUICK_TYPES = ("fp32", "bf16", "int8")
+
+
+class Case(NamedTuple):
+    """`layouts` are A's, B's and the result's: R for row-major and C for column-major, in lower case if unaligned."""
+
+    name: str
+    shape: tuple[int, ...]  # any batch, then M, N and K
+    layouts: str = "RRR"
+    tune: Mapping[str, Any] = {}
+    quick: bool = False
+
+
+_TILES = {"wg_tile_shape": (32, 64), "wg_tile_k": 32}
+CASES = (
+    Case("whole tiles", (256, 256, 128)),
+    Case("ragged", (136, 200, 168), quick=True),
+    Case("column-major A", (136, 200, 168), "CRR"),
+    Case("column-major B", (136, 200, 168), "RCR"),
+    Case("all column-major", (136, 200, 168), "CCC"),
+    Case("unaligned", (67, 45, 131), "rcr", quick=True),
+    Case("one row", (1, 264, 520)),
+    Case("tiny", (3, 5, 7), "rrr"),
+    Case("batch", (3, 72, 88, 104)),
+    Case("global k-slicing", (72, 88, 1000), tune={"global_kslicing_ratio": 3}),
+    Case("local k-slicing", (72, 88, 1000), tune={"local_kslicing_ratio": 2}),
+    Case("stream-K", (88, 48, 2240), tune=_TILES | {"dispatch_policy": "stream_k"}),
+    Case("snake swizzle", (136, 200, 168), tune=_TILES | {"group_swizzle_policy": "snake:4"}),
+)
+
+
+class _Framed:
+    """A random matrix or batch on the device, inside a frame of NaN (for integers, of a pattern)."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, layout: str, seed: int, queue: dpctl.SyclQueue) -> None:
+        self._down, margin = layout in "Cc", 64 if layout.isupper() else 3
+        *batch, rows, cols = (*shape[:-2], shape[-1], shape[-2]) if self._down else shape
+        pitch = -(-(cols + 2 * margin) // 64) * 64 + layout.islower()
+        self._index = ..., slice(1, rows + 1), slice(margin, margin + cols)
+        self._frame = np.full((*batch, rows + 2, pitch), 85 if dtype.kind in "iu" else np.nan, dtype)
+        self.host, rng = self._inside(self._frame), np.random.default_rng(seed)
+        if dtype.kind in "iu":
+            self.host[...] = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
+        else:
+            self.host[...] = rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if dtype.kind == "c" else 0)
+        self._whole = asarray(self._frame, sycl_queue=queue)
+        self.array = self._inside(self._whole)
+
+    def _inside(self, frame: Any) -> Any:
+        return frame[self._index].mT if self._down else frame[self._index]
+
+    def read(self) -> Host | None:
+        """The contents; None if the frame has changed."""
+        after = asnumpy(self._whole)
+        self._frame[self._index] = after[self._index]
+        return self.host if after.tobytes() == self._frame.tobytes() else None
+
+
+def _fault(case: Case, name: str, queue: dpctl.SyclQueue) -> str | None:
+    *batch, m, n, k = case.shape
+    parts = zip(((m, k), (k, n), (m, n)), TYPES[name], case.layouts, strict=True)
+    a, b, out = (_Framed((*batch, *shape), *rest, seed, queue) for seed, (shape, *rest) in enumerate(parts))
+    plan = plan_gemm(a.array, b.array, out=out.array, precision="tf32" if name == "tf32" else None, tune=case.tune)
+    plan(a.array, b.array, out=out.array)
+    launch.wait(queue)
+    result = out.read()
+    reference = Reference(a.host, b.host, tf32=name == "tf32")
+    fault = "it wrote outside the result" if result is None else reference.fault(result)
+    return fault and f"{fault}\n    with {json.dumps(to_json(plan.tune))}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtypes", nargs="+", choices=list(TYPES), help="element types (default: all)")
+    quick = f"only the ragged and unaligned cases, and by default only {', '.join(QUICK_TYPES)}"
+    parser.add_argument("--quick", action="store_true", help=quick)
+
+
+def run(args: argparse.Namespace) -> int:
+    show(software())
+    queue = devices.default_queue()
+    with warnings.catch_warnings(record=True) as caught:  # of a fast path that failed its known answer
+        warnings.simplefilter("always")
+        machine = machine_of(queue)
+    show(hardware(queue.sycl_device, machine) | ({"warning": caught[-1].message} if caught else {}))
+    names = list(dict.fromkeys(args.dtypes or (QUICK_TYPES if args.quick else TYPES)))
+    if "fp64" in names and not machine.target.fp64:
+        if names == ["fp64"]:
+            raise ValueError(f"--dtypes: {machine.target.name} lacks the fp64 feature; choose another type")
+        names.remove("fp64")
+        print("\nfp64 is skipped: the target lacks it")
+    print()
+    faults = []
+    for name in names:
+        for case in (case for case in CASES if case.quick or not args.quick):
+            # The line is begun first, so that it names the case if a driver ends the process.
+            print(f"{name:11}{case.name:18}{'x'.join(map(str, case.shape)):14}{case.layouts}  ", end="", flush=True)
+            try:
+                fault = _fault(case, name, queue)
+            except Exception as error:  # a driver may refuse at the build, at the kernel's creation or at the launch
+                fault = f"{type(error).__name__}: {error}"
+            print(f"FAILED: {fault}" if fault else "ok", flush=True)
+            faults.append(bool(fault))
+    if any(faults):
+        print(f"\n{sum(faults)} of {len(faults)} cases FAILED; please send all of this output with a bug report")
+        return 1
+    print(f"\nAll {len(faults)} cases are right")
+    return 0

@@ -1,0 +1,64 @@
+"""`xetile tune`: run the autotuner on each shape of a file."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import dpctl
+from tqdm import tqdm
+
+from xetile.cli.shapes import Shape, read_shapes
+from xetile.hardware import dtypes
+from xetile.linalg import execution
+from xetile.linalg.autotune import BUDGET, autotune, check_budget
+from xetile.runtime import devices
+from xetile.runtime.array import check_support, wrap
+from xetile.runtime.views import View
+from xetile.tuning import store
+from xetile.tuning.config import COL_MAJOR, KEYS
+from xetile.tuning.keys import to_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("shapes", type=Path, metavar="SHAPES", help="a CSV or JSON file with m, n, k, and optionally batch and dtype")
+    add("--budget", type=float, default=BUDGET, metavar="S", help=f"seconds for each shape (default: {BUDGET:g})")
+
+
+def _label(shape: Shape) -> str:
+    notes = {
+        f"batch {shape.batch}": shape.batch > 1,
+        "trans_a": shape.trans_a,
+        "trans_b": shape.trans_b,
+        "order F": shape.order == "F",
+    }
+    return ", ".join([f"{shape.m}x{shape.n}x{shape.k}", shape.dtype, *(note for note in notes if notes[note])])
+
+
+def _tune(shape: Shape, budget: float, queue: dpctl.SyclQueue) -> dict[str, Any]:
+    dtype = dtypes.as_dtype(shape.dtype, "dtype")
+
+    def blank(rows: int, cols: int, transposed: bool) -> Any:
+        """The autotuner reads only an array's geometry."""
+        down = transposed != (shape.order == "F")
+        view = View.dense("x", dtype, (shape.batch, cols, rows) if down else (shape.batch, rows, cols))
+        return wrap(execution.fresh(view.mT if down else view, queue, "device"), dtype)
+
+    a, b = blank(shape.m, shape.k, shape.trans_a), blank(shape.k, shape.n, shape.trans_b)
+    layout = {"memory_layout_c": COL_MAJOR} if shape.order == "F" else None
+    return autotune(a, b, tune=layout, budget=budget, progress=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    budget, shapes = check_budget(args.budget), list(dict.fromkeys(read_shapes(args.shapes)))
+    queue = devices.default_queue()
+    for shape in shapes:
+        check_support(dtypes.as_dtype(shape.dtype, "dtype"), queue, f"{args.shapes}: the dtype of {_label(shape)}")
+    with tqdm(shapes, unit="shape", leave=False) as bar:
+        for shape in bar:
+            bar.set_description(_label(shape))
+            winner = _tune(shape, budget, queue)
+            bar.write(f"{_label(shape)}: {json.dumps(to_json({key: winner[key] for key in KEYS}))}")
+    print(f"The timings are in {store.path()}; later calls use the winners.")
+    return 0
