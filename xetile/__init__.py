@@ -11,13 +11,34 @@ if TYPE_CHECKING:
     from xetile.linalg.autotune import autotune
     from xetile.linalg.gemm import gemm
     from xetile.linalg.matmul import matmul
+    from xetile.linalg.packing import pack, quantize
     from xetile.linalg.plan import Plan, plan_gemm
+    from xetile.linalg.weights import PackedWeights, QuantizedWeights
     from xetile.runtime.array import Array
 
-__all__ = ["Array", "Plan", "asarray", "asnumpy", "autotune", "bfloat16", "gemm", "matmul", "patch_dpnp", "plan_gemm"]
+__all__ = [
+    "Array",
+    "PackedWeights",
+    "Plan",
+    "QuantizedWeights",
+    "asarray",
+    "asnumpy",
+    "autotune",
+    "bfloat16",
+    "gemm",
+    "matmul",
+    "pack",
+    "patch_dpnp",
+    "plan_gemm",
+    "quantize",
+]
 
 _HOMES = {
     "Array": "xetile.runtime.array",
+    "PackedWeights": "xetile.linalg.weights",
+    "QuantizedWeights": "xetile.linalg.weights",
+    "pack": "xetile.linalg.packing",
+    "quantize": "xetile.linalg.packing",
     "Plan": "xetile.linalg.plan",
     "asarray": "xetile.interop.arrays",
     "asnumpy": "xetile.interop.arrays",

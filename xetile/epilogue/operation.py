@@ -1,24 +1,35 @@
 """An epilogue operation: as the caller makes it, as a plan describes it, and as the kernel applies it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
+
+import numpy as np
 
 from xetile import tile
 from xetile.group.operands import Batch, Matrix, Strided, Writer
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
+from xetile.hardware.engines import DPAS_ROWS
 from xetile.runtime.views import View
 from xetile.tile import Index, Shape, Tile
 
 
 @dataclass(frozen=True)
 class Formula:
-    """A function of a tile and the operation's arguments. It prints as its name, which is what a cached kernel keeps."""
+    """A function of a tile and the operation's arguments. Its name stands for it in a kernel's cache key."""
 
     name: str
     apply: Callable[..., Any] = field(repr=False, compare=False)
     exact: bool = False  # works on integer sums as they are, given integer arguments
+
+
+def working_type(dtype: DType, formula: Formula, arguments: Iterable[DType]) -> DType:
+    """The type in which a formula meets a tile of `dtype`: integers stay integers while all around them are."""
+    kinds = [dtype, *arguments]
+    if formula.exact and not any(map(dtypes.is_float, kinds)):
+        return dtypes.int32 if all(np.can_cast(kind, dtypes.int32) for kind in kinds) else dtypes.int64
+    return dtypes.float64 if dtype.itemsize == 8 or dtypes.float64 in kinds else dtypes.float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,17 +82,10 @@ class Broadcast(Matrix):
     """A matrix of which only one row, or one column, is loaded where the stride of the other axis is the constant 0."""
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        flat = [type(stride) is int and stride == 0 for stride in (self.row_stride, self.col_stride)]
-        strides = (
-            1 if repeated else stride for repeated, stride in zip(flat, (self.row_stride, self.col_stride), strict=True)
-        )
-        surface = tile.Descriptor(self.base, self.rows, self.cols, *strides, self.blocks)
-        return tile.load(
-            surface,
-            0 if flat[0] else row,
-            0 if flat[1] else col,
-            (1 if flat[0] else shape[0], 1 if flat[1] else shape[1]),
-        )
+        one_row, one_column = (type(stride) is int and stride == 0 for stride in (self.row_stride, self.col_stride))
+        surface = replace(self.surface, col_stride=1) if one_column else self.surface
+        shape = 1 if one_row else shape[0], 1 if one_column else shape[1]
+        return tile.load(surface, 0 if one_row else row, 0 if one_column else col, shape)
 
 
 @dataclass(frozen=True)
@@ -116,27 +120,22 @@ class Fused:
 
     def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
         def place(step: Step) -> Step:
-            return replace(
-                step,
-                arguments=tuple(x if isinstance(x, tile.Scalar) else x.at(batch, rows, cols) for x in step.arguments),
-            )
+            arguments = (x if isinstance(x, tile.Scalar) else x.at(batch, rows, cols) for x in step.arguments)
+            return replace(step, arguments=tuple(arguments))
 
         return replace(self, steps=tuple(map(place, self.steps)), out=self.out.at(batch, rows, cols))
 
     def store(self, row: Index, col: Index, x: Tile) -> None:
-        bands = (
-            x.shape[0] if tile.target().is_cpu or not self.steps else 8
-        )  # Xe has no registers for a second whole tile
-        for top in range(0, x.shape[0], bands):
-            self.out.store(
-                row + top, col, self._apply(row + top, col, x if bands == x.shape[0] else x[top : top + bands])
-            )
+        if tile.target().is_cpu or not self.steps:
+            self.out.store(row, col, self._apply(row, col, x))
+            return
+        for top in range(0, x.shape[0], DPAS_ROWS):  # Xe has no registers for a second whole tile
+            self.out.store(row + top, col, self._apply(row + top, col, x[top : top + DPAS_ROWS]))
 
     def _apply(self, row: Index, col: Index, x: Tile) -> Tile:
-        shape = x.shape
         for step in self.steps:
-            arguments = (y if isinstance(y, tile.Scalar) else y.load(row, col, shape) for y in step.arguments)
-            if not (step.formula.exact or dtypes.is_float(x.dtype)):
-                x = x.astype(dtypes.float32 if x.dtype.itemsize < 8 else dtypes.float64)
-            x = tile.full(shape, step.formula.apply(x, *arguments))
+            arguments = [y if isinstance(y, tile.Scalar) else y.load(row, col, x.shape) for y in step.arguments]
+            kinds = [y.dtype for y in arguments if isinstance(y, Tile | tile.Scalar)]
+            dtype = working_type(x.dtype, step.formula, kinds)
+            x = tile.full(x.shape, step.formula.apply(x.astype(dtype), *arguments))
         return x

@@ -1,5 +1,7 @@
 """The CPU's main loops. A work-group is one work-item, and its block of the result is the cache block."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xetile import tile
@@ -9,15 +11,19 @@ from xetile.group.work import Slots, Visitor, Work, round_up
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
+_CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
-class CpuLoop:
+class CpuLoop(ABC):
     shape: Shape  # of the tile in registers
     step: int  # of K, in one trip of the innermost loop
     dtype: DType  # of the sums
-    engine: str
 
     members = 1
+
+    @abstractmethod
+    def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None: ...
 
     @tile.function
     def sweep(self, work: Work, visit: Visitor) -> None:
@@ -35,7 +41,7 @@ class Direct(CpuLoop):
         acc = tile.zeros(self.shape, self.dtype)
         for k in range(work.k, work.k_end, self.step):
             left, right = a.load(row, k, (self.shape[0], self.step)), b.load(k, col, (self.step, self.shape[1]))
-            acc = tile.mma(left, right, acc, self.engine)
+            acc = tile.mma(left, right, acc)
         return acc
 
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
@@ -50,43 +56,61 @@ class Blocked(CpuLoop):
     depth: Index  # of a block of K
     width: Index  # of a block of B
     a_panels: Panels
-    b_panels: Panels
+    b_panels: Panels | None  # None where B was packed beforehand, and is read in place
     sums: Slots  # the tiles between blocks of K, in the order of their visits
     excess: Slots | None  # where packing changes A's sign: what that adds to each column
+    ahead: int  # how many steps ahead B is prefetched, where it is read in place
 
     @tile.function
-    def _tile(self, left: Tile | Index, panel: Index, words: Index) -> Tile:
-        """The product of one panel of A, or of a constant tile, and one panel of B."""
-        acc = tile.zeros((left.shape[0] if isinstance(left, Tile) else self.shape[0], self.shape[1]), self.dtype)
-        for word in range(0, words, self.step // tile.per_word(self.b_panels.dtype)):
-            x = left if isinstance(left, Tile) else self.a_panels.read(left, word, self.step).T
-            acc = tile.mma(x, self.b_panels.read(panel, word, self.step), acc, self.engine)
+    def _tile(self, left: Callable[[Index], Tile], b: Loader, k: Index, words: Index, col: Index, panel: Index) -> Tile:
+        """The product of the tiles `left(word)` and one panel of B, which is at (k, col)."""
+        share, piece = tile.per_word(self.a_panels.dtype), (self.step, self.shape[1])
+        acc = tile.zeros((left(0).shape[0], self.shape[1]), self.dtype)
+        for word in range(0, words, self.step // share):
+            if self.b_panels is not None:
+                right = self.b_panels.read(panel, word, self.step)
+            else:
+                if self.ahead:
+                    b.prefetch(k + word * share + self.ahead * self.step, col, piece)
+                right = b.load(k + word * share, col, piece)
+            acc = tile.mma(left(word), right, acc)
         return acc
+
+    def _rows(self, panel: Index) -> Callable[[Index], Tile]:
+        return lambda word: self.a_panels.read(panel, word, self.step).T
+
+    def _signs(self, word: Index) -> Tile:
+        return tile.full((1, self.step), 0x80, self.a_panels.dtype)
 
     def _in(self, slots: Slots, index: Index, rows: int) -> tile.Descriptor:
         return tile.Descriptor(slots.mine + index * (rows * self.shape[1]), None, None, self.shape[1])
 
     @tile.function
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
-        (height, width), share = self.shape, tile.per_word(self.b_panels.dtype)
-        for k in range(work.k, tile.maximum(work.k_end, work.k + 1), self.depth):
+        (height, width), share = self.shape, tile.per_word(self.a_panels.dtype)
+        for k in tile.at_least_once(work.k, work.k_end, self.depth):
             k_end = tile.minimum(k + self.depth, work.k_end)
             words, visit = (k_end - k + share - 1) // share, k * 0
-            self.a_panels.fill(Transposed(a).at(work.batch, k_end, work.extents[0]), k, k_end, work.row, work.row_end)
+            rows, columns = (
+                Transposed(a).at(work.batch, k_end, work.extents[0]),
+                b.at(work.batch, k_end, work.extents[1]),
+            )
+            self.a_panels.fill(rows, k, k_end, work.row, work.row_end, self.step)
             for left in range(work.col, work.col_end, self.width):
                 right = tile.minimum(left + self.width, work.col_end)
-                self.b_panels.fill(b.at(work.batch, k_end, work.extents[1]), k, k_end, left, right)
+                if self.b_panels is not None:
+                    self.b_panels.fill(columns, k, k_end, left, right)
                 panels = (right - left + width - 1) // width
                 if self.excess is not None:
                     for j in range(panels):
-                        signs = tile.full((1, self.step), 0x80, self.a_panels.dtype)
-                        tile.store(self._in(self.excess, j, 1), 0, 0, self._tile(signs, j, words))
+                        excess = self._tile(self._signs, columns, k, words, left + j * width, j)
+                        tile.store(self._in(self.excess, j, 1), 0, 0, excess)
                 for i in range((work.row_end - work.row + height - 1) // height):
                     for j in range(panels):
                         sums = self._in(self.sums, visit, height)
                         if self.depth < work.longest:
                             tile.prefetch(sums, 0, 0, self.shape)
-                        acc = self._tile(i, j, words)
+                        acc = self._tile(self._rows(i), columns, k, words, left + j * width, j)
                         if self.excess is not None:
                             acc -= tile.load(self._in(self.excess, j, 1), 0, 0, (1, width))
                         if k > work.k:
@@ -107,53 +131,60 @@ class Thin(CpuLoop):
     sums: Slots
     ahead: int  # how many cache lines ahead B is prefetched
 
-    @tile.function
-    def _across(self, b: Loader, work: Work, k: Index, k_end: Index, panel: Index, sums: tile.Descriptor) -> None:
-        """Adds multiples of a few rows of B at a time to all of the sums."""
-        share, piece = tile.per_word(self.a_panels.dtype), (self.step, self.shape[1])
-        for done in range(0, k_end - k, self.step):
-            for col in range(work.col, work.col_end, self.shape[1]):
-                if self.ahead:
-                    b.prefetch(k + done, col + self.ahead * 64 // b.dtype.itemsize, piece)
-                left = self.a_panels.read(panel, done // share, self.step).T
-                acc = tile.load(sums, 0, col - work.col, self.shape)
-                tile.store(sums, 0, col - work.col, tile.mma(left, b.load(k + done, col, piece), acc, self.engine))
+    def _sums(self, work: Work, row: Index) -> tile.Descriptor:
+        pitch = round_up(work.col_end - work.col, self.shape[1])
+        return tile.Descriptor(self.sums.mine + ((row - work.row) * pitch - work.col), None, None, pitch)
+
+    def _left(self, work: Work, row: Index, done: Index, first: int = 0, count: int = 0) -> Tile:
+        panel, word = (row - work.row) // self.shape[0], done // tile.per_word(self.a_panels.dtype)
+        return self.a_panels.read(panel, word, self.step, first, count).T
 
     @tile.function
-    def _down(self, b: Loader, work: Work, k: Index, k_end: Index, panel: Index, sums: tile.Descriptor) -> None:
+    def _across(self, b: Loader, work: Work, k: Index, k_end: Index) -> None:
+        """Adds multiples of a few rows of B at a time to all of the sums."""
+        piece = self.step, self.shape[1]
+        for done in range(0, k_end - k, self.step):
+            for row in range(work.row, work.row_end, self.shape[0]):
+                sums = self._sums(work, row)
+                for col in range(work.col, work.col_end, self.shape[1]):
+                    if self.ahead:
+                        b.prefetch(k + done, col + self.ahead * _CACHE_LINE // b.dtype.itemsize, piece)
+                    left, right = self._left(work, row, done), b.load(k + done, col, piece)
+                    tile.store(sums, 0, col, tile.mma(left, right, tile.load(sums, 0, col, self.shape)))
+
+    @tile.function
+    def _down(self, b: Loader, work: Work, k: Index, k_end: Index) -> None:
         """Takes the dot products of A's rows with a few columns of B at a time."""
-        share, lanes, rows = tile.per_word(self.a_panels.dtype), tile.target().width, range(self.shape[0])
-        piece = self.step, dot_columns(self.shape[0], tile.target().register_bytes // lanes // self.dtype.itemsize)
+        lanes, rows = tile.target().width, range(self.shape[0])
+        piece = self.step, _dot_columns(self.shape[0], tile.target().register_bytes // lanes // self.dtype.itemsize)
         for col in range(work.col, work.col_end, piece[1]):
-            accs = [tile.zeros((piece[1], lanes), self.dtype) for _ in rows]
-            for done in range(0, k_end - k, self.step):
-                if self.ahead:
-                    b.prefetch(k + done + self.ahead * 64 // b.dtype.itemsize, col, piece)
-                right = b.load(k + done, col, piece).T
-                lefts = [self.a_panels.read(panel, done // share, self.step, row, 1).T for row in rows]
-                accs = [tile.fold(x, right, acc, self.engine) for x, acc in zip(lefts, accs, strict=True)]
-            for row in rows:
-                column = tile.Descriptor(sums.base + row * sums.row_stride + (col - work.col), None, None, 1)
-                tile.store(column, 0, 0, tile.load(column, 0, 0, (piece[1], 1)) + tile.row_sum(accs[row]))
+            for top in range(work.row, work.row_end, self.shape[0]):
+                accs = [tile.zeros((piece[1], lanes), self.dtype) for _ in rows]
+                for done in range(0, k_end - k, self.step):
+                    if self.ahead:
+                        b.prefetch(k + done + self.ahead * _CACHE_LINE // b.dtype.itemsize, col, piece)
+                    right = b.load(k + done, col, piece).T
+                    accs = [tile.fold(self._left(work, top, done, row, 1), right, accs[row]) for row in rows]
+                for row in rows:
+                    column = tile.Descriptor(self._sums(work, top + row).base, None, None, 1)
+                    tile.store(column, col, 0, tile.load(column, col, 0, (piece[1], 1)) + tile.row_sum(accs[row]))
 
     @tile.function
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
-        pitch = round_up(work.col_end - work.col, self.shape[1])
-        sums = lambda row: tile.Descriptor(self.sums.mine + (row - work.row) * pitch, None, None, pitch)  # noqa: E731
         self.sweep(
-            work, lambda row, col, shape: tile.store(sums(row), 0, col - work.col, tile.zeros(shape, self.dtype))
+            work, lambda row, col, shape: tile.store(self._sums(work, row), 0, col, tile.zeros(shape, self.dtype))
         )
         for k in range(work.k, work.k_end, self.depth):
             k_end = tile.minimum(k + self.depth, work.k_end)
-            self.a_panels.fill(
-                Transposed(a).at(work.batch, k_end, work.extents[0]), k, k_end, work.row, work.row_end, self.step
+            rows, columns = (
+                Transposed(a).at(work.batch, k_end, work.extents[0]),
+                b.at(work.batch, k_end, work.extents[1]),
             )
-            right, accumulate = b.at(work.batch, k_end, work.extents[1]), self._down if b.column_major else self._across
-            for row in range(work.row, work.row_end, self.shape[0]):
-                accumulate(right, work, k, k_end, (row - work.row) // self.shape[0], sums(row))
-        self.sweep(work, lambda row, col, shape: out.store(row, col, tile.load(sums(row), 0, col - work.col, shape)))
+            self.a_panels.fill(rows, k, k_end, work.row, work.row_end, self.step)
+            (self._down if b.column_major else self._across)(columns, work, k, k_end)
+        self.sweep(work, lambda row, col, shape: out.store(row, col, tile.load(self._sums(work, row), 0, col, shape)))
 
 
-def dot_columns(rows: int, registers: int) -> int:
+def _dot_columns(rows: int, registers: int) -> int:
     """How many columns' dot products fit in half of the registers: a power of two."""
     return 1 << max(0, min(8, registers // 2 // rows).bit_length() - 1)

@@ -121,6 +121,18 @@ class Converted(Wrapped):
 
 
 @dataclass(frozen=True)
+class Tf32(Wrapped):
+    """Rounds as the matrix engine's tf32 does, for loops that do not use it."""
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.float32
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return tile.to_tf32(self.source.load(row, col, shape))
+
+
+@dataclass(frozen=True)
 class NonNegative(Wrapped):
     """XeTLA's negative filter: an element whose sign bit is set reads as zero."""
 

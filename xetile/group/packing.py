@@ -11,7 +11,7 @@ from xetile.group.work import Slots, round_up
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
-_ROWS_AT_ONCE = 4  # of words, from a source whose rows are contiguous
+_ROWS_AT_ONCE = 8  # of words, from a source whose rows are contiguous
 
 
 @dataclass(frozen=True)

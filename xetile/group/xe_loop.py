@@ -1,7 +1,10 @@
 """Xe's main loop, after XeTLA's: each sub-group keeps its tile of the result in registers for the whole of K."""
 
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from xetile import tile
 from xetile.group.operands import Loader, Writer
@@ -27,6 +30,16 @@ def _prefetch_share(source: Loader, row: Index, col: Index, shape: Shape, member
         source.prefetch(row + down, col + right, part)
 
 
+class _Feed(NamedTuple):
+    """Where one sub-group's operands come from."""
+
+    a: Loader
+    b: Loader
+    row: Index
+    col: Index
+    prefetch: Callable[[Index], None]
+
+
 @dataclass(frozen=True)
 class XeLoop:
     shape: Shape  # of the tile in registers
@@ -39,13 +52,15 @@ class XeLoop:
     ahead: int  # steps between a prefetch and its load
     sync: int  # steps between barriers, which keep the team on the same cache lines
     unchecked: tuple[bool, bool]  # whether A and B are faster where they are known to be inside
+    edge_step: int  # where they then are not: gathers need registers for their addresses
 
     @property
     def members(self) -> int:
         return self.team[0] * self.team[1]
 
     def _place(self) -> tuple[Index, Index]:
-        return divmod(tile.sub_group_id() % self.members, self.team[1])
+        member = tile.sub_group_id() % self.members
+        return member // self.team[1], member % self.team[1]
 
     def _corner(self, work: Work) -> tuple[Index, Index]:
         i, j = self._place()
@@ -57,55 +72,60 @@ class XeLoop:
         _prefetch_share(b, k, col, (self.step, self.shape[1]), i, self.team[0])
 
     @tile.function
-    def _steps(self, a: Loader, b: Loader, row: Index, col: Index, start: Index, stop: Index, acc: Tile) -> Tile:
-        for k in range(start, stop, self.step):
+    def _steps(self, feed: _Feed, start: Index, stop: Index, acc: Tile) -> Tile:
+        for k in tile.at_least_once(start, stop, self.step):
             if self.ahead:
-                self._prefetch(a, b, row, col, k + self.ahead * self.step)
-            left, right = a.load(row, k, (self.shape[0], self.step)), b.load(k, col, (self.step, self.shape[1]))
+                feed.prefetch(k + self.ahead * self.step)
+            left, right = (
+                feed.a.load(feed.row, k, (self.shape[0], self.step)),
+                feed.b.load(k, feed.col, (self.step, self.shape[1])),
+            )
             acc = tile.mma(left, right, acc, self.engine)
         return acc
 
     @tile.function
-    def _in_step(self, a: Loader, b: Loader, row: Index, col: Index, start: Index, length: Index, acc: Tile) -> Tile:
-        """`length` is the same in the whole work-group, so that all meet at the same barriers."""
+    def _in_step(self, feed: _Feed, start: Index, length: Index, acc: Tile) -> Tile:
+        """All of the work-group has the same `length`, and so meets at the same barriers. A spare step adds zeros."""
         if not self.sync or self.members == 1:
-            return self._steps(a, b, row, col, start, start + length, acc)
-        for done in range(0, length, self.sync * self.step):
+            return self._steps(feed, start, start + length, acc)
+        for done in tile.at_least_once(0, length, self.sync * self.step):
             tile.barrier_arrive()
-            stop = start + tile.minimum(done + self.sync * self.step, length)
-            acc = self._steps(a, b, row, col, start + done, stop, acc)
+            acc = self._steps(feed, start + done, start + tile.minimum(done + self.sync * self.step, length), acc)
             tile.barrier_wait()
         return acc
 
     @tile.function
     def _product(self, a: Loader, b: Loader, work: Work, row: Index, col: Index) -> Tile:
         left, right = a.at(work.batch, work.extents[0], work.k_end), b.at(work.batch, work.k_end, work.extents[1])
+        feed = _Feed(left, right, row, col, functools.partial(self._prefetch, left, right, row, col))
         for k in range(work.k, work.k + self.ahead * self.step, self.step):
-            self._prefetch(left, right, row, col, k)
-        acc, done = tile.full(self.shape, tile.opaque_zero(), self.dtype), 0
-        if any(self.unchecked):
-            rows = work.row + self.unchecked[0] * self.team[0] * self.shape[0] <= work.extents[0]
-            cols = work.col + self.unchecked[1] * self.team[1] * self.shape[1] * self.passes <= work.extents[1]
-            done = tile.where(rows & cols, tile.maximum(work.shortest, 0) // self.step * self.step, 0)
-            pairs = zip((a, b), (left, right), self.unchecked, strict=True)
-            inside = [x.at(work.batch, None, None) if wanted else checked for x, checked, wanted in pairs]
-            acc = self._in_step(*inside, row, col, work.k, done, acc)
-        return self._in_step(left, right, row, col, work.k + done, work.longest - done, acc)
+            feed.prefetch(k)
+        acc = tile.zeros(self.shape, self.dtype)
+        if not any(self.unchecked):
+            return self._in_step(feed, work.k, work.longest, acc)
+        rows = work.row + self.unchecked[0] * self.team[0] * self.shape[0] <= work.extents[0]
+        cols = work.col + self.unchecked[1] * self.team[1] * self.shape[1] * self.passes <= work.extents[1]
+        inside = tile.where(rows & cols, tile.maximum(work.shortest, 0) // self.step * self.step, 0)
+        left = a.at(work.batch, None, None) if self.unchecked[0] else left
+        right = b.at(work.batch, None, None) if self.unchecked[1] else right
+        if inside > 0:
+            acc = self._in_step(feed._replace(a=left, b=right), work.k, inside, acc)
+        return replace(self, step=self.edge_step)._in_step(feed, work.k + inside, work.longest - inside, acc)
 
     @tile.function
     def _sum_slices(self, acc: Tile, row: Index, col: Index, out: Writer) -> None:
         """Band by band through local memory, so that any tile fits. The first slice adds the others in order."""
-        size, me = DPAS_ROWS * self.shape[1], tile.sub_group_id()
-        memory = tile.local_memory((self.slices - 1) * self.members * size, self.dtype)
-        slot = lambda member: tile.Descriptor(memory + (member - self.members) * size, None, None, self.shape[1])  # noqa: E731
+        me = tile.sub_group_id()
+        memory = tile.local_memory((self.slices - 1) * self.members * DPAS_ROWS * self.shape[1], self.dtype)
+        bands = tile.Descriptor(memory, None, None, self.shape[1])
         for top in range(0, self.shape[0], DPAS_ROWS):
             band = acc[top : top + DPAS_ROWS]
             if me >= self.members:
-                tile.store(slot(me), 0, 0, band)
+                tile.store(bands, (me - self.members) * DPAS_ROWS, 0, band)
             tile.barrier()
             if me < self.members:
-                for other in range(me + self.members, self.slices * self.members, self.members):
-                    band += tile.load(slot(other), 0, 0, band.shape)
+                for other in range(me, (self.slices - 1) * self.members, self.members):
+                    band += tile.load(bands, other * DPAS_ROWS, 0, band.shape)
                 out.store(row + top, col, band)
             tile.barrier()
 

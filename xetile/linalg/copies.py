@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import dpctl
 
 from xetile import tile
 from xetile.group.dispatch import Grid
-from xetile.group.operands import Loader, Writer
+from xetile.group.operands import Batch, Loader, Wrapped, Writer
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
@@ -19,24 +20,40 @@ from xetile.runtime import launch, memory
 from xetile.runtime.arguments import Size
 from xetile.runtime.array import check_support, storage_type, unwrap, wrap
 from xetile.runtime.views import View, merge_axes
-from xetile.tile import Index, Launch, Shape
+from xetile.tile import Index, Launch, Shape, Tile
 from xetile.tuning.kslicing import cdiv
+
+
+@dataclass(frozen=True)
+class _Truth(Wrapped):
+    """1 where a complex number is not zero. `source` loads the real parts."""
+
+    imaginary: Loader
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return replace(super().at(batch, rows, cols), imaginary=self.imaginary.at(batch, rows, cols))
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        truth: Tile = (self.source.load(row, col, shape) != 0) | (self.imaginary.load(row, col, shape) != 0)
+        return truth.astype(self.dtype)
 
 
 @tile.function
 def _copy(source: Loader, out: Writer, grid: Grid, blocks: tuple[Index, Index], shape: Shape) -> None:
     batch, block = divmod(tile.group_id(), blocks[0] * blocks[1])
-    work = grid.work(batch, *divmod(block, blocks[1]), 0, 0)
+    i, j = divmod(block, blocks[1])
+    work = grid.work(batch, i, j, 0, 0)
     source, out = source.at(work.batch, *work.extents), out.at(work.batch, work.row_end, work.col_end)
     for row in range(work.row, work.row_end, shape[0]):
         for col in range(work.col, work.col_end, shape[1]):
             out.store(row, col, source.load(row, col, shape))
 
 
-def copy_launch(source: Loader, out: Writer, shape: tuple[int, ...], target: Target, rows: int = 1) -> Launch:
-    """`shape` is the batch and then the matrix, which moves `rows` rows at a time."""
+def copy_launch(source: Loader, out: Writer, shape: tuple[int, ...], target: Target, piece: Shape = (0, 0)) -> Launch:
+    """`shape` is the batch and then the matrix, which moves a `piece` at a time."""
     *batch, m, n = (1,) * (4 - len(shape)) + shape
-    piece, area = (rows, target.width * (4 if rows == 1 else 1)), 1 << 16 if target.is_cpu else 1 << 10
+    piece = piece if all(piece) else (1, 4 * target.width)
+    rows, area = piece[0], 1 << 16 if target.is_cpu else 1 << 10
     width = min(cdiv(n, piece[1]), max(1, area // rows // piece[1])) * piece[1]
     block = max(1, area // width // rows) * rows, width
     blocks = Size(cdiv(m, block[0])), Size(cdiv(n, block[1]))
@@ -50,13 +67,17 @@ def copy_launch(source: Loader, out: Writer, shape: tuple[int, ...], target: Tar
 
 @functools.lru_cache(maxsize=256)
 def _launcher(source: View, out: View, queue: dpctl.SyclQueue, target: Target) -> launch.Launcher:
-    if out.dtype.kind == "c":  # of the same type: each number is a further axis of two
-        source, out = (surfaces.real_parts(x) for x in (source, out))
-        source, out = (x._replace(shape=(*x.shape, 2), strides=(*x.strides, 1)) for x in (source, out))
     axes = sorted(range(len(out.shape)), key=lambda axis: -abs(out.strides[axis]))
     source, out = merge_axes([source.take(axes), out.take(axes)], len(axes))
     source, out = (x.take([*[None] * (2 - len(x.shape)), *range(len(x.shape))]) for x in (source, out))
-    return copy_launch(surfaces.matrix(source), surfaces.matrix(out), out.shape, target).prepare(queue)
+    if out.dtype.kind == "c":
+        shape = (*out.shape[:-1], 2 * out.shape[-1])
+        return copy_launch(surfaces.pairs(source), surfaces.pairs(out), shape, target).prepare(queue)
+    real = surfaces.matrix(surfaces.real_parts(source) if source.dtype.kind == "c" else source)
+    loader: Loader = real
+    if source.dtype.kind == "c" and out.dtype == dtypes.bool_:
+        loader = _Truth(real, replace(real, base=replace(real.base, offset=real.dtype.itemsize)))
+    return copy_launch(loader, surfaces.matrix(out), out.shape, target).prepare(queue)
 
 
 def copy(source: View, out: View, values: dict[str, Any], queue: dpctl.SyclQueue) -> None:
@@ -71,8 +92,6 @@ def convert(x: Any, dtype: DType) -> Any:
     check_support(dtype, array.sycl_queue, "dtype")
     if own.kind == "c":
         raise TypeError(f"x is {own}, which has no {dtype} form; convert x.real and x.imag apart")
-    if dtype.kind == "c":
-        return convert(x, dtypes.real_part(dtype)).astype(dtype)
     view = View.dense("out", dtype, array.shape, "F" if array.flags.fnc else "C")
     out = memory.empty(view.shape, view.strides, storage_type(dtype), array.sycl_queue, array.usm_type)
     copy(View.of("x", array, own), view, {"x": array, "out": out}, array.sycl_queue)

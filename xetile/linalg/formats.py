@@ -1,60 +1,85 @@
-"""How packed and quantised weights lie in memory."""
+"""How packed and quantised weights lie in memory, and the loaders that read them."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from xetile.group.weights import GRANULE, Groups, Packed, Paneled, Quantised
+from xetile.group.work import round_up
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import operand_types
+from xetile.runtime.arguments import Buffer, Size, Stride
 from xetile.tuning.kslicing import cdiv
 
-GRANULE = 64  # K is padded with zeros to a multiple of this, and is cut only at such multiples
+WORDS, SCALES, ZEROS = "", " scales", " zeros"  # what the names of the weights' arrays end in
 
 
 @dataclass(frozen=True)
 class Format:
-    """A K by N matrix as panels of `width` columns, one after another. A panel's rows are words of `share` rows each."""
+    """A K by N matrix as panels of columns, one after another. A panel's rows are words of `share` rows each."""
 
+    target: Target
     dtype: DType  # of a packed matrix's elements; float32 for a quantised one
     k: int
     n: int
-    width: int
-    share: int
     bits: int = 0  # of a quantised element
-    group_size: int = 0  # rows that share a scale
-    offsets: bool = False  # whether each scale has a zero point of its own
-
-    @classmethod
-    def packed(cls, dtype: DType, k: int, n: int, target: Target) -> "Format":
-        acc = dtypes.int32 if dtype.kind in "iu" else dtypes.float32
-        narrow = dtype.itemsize < 4 and (dtype.kind in "iu" or operand_types(target, dtype, dtype, acc)[0] == dtype)
-        return cls(dtype, k, n, _panel_width(dtype, n, target), 4 // dtype.itemsize if narrow else 1)
-
-    @classmethod
-    def quantised(cls, bits: int, group_size: int, offsets: bool, k: int, n: int, target: Target) -> "Format":
-        return cls(dtypes.float32, k, n, _panel_width(dtypes.float32, n, target), 32 // bits, bits, group_size, offsets)
+    group_size: int = 0  # rows that share a scale; 0 for all
+    zero: int | None = None  # the zero point, unless each scale has its own
 
     @property
-    def word(self) -> DType:
-        return self.dtype if self.share == 1 else dtypes.int32
+    def share(self) -> int:
+        if self.bits:
+            return 32 // self.bits
+        other, acc = (self.dtype, dtypes.float32) if dtypes.is_float(self.dtype) else (dtypes.uint8, dtypes.int32)
+        other = dtypes.int8 if self.dtype == dtypes.uint8 else other
+        kept = operand_types(self.target, other, self.dtype, acc)[1] == self.dtype
+        return max(1, 4 // self.dtype.itemsize) if kept else 1
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """Of the words: panels, rows and columns."""
-        return max(1, cdiv(self.n, self.width)), max(1, cdiv(self.k, GRANULE)) * GRANULE // self.share, self.width
+    def width(self) -> int:
+        """The CPU's panels are as wide as its main loop's tile. Xe's one panel is a legal 2D surface."""
+        if self.target.is_cpu:
+            return self.target.width * (1 if self.dtype.itemsize == 8 else 2)
+        return int(round_up(max(self.n, 1), 64))
 
     @property
-    def scales_shape(self) -> tuple[int, int, int]:
-        return self.shape[0], cdiv(self.shape[1] * self.share, self.group_size), self.width
+    def padded(self) -> tuple[int, int]:
+        return round_up(max(self.k, 1), GRANULE), round_up(max(self.n, 1), self.width)
+
+    @property
+    def groups(self) -> int:
+        return max(1, cdiv(self.k, self.group_size)) if self.group_size else 1
+
+    @property
+    def parts(self) -> dict[str, tuple[DType, int]]:
+        """The type and the rows of each array."""
+        words = {WORDS: (self.dtype if self.share == 1 else dtypes.int32, self.padded[0] // self.share)}
+        names = [SCALES, ZEROS][: 0 if not self.bits else 2 if self.zero is None else 1]
+        return words | dict.fromkeys(names, (dtypes.float32, self.groups))
+
+    def paneled(self, name: str, part: str) -> Paneled:
+        (dtype, rows), panels = self.parts[part], self.padded[1] // self.width
+        if self.target.is_cpu:
+            return Paneled(Buffer(name + part, dtype), self.width, Stride(rows), Stride(panels - 1))
+        return Paneled(Buffer(name + part, dtype), Size(self.width), Size(rows), 0)
+
+    def scaling(self, name: str) -> tuple[Groups, Any]:
+        """The scales and the zero points."""
+        scales = Groups(self.paneled(name, SCALES), self.group_size)
+        return scales, Groups(self.paneled(name, ZEROS), self.group_size) if self.zero is None else self.zero
+
+    def loader(self, name: str, dtype: DType) -> Packed:
+        """Quantised weights come as `dtype`."""
+        words = self.paneled(name, WORDS)
+        return (
+            Quantised(words, dtype, self.share, *self.scaling(name))
+            if self.bits
+            else Packed(words, self.dtype, self.share)
+        )
 
     def __str__(self) -> str:
         if not self.bits:
             return f"{dtypes.short_name(self.dtype)} packed"
-        return f"int{self.bits} in groups of {self.group_size}" + " with zero points" * self.offsets
-
-
-def _panel_width(dtype: DType, n: int, target: Target) -> int:
-    """The CPU's panels are as wide as its main loop's tile. Xe's one panel is a legal 2D surface."""
-    if target.is_cpu:
-        return target.width * (1 if dtype.itemsize == 8 else 2)
-    return int(max(1, cdiv(n, 64)) * 64)
+        groups = f"in groups of {self.group_size}" if self.group_size else "by channel"
+        return f"int{self.bits} {groups}" + " with zero points" * (self.zero is None)

@@ -8,12 +8,13 @@ from xetile.epilogue.operation import Broadcast, Counting, Fused, Sink, Step
 from xetile.epilogue.scaling import ALPHA, TRUTH
 from xetile.group import dispatch
 from xetile.group.complex import Rotated
-from xetile.group.operands import Converted, Loader, NonNegative
+from xetile.group.operands import Converted, Loader, NonNegative, Tf32
+from xetile.group.weights import GRANULE
 from xetile.group.work import Arena, MainLoop, round_up
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
-from xetile.linalg import formats, loops, surfaces
+from xetile.linalg import loops, surfaces
 from xetile.linalg.problem import SIZE_LIMIT, Problem, layout_of
 from xetile.linalg.surfaces import Cuts
 from xetile.runtime.arguments import Buffer, Size, Stride
@@ -51,6 +52,8 @@ def workload(problem: Problem, target: Target) -> Workload:
     types, layouts = tuple(_taken_as(view, problem) for view in views[:2]), [layout_of(view) for view in views]
     aligned = all(surfaces.takes_blocks(view, target) for view in views[: 1 if problem.weights else 2])
     universal, twice = _is_universal(problem, target), 2 if problem.is_complex else 1
+    if problem.tf32:
+        types = dtypes.float32, dtypes.float32
     if problem.is_complex:
         layouts, aligned = [layout if layout == ROW_MAJOR else STRIDED for layout in layouts], False
     if universal:
@@ -68,10 +71,12 @@ def workload(problem: Problem, target: Target) -> Workload:
         tf32=problem.tf32,
         aligned=aligned,
         fixed=problem.is_complex or universal or problem.weights is not None,
-        granule=formats.GRANULE if problem.weights else twice,
+        granule=GRANULE if problem.weights else twice,
         n_granule=target.width if problem.weights else twice,
         universal=universal,
         packed=problem.weights is not None,
+        encoded=bool(problem.weights and problem.weights.bits),
+        fused=any(step.formula is not ALPHA for step in problem.steps),
     )
 
 
@@ -93,6 +98,7 @@ class _Operands:
 
     def __init__(self, problem: Problem, work: Workload, config: Config, target: Target) -> None:
         self.problem, self.work, self.target = problem, work, target
+        self.rounds = work.tf32 and (target.is_cpu or config.mma_engine == "fpu")
         slicing = KSlicing(work.k, config.global_kslicing_ratio, config.local_kslicing_ratio, work.granule)
         slices = [part[2:4] for part in slicing.slices(1)] if not target.is_cpu else []
         ends = [end for _, end in slices] + [config.wg_tile_k] * (config.dispatch_policy == "stream_k")
@@ -112,21 +118,24 @@ class _Operands:
 
     def _loader(self, view: View, rows: Cuts, cols: Cuts) -> tuple[Loader, bool]:
         boolean = self.problem.dtype == dtypes.bool_
+        if not self.work.k:  # Xe's gathers read each matrix's first element in place of those outside
+            view = view._replace(strides=(0,) * len(view.strides))
         loader = plain = self._plain(view, rows, cols, dtypes.bool_ if boolean else self.work.acc)
         if boolean:
             loader = Converted(loader, dtypes.bool_)
         if view.name == self.problem.filtered:
             loader = NonNegative(loader)
-        return loader, getattr(plain, "blocks", False)
+        return self._rounded(loader), getattr(plain, "blocks", False)
+
+    def _rounded(self, loader: Loader) -> Loader:
+        return Tf32(loader) if self.rounds else loader
 
     def a(self) -> tuple[Loader, bool]:
         return self._loader(self.problem.a, Cuts(self.m.starts), self.k)
 
     def b(self) -> tuple[Loader, bool]:
         if self.problem.weights:
-            from xetile.linalg.weights import weights_loader
-
-            return weights_loader(self.problem.weights, _weights_type(self.problem, self.target), self.target), True
+            return self._rounded(self.problem.weights.loader(self.problem.b.name, self.work.types[1])), True
         loader, blocks = self._loader(self.problem.b, self.k, Cuts(self.n.starts))
         return Rotated(loader) if self.problem.is_complex else loader, blocks
 

@@ -1,12 +1,15 @@
 """From a configuration to its main loop, with the scratch memory that the loop needs."""
 
+import math
+
 from xetile.group.cpu_loops import Blocked, CpuLoop, Direct, Thin
 from xetile.group.packing import Panels
+from xetile.group.weights import GRANULE
 from xetile.group.work import Arena, round_up
 from xetile.group.xe_loop import XeLoop
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
-from xetile.hardware.engines import operand_types
+from xetile.hardware.engines import DPAS_DEPTH_BYTES, operand_types
 from xetile.runtime.arguments import Size, Stride
 from xetile.runtime.devices import Machine
 from xetile.runtime.launch import SCRATCH
@@ -15,6 +18,7 @@ from xetile.tuning.config import COL_MAJOR, Config, Workload
 from xetile.tuning.kslicing import cdiv
 
 _UNROLL = 4  # words of K in a trip of the innermost loop
+_FEW_ROWS = 16  # up to which packed weights are converted in registers, each time they are used
 _STREAMS = 8  # rows of B that a thin loop reads at once
 
 
@@ -28,6 +32,7 @@ def xe_loop(work: Workload, config: Config, target: Target, blocks: tuple[bool, 
         step=config.wg_tile_k,
         dtype=work.acc,
         engine="tf32" if work.tf32 and config.mma_engine == "xmx" else config.mma_engine,
+        edge_step=math.gcd(config.wg_tile_k, DPAS_DEPTH_BYTES // work.types[0].itemsize),
         ahead=config.prefetch_distance,
         sync=config.periodic_sync_interval,
         unchecked=(target.block_1d and blocks[0] and work.m >= height, target.block_1d and blocks[1]),
@@ -35,10 +40,10 @@ def xe_loop(work: Workload, config: Config, target: Target, blocks: tuple[bool, 
 
 
 def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, workers: int) -> CpuLoop:
-    target, engine = machine.target, "tf32" if work.tf32 else "xmx"
+    target = machine.target
     shape = cpu_choice.register_tile(config.sg_tile_shape, work, target)
     if config.loop == "direct":
-        return Direct(shape, min(_UNROLL * 2, round_up(config.wg_tile_k, _UNROLL)), work.acc, engine)
+        return Direct(shape, min(_UNROLL * 2, round_up(config.wg_tile_k, _UNROLL)), work.acc)
     types = cpu_choice.panel_types(work, target, config.loop)
     share, word = max(1, 4 // types[0].itemsize), types[0] if types[0].itemsize >= 4 else dtypes.int32
     m, n = (
@@ -58,21 +63,22 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
         left = panels(0, m, cpu_choice.MAX_DEPTH["thin"] + target.width)
         step = 2 * target.width * share if work.layouts[1] == COL_MAJOR else _STREAMS
         sums = arena.take(SCRATCH, work.acc, m * n, workers)
-        return Thin(shape, step, work.acc, engine, Size(config.wg_tile_k), left, sums, config.prefetch_distance)
+        return Thin(shape, step, work.acc, Size(config.wg_tile_k), left, sums, config.prefetch_distance)
     capacity = next(size for size in (384, 1024, cpu_choice.MAX_DEPTH["blocked"]) if size >= words)  # few kernels
     left = panels(0, m, 0 if work.layouts[0] == COL_MAJOR else capacity + target.width)
     width = min(n, max(1, machine.cache_bytes // 2 // (words * word.itemsize * shape[1])) * shape[1])
     width = round_up(cdiv(n, cdiv(n, width)), shape[1])
-    flipped = operand_types(target, *work.types, work.acc, engine) != types
+    repacked = not work.packed or (work.m > _FEW_ROWS and (work.encoded or types[1] != work.types[1]))
+    flipped = operand_types(target, *work.types, work.acc) != types
     return Blocked(
         shape=shape,
-        step=_UNROLL * share,
+        step=_UNROLL * share if repacked else min(GRANULE, _UNROLL * share * (8 if shape[0] == 1 else 2)),
         dtype=work.acc,
-        engine=engine,
         depth=Size(config.wg_tile_k),
         width=Size(width),
         a_panels=left,
-        b_panels=panels(1, width, 0),
+        b_panels=panels(1, width, 0) if repacked else None,
         sums=arena.take(SCRATCH, work.acc, m * n * (work.k > config.wg_tile_k), workers),
         excess=arena.take(SCRATCH, work.acc, width, workers) if flipped else None,
+        ahead=config.prefetch_distance,
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xetile.epilogue import scaling
-from xetile.epilogue.operation import Operand, Operation, Position, Step
+from xetile.epilogue.operation import Operand, Operation, Position, Step, working_type
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg.execution import Data
@@ -36,11 +36,6 @@ class Steps:
         self.type = acc  # of the tiles after the steps so far
         self.steps = [Step("any", scaling.TRUTH)] if dtype == dtypes.bool_ else []
 
-    def _floats(self) -> DType:
-        if self.type.kind != "f":
-            self.type = dtypes.float32 if self.type.itemsize < 8 else dtypes.float64
-        return self.type
-
     def _number(self, name: str, value: Any, exact: bool) -> Number:
         """Integer sums stay exact beside a whole number that their type holds."""
         if isinstance(value, np.uint64):  # a seed
@@ -50,18 +45,21 @@ class Steps:
             exact and self.type.kind == "i" and abs(value) < 2 ** (8 * self.type.itemsize - 1) and value == int(value)
         )
         self.data.values[name] = int(value) if whole else float(value)
-        return Number(name, self.type if whole else self._floats())
+        return Number(name, self.type if whole else dtypes.float64 if self.type.itemsize == 8 else dtypes.float32)
 
     def _factor(self, name: str, value: Any) -> tuple[Number, ...]:
         if not isinstance(value, numbers.Number | np.bool_ | dtypes.bfloat16.type):
             raise TypeError(f"{name} is a {type(value).__name__}; use a Python number, or ep.scale for an array")
-        if not (imaginary := complex(value).imag):
+        if isinstance(value, int) and value.bit_length() > 1023:
+            raise ValueError(f"{name} is too large for any floating-point type; use a smaller number")
+        number: Any = value
+        if not (imaginary := complex(number).imag):
             return (
-                self._number(name, value.real if isinstance(value, complex | np.complexfloating) else value + 0, True),
+                self._number(name, int(number) if isinstance(number, int | np.integer) else complex(number).real, True),
             )
         if not self.is_complex:
             raise TypeError(f"{name} is complex, but the product is not; make an operand complex or pass out_dtype")
-        return self._number(name, complex(value).real, False), self._number(f"{name} i", imaginary, False)
+        return self._number(name, complex(number).real, False), self._number(f"{name} i", imaginary, False)
 
     def _view(self, name: str, operand: Operand, argument: str) -> View:
         if operand.written:
@@ -78,21 +76,17 @@ class Steps:
             )
         if view.dtype.kind == "c" and not self.is_complex:
             raise TypeError(f"{argument} is {view.dtype}, but the product is real; pass its real part")
-        if not operand.written and (
-            view.dtype == dtypes.float64 or (dtypes.is_float(view.dtype) and self.type.kind != "f")
-        ):
-            self.type = dtypes.float64 if view.dtype == dtypes.float64 else self._floats()
         return view
 
     def scale(self, alpha: Any, c: Any, beta: Any) -> None:
         """Real floats always take alpha, so that a new value compiles nothing. A beta of 0 never reads `c`."""
         factor = self._factor("alpha", alpha)
         if alpha != 1 or (self.type.kind == "f" and not self.is_complex):
-            self.steps.append(Step("alpha", scaling.ALPHA, factor))
+            self._add(Step("alpha", scaling.ALPHA, factor))
         if c is not None:
             view, factor = self._view("c", Operand("c", c), "c"), self._factor("beta", beta)
             if beta != 0:
-                self.steps.append(Step("beta * c", scaling.BETA, (view, *factor)))
+                self._add(Step("beta * c", scaling.BETA, (view, *factor)))
 
     def append(self, index: int, operation: Operation) -> None:
         where = f"epilogue[{index}], {operation!r}"
@@ -109,9 +103,12 @@ class Steps:
                 arguments.append(View.dense(POSITIONS, dtypes.int64, self.shape))
             else:
                 arguments.append(self._number(name, x, operation.formula.exact))
-        if not operation.formula.exact:
-            self._floats()
-        self.steps.append(Step(operation.label, operation.formula, tuple(arguments), tuple(written)))
+        self._add(Step(operation.label, operation.formula, tuple(arguments), tuple(written)))
+
+    def _add(self, step: Step) -> None:
+        read = (x for x in step.arguments if x.name not in step.written)
+        self.type = working_type(self.type, step.formula, (dtypes.real_part(x.dtype) for x in read))
+        self.steps.append(step)
 
     def finish(self, dtype: DType) -> tuple[Step, ...]:
         """With the conversion to a result of `dtype`, where a plain cast is not the one wanted."""

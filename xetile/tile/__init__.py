@@ -7,6 +7,7 @@ from xetile.tile.context import target
 from xetile.tile.kernel import Launch
 from xetile.tile.memory import Descriptor, Pointer, gather, load, local_memory, prefetch, scatter, store
 from xetile.tile.operations import (
+    concatenate_columns,
     concatenate_rows,
     erf,
     exchange_columns,
@@ -21,6 +22,7 @@ from xetile.tile.operations import (
     mma,
     multiply_add,
     per_word,
+    power,
     rint,
     row_sum,
     sqrt,
@@ -29,6 +31,6 @@ from xetile.tile.operations import (
     to_vnni,
     where,
 )
-from xetile.tile.staging import function
-from xetile.tile.sync import atomic, barrier, barrier_arrive, barrier_wait, fence, group_id, opaque_zero, sub_group_id
+from xetile.tile.staging import at_least_once, function
+from xetile.tile.sync import atomic, barrier, barrier_arrive, barrier_wait, fence, group_id, sub_group_id
 from xetile.tile.values import Index, Scalar, Shape, Tile, full, scalar, zeros

@@ -14,6 +14,9 @@ exp, log, tanh, erf, sqrt, rint = (
 )
 
 
+power = functools.partial(elementwise, "pow")
+
+
 def minimum(x: Any, y: Any) -> Any:
     """NaN if either is, as in NumPy."""
     return elementwise("min", x, y) if isinstance(x, Value) or isinstance(y, Value) else min(x, y)
@@ -55,6 +58,19 @@ def concatenate_rows(tiles: Sequence[Tile]) -> Tile:
     """Tiles of one shape, one below another."""
     rows, cols = tiles[0].shape
     return Tile((rows * len(tiles), cols), tiles[0].dtype, lambda row, block: tiles[row // rows](row % rows, block))
+
+
+def concatenate_columns(tiles: Sequence[Tile]) -> Tile:
+    """Tiles of one shape and of whole registers, side by side."""
+    (rows, cols), blocks = tiles[0].shape, tiles[0].blocks
+    return Tile(
+        (rows, cols * len(tiles)), tiles[0].dtype, lambda row, block: tiles[block // blocks](row, block % blocks)
+    )
+
+
+def multiply_add(x: Any, y: Any, z: Any) -> Any:
+    """`x * y + z`, rounded once."""
+    return elementwise("fma", x, y, z)
 
 
 def exchange_columns(x: Tile, mask: int) -> Tile:
@@ -109,15 +125,11 @@ def mma(a: Tile, b: Tile, acc: Tile, engine: str = "xmx") -> Tile:
     """
     if (a.shape[0], a.shape[1], b.shape[1]) != (acc.shape[0], b.shape[0], acc.shape[1]):
         raise ValueError(f"mma cannot add the product of {a.shape} and {b.shape} to {acc.shape}")
+    if engine == "tf32" and not emitter().target.tf32:
+        a, b, engine = to_tf32(a), to_tf32(b), "fpu"
     return emitter().mma(a, b, acc, engine)
 
 
-def multiply_add(a: Tile, b: Tile, acc: Tile) -> Tile:
-    """`acc + a * b` in the accumulator's type, with one rounding."""
-    result: Tile = elementwise("fma", a.astype(acc.dtype), b.astype(acc.dtype), acc)
-    return result
-
-
-def fold(a: Tile, b: Tile, acc: Tile, engine: str = "xmx") -> Tile:
+def fold(a: Tile, b: Tile, acc: Tile) -> Tile:
     """Adds the products `a * b` to `acc`, each to some column of its own row. `row_sum` then gives the dot products."""
-    return emitter().fold(a, b, acc, engine)
+    return emitter().fold(a, b, acc)

@@ -28,12 +28,21 @@ class _Range:
     start: Any
     stop: Any
     step: Any = 1
+    surely: bool = False
 
 
 def _range(*bounds: Any) -> Any:
     if not any(isinstance(bound, Value) for bound in bounds):
         return range(*bounds)
     return _Range(0, *bounds) if len(bounds) == 1 else _Range(*bounds)
+
+
+def at_least_once(start: Any, stop: Any, step: Any = 1) -> Any:
+    """A run-time `range` that makes one trip even if it is empty.
+
+    A path around a loop that carries large tiles makes Intel's GPU compiler copy them, and spill.
+    """
+    return _Range(start, stop, step, surely=True)
 
 
 @dataclass(frozen=True)
@@ -147,15 +156,20 @@ class _Frame:
             return None
         if isinstance(items.step, int) and items.step <= 0:
             raise self.refuse(node, "a run-time range needs a positive step")
-        counter = f"{node.lineno} counter"
+        counter, more = f"{node.lineno} counter", f"{node.lineno} more"
         self.scope[counter] = scalar(items.start, common_type(items.start, items.stop, items.step))
 
         def step() -> None:
             self.bind(node.target, self.scope[counter])
             self.nested(node, node.body)
             self.scope[counter] += items.step
+            self.scope[more] = self.scope[counter] < items.stop
 
-        self.loop(node, lambda: self.scope[counter] < items.stop, step, counter)
+        if items.surely:
+            self.scope[more] = True
+            self.loop(node, lambda: self.scope[more], step, counter, more)
+        else:
+            self.loop(node, lambda: self.scope[counter] < items.stop, step, counter)
         return None
 
     def loop(self, node: ast.stmt, condition: Callable[[], Any], step: Callable[[], None], *hidden: str) -> None:

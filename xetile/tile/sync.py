@@ -60,8 +60,3 @@ def atomic(op: Any, pointer: Pointer, *operands: Any, hints: Any = None) -> Scal
     old = emitter().atomic(op, pointer.register, registers, checked_hints("atomic", hints))
     emitter().memory_changed()
     return Scalar(pointer.dtype, old)
-
-
-def opaque_zero() -> Scalar:
-    """A zero that no optimiser sees through. Given a literal one, LLVM copies an epilogue into the loop's exit and Xe spills."""
-    return Scalar(dtypes.int32, emitter().builtins.opaque_zero())

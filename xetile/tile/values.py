@@ -23,7 +23,7 @@ Index = Any  # a Python int, or an integer Scalar
 _COMPARISONS = {"<", "<=", ">", ">=", "==", "!="}
 _BITWISE = {"and", "or", "xor", "not"}
 _INTEGER_ONLY = _BITWISE | {"shl", "shr", "floordiv", "mod"}
-_FLOAT_ONLY = {"div", "exp", "log", "tanh", "erf", "sqrt", "rint"}
+_FLOAT_ONLY = {"div", "exp", "log", "tanh", "erf", "sqrt", "rint", "pow"}
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -94,6 +94,9 @@ class Scalar(Value):
 
     def __init__(self, dtype: DType, register: Register) -> None:
         self.dtype, self.register = dtype, register
+
+    def __index__(self) -> int:
+        raise TypeError("this value is known only at run time, and a constant is needed here")
 
 
 class Tile(Value):

@@ -1,6 +1,6 @@
 """What the choice of a configuration sees, and what it gives."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from xetile.hardware.dtypes import DType
@@ -29,6 +29,8 @@ class Workload:
     n_granule: int = 1  # and so do blocks of N
     universal: bool = False  # so tiny that it takes the kernel for all types and layouts
     packed: bool = False  # B was laid out beforehand
+    encoded: bool = False  # and is quantised
+    fused: bool = False  # there is an epilogue beyond alpha
 
     def transposed(self) -> Self:
         a, b, c = (_OTHER_WAY[layout] for layout in self.layouts)
@@ -50,7 +52,7 @@ class Config:
     dispatch_policy: str = "default"
     global_kslicing_ratio: int = 1
     local_kslicing_ratio: int = 1
-    group_swizzle_policy: Swizzle = DefaultSwizzle()
+    group_swizzle_policy: Swizzle = field(default_factory=DefaultSwizzle)
     reason: str = ""
 
     def blocks(self, work: Workload) -> tuple[int, int]:

@@ -29,7 +29,7 @@ def panel_types(work: Workload, target: Target, loop: str) -> tuple[DType, DType
     a, b = work.types
     if loop == "blocked" and work.acc == int32 and a == b and a in BYTES and "int8" in target.dots:
         return (uint8 if b == int8 else int8), b
-    return operand_types(target, a, b, work.acc, "tf32" if work.tf32 else "xmx")
+    return operand_types(target, a, b, work.acc)
 
 
 def _word_bytes(work: Workload, target: Target, loop: str) -> tuple[int, int]:
@@ -48,16 +48,17 @@ def register_tile(wanted: tuple[int, int], work: Workload, target: Target) -> tu
 def _loop_for(work: Workload) -> str:
     if work.universal or (max(work.m, work.n, work.k) <= _SMALL and not work.packed):
         return "direct"
-    return "thin" if work.m <= (4 if work.layouts[1] == COL_MAJOR else 8) else "blocked"
+    return "thin" if not work.packed and work.m <= (4 if work.layouts[1] == COL_MAJOR else 8) else "blocked"
 
 
 def _default_tile(work: Workload, target: Target, loop: str) -> tuple[int, int]:
     wide = target.width * 4 // work.acc.itemsize  # columns in a hardware register
     if loop == "direct":
         return 4, target.width * (2 if work.n > target.width and not work.universal else 1)
-    if loop == "thin":
+    if loop == "thin" or (work.packed and work.m <= 4):
         rows = min(4, 1 << (work.m - 1).bit_length())
-        return register_tile((rows, max(target.width, min(4 * wide, 1 << (work.n - 1).bit_length()))), work, target)[:2]
+        cols = 2 * wide if work.packed and rows == 4 else min(4 * wide, 1 << (work.n - 1).bit_length())
+        return register_tile((rows, max(target.width, cols)), work, target)
     return (12 if target.width == 16 else 6), 2 * wide
 
 
@@ -90,6 +91,7 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
     loop = _loop_for(work)
     size, share = _word_bytes(work, target, loop)
     most = {"direct": 1, "thin": 4096, "blocked": (384 if cache >= 1 << 20 else 256) * 4 // size * share}[loop]
+    most = MAX_DEPTH[loop] if work.packed and work.m <= 4 else most
     depth = round_up(cdiv(max(work.k, 1), cdiv(max(work.k, 1), most)), 16 * share)
     tile = _default_tile(work, target, loop)
     depth = 8 if loop == "direct" else round_up(depth, work.granule)
@@ -100,7 +102,7 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
         depth,
         tile,
         "fpu",
-        {"direct": 0, "thin": 8, "blocked": 1}[loop],
+        {"direct": 0, "thin": 4, "blocked": 4 if work.packed and work.m <= 4 else 1}[loop],
     )
 
 

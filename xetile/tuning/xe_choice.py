@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from xetile.hardware.architectures import PVC, Target
-from xetile.hardware.engines import DPAS_DEPTH_BYTES, operand_types, uses_dpas
+from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS, operand_types, uses_dpas
 from xetile.tuning.config import COL_MAJOR, KEYS, Config, Workload, span_of_steps, splits, turned
 from xetile.tuning.kslicing import cdiv
 
@@ -52,7 +52,7 @@ def passes(config: Config, work: Workload, target: Target) -> int:
 def _fault(config: Config, work: Workload, target: Target) -> str | None:
     """Why a configuration does not fit, and what would."""
     (height, width), size = config.sg_tile_shape, _operand_size(work, target, config.mma_engine)
-    step = DPAS_DEPTH_BYTES // size if config.mma_engine == "xmx" else 1
+    step = DPAS_DEPTH_BYTES // size if config.mma_engine == "xmx" else 8 if work.packed else work.granule
     if width % target.lanes:
         return f"sg_tile_shape needs a multiple of {target.lanes} columns, one for each lane; use {cdiv(width, target.lanes) * target.lanes}"
     if (
@@ -63,7 +63,7 @@ def _fault(config: Config, work: Workload, target: Target) -> str | None:
             f"sg_tile_shape {config.sg_tile_shape} does not fit the registers; (32, {256 // work.acc.itemsize}) would"
         )
     if config.wg_tile_k % step:
-        return f"wg_tile_k must be a multiple of {step}, the depth of one matrix instruction; use {cdiv(config.wg_tile_k, step) * step}"
+        return f"wg_tile_k must be a multiple of {step} for these operands; use {cdiv(config.wg_tile_k, step) * step}"
     part = height, width // passes(config, work, target)
     if (
         _registers(part, config.wg_tile_k, work, target, config.mma_engine) > target.register_bytes * 2
@@ -82,15 +82,16 @@ def _fault(config: Config, work: Workload, target: Target) -> str | None:
     return None
 
 
-def _default_tiles(work: Workload, target: Target, engine: str, depth: int) -> list[tuple[int, int]]:
-    """Tiles that compile without spilling. Gathers need room for addresses, and conversions for a second copy."""
-    plain = work.aligned and engine == "xmx" and not work.fixed
-    room = (
-        target.register_bytes * (7 if plain else 3) // 8
-        if target.lanes == 16
-        else target.register_bytes * (6 if plain else 3) // 8
-    )
-    return [tile for tile in _TILES if _registers(tile, depth, work, target, engine) <= room] or [_TILES[-1]]
+def _default_tiles(work: Workload, target: Target, engine: str, split: bool) -> list[tuple[int, int]]:
+    """Tiles that compile without spilling. Gathers need room for addresses, and reordering for a second copy."""
+    halves, direct = work.types[0].itemsize == 2, work.aligned and engine == "xmx" and not work.encoded
+    if target.block_2d:
+        share = 2 if direct and (halves or work.layouts[0] != COL_MAJOR) else 4
+    else:  # a register holds half as much
+        plain = direct and halves and work.layouts[0] != COL_MAJOR and not (split or work.fused)
+        share = 2 if plain else 4 if engine == "xmx" else 8
+    fitting = [tile for tile in _TILES if tile[0] * tile[1] * work.acc.itemsize * share <= target.register_bytes]
+    return [tile for tile in fitting if tile[0] < 2 * work.m or tile[0] == DPAS_ROWS] or [_TILES[-1]]
 
 
 def _cycles(config: Config, work: Workload, target: Target, cores: int) -> float:
@@ -103,7 +104,7 @@ def _cycles(config: Config, work: Workload, target: Target, cores: int) -> float
     rate = (256 * target.lanes if config.mma_engine == "xmx" else 512) / size
     busy = members * max(height * width / rate, (height + width) * size / _LOAD_BYTES)
     fetching = (min(config.wg_tile_shape[0], work.m) + min(config.wg_tile_shape[1], work.n)) * size / _FETCH_BYTES
-    step = max(_LATENCY, resident * local * config.wg_tile_k * max(busy, fetching)) + fetching
+    step = max(_LATENCY, resident * local * config.wg_tile_k * (max(busy, fetching) + fetching / 16))
     span = span_of_steps(config, work, cores * resident)
     cycles = span * cdiv(work.k, config.wg_tile_k * local) * step + cdiv(span, 1) * _START
     if config.dispatch_policy == "stream_k" or config.global_kslicing_ratio > 1:
@@ -114,6 +115,12 @@ def _cycles(config: Config, work: Workload, target: Target, cores: int) -> float
             1.1 * cycles + _START + parts * (_LATENCY + members * height * width * work.acc.itemsize / _FETCH_BYTES)
         )
     return float(cycles)
+
+
+def _shaped(config: Config, team: tuple[int, int]) -> Config:
+    """With this team's work-group tile, unless one was given."""
+    (height, width), given = config.sg_tile_shape, all(config.wg_tile_shape)
+    return config if given else replace(config, wg_tile_shape=(height * team[0], width * team[1]))
 
 
 def candidates(work: Workload, tune: dict[str, Any], target: Target, cores: int) -> list[Config]:
@@ -127,20 +134,20 @@ def candidates(work: Workload, tune: dict[str, Any], target: Target, cores: int)
     depth = given.get(
         "wg_tile_k", (64 if work.aligned else 32) // size if engine == "xmx" else target.lanes * 4 // max(4, size)
     )
-    tiles = [given["sg_tile_shape"]] if "sg_tile_shape" in given else _default_tiles(work, target, engine, depth)
     ratios = [1] + [ratio for ratio in (2, 4, 8, 16, 32, 64) if work.k % (ratio * depth) == 0 and work.k >= ratio * 256]
     base = Config("xe", transposed, (0, 0), depth, (0, 0), engine, 3, 8)
     options = [
-        replace(
-            base, **{"sg_tile_shape": tile, "wg_tile_shape": (tile[0] * team[0], tile[1] * team[1])} | split | given
+        _shaped(replace(base, **{"sg_tile_shape": tile} | split | given), team)
+        for split in splits(given, ratios)
+        for tile, team in itertools.product(
+            _default_tiles(work, target, engine, split["dispatch_policy"] != "default"), _TEAMS
         )
-        for split, tile, team in itertools.product(splits(given, ratios), tiles, _TEAMS)
     ]
-    if "wg_tile_shape" in given and "sg_tile_shape" not in given:  # a large block may need tiles that take passes
+    if all(_fault(config, work, target) for config in options):  # a large block may need tiles that take passes
         options += [
-            replace(config, sg_tile_shape=_TILES[0])
-            for config in options
-            if all(_fault(c, work, target) for c in options)
+            replace(config, **{"sg_tile_shape": tile} | given)
+            for tile in _TILES[::-1]
+            for config in options[:: len(_TEAMS)]
         ]
     fitting = [config for config in dict.fromkeys(options) if _fault(config, work, target) is None]
     if not fitting:

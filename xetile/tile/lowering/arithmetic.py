@@ -65,13 +65,17 @@ class Arithmetic:
             return (code.ashr if signed else code.lshr)(x, *more)
         return getattr(code, _INTEGER_INSTRUCTIONS.get(name, name))(x, *more)
 
+    def quotient(self, x: Any, y: Any, signed: bool) -> Any:
+        """Rounded towards zero."""
+        return (self.code.sdiv if signed else self.code.udiv)(x, y)
+
     def _divide(self, signed: bool, x: Any, y: Any) -> tuple[Any, Any]:
         """Python's quotient and remainder, which round down."""
         code = self.code
         if isinstance(y, ir.Constant) and isinstance(y.constant, int) and y.constant.bit_count() == 1:
             shift = (code.ashr if signed else code.lshr)(x, y.type(y.constant.bit_length() - 1))
             return shift, code.and_(x, y.type(y.constant - 1))
-        quotient = (code.sdiv if signed else code.udiv)(x, y)
+        quotient = self.quotient(x, y, signed)
         rest, zero = code.sub(x, code.mul(quotient, y)), x.type(None)
         if not signed:
             return quotient, rest

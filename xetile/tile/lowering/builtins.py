@@ -35,10 +35,6 @@ class Builtins:
     def lane(self) -> Any:
         return self.code.pure("get_sub_group_local_id", I32)
 
-    def opaque_zero(self) -> Any:
-        """A zero that no optimiser sees through."""
-        return self._position("get_global_offset")
-
     def broadcast(self, x: Any, lane: int) -> Any:
         return self.code.external(mangle("sub_group_broadcast", letters(x.type), "j"), x.type, x, I32(lane))
 

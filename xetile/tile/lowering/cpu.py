@@ -16,7 +16,7 @@ from xetile.tile.lowering.code import GENERIC, I1, I32, I64, Code, Vector, regis
 from xetile.tile.lowering.elements import from_memory, to_memory
 from xetile.tile.lowering.emitter import Emitter, settled
 from xetile.tile.memory import Pointer, Window
-from xetile.tile.operations import per_word, to_tf32, to_vnni
+from xetile.tile.operations import per_word, to_vnni
 from xetile.tile.values import Register, Tile
 
 _CACHE_LINE = 64
@@ -230,13 +230,12 @@ class Cpu(Emitter):
             acc = self.math.apply("fma", acc_type, *factors, acc)
         return acc
 
-    def _operands(self, a: Tile, b: Tile, acc: Tile, engine: str) -> tuple[Tile, Tile, Callable[..., Register]]:
-        types = operand_types(self.target, a.dtype, b.dtype, acc.dtype, engine)
-        a, b = (to_tf32(a), to_tf32(b)) if engine == "tf32" else (a.astype(types[0]), b.astype(types[1]))
-        return a, b, functools.partial(self._dot, types, acc.dtype)
+    def _operands(self, a: Tile, b: Tile, acc: Tile) -> tuple[Tile, Tile, Callable[..., Register]]:
+        types = operand_types(self.target, a.dtype, b.dtype, acc.dtype)
+        return a.astype(types[0]), b.astype(types[1]), functools.partial(self._dot, types, acc.dtype)
 
     def mma(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile:
-        a, b, dot = self._operands(a, b, acc, engine)
+        a, b, dot = self._operands(a, b, acc)
         a, b = to_vnni(a.T).T, to_vnni(b)
         sums = {cell: acc(*cell) for cell in acc.cells}
         for k in range(b.shape[0]):
@@ -247,8 +246,8 @@ class Cpu(Emitter):
                     sums[row, block] = dot(x, y, sums[row, block])
         return settled(acc, sums)
 
-    def fold(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile:
-        a, b, dot = self._operands(a, b, acc, engine)
+    def fold(self, a: Tile, b: Tile, acc: Tile) -> Tile:
+        a, b, dot = self._operands(a, b, acc)
         a, b = to_vnni(a.T).T, to_vnni(b.T).T
         sums = {cell: acc(*cell) for cell in acc.cells}
         for row, block in b.cells:

@@ -234,7 +234,7 @@ class Emitter(ABC):
     @abstractmethod
     def mma(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile: ...
 
-    def fold(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile:
+    def fold(self, a: Tile, b: Tile, acc: Tile) -> Tile:
         raise TypeError(f"fold serves the CPU's dot products; on {self.target.name}, use mma")
 
 

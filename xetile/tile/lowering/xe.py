@@ -1,7 +1,11 @@
 """Xe: a sub-group is 16 or 8 lanes, and a register is one row of a tile, with one column in each lane."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
+
+from llvmlite import ir
 
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
@@ -9,12 +13,11 @@ from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS, operand_types, uses_dpas
 from xetile.hardware.enums import atomic_op
 from xetile.tile.hints import Hints
-from xetile.tile.lowering.arithmetic import Arithmetic
 from xetile.tile.lowering.builtins import Builtins
-from xetile.tile.lowering.code import F32, I32, I64, Code, Vector, ir, size_of, stored_type
+from xetile.tile.lowering.code import F32, I32, I64, Code, stored_type, vector_of
 from xetile.tile.lowering.elements import from_memory, to_memory
 from xetile.tile.lowering.emitter import Emitter, settled
-from xetile.tile.lowering.xe_builtins import Tf32Arithmetic, XeArithmetic, XeBuiltins
+from xetile.tile.lowering.xe_builtins import Tf32Arithmetic, XeArithmetic, XeBuiltins, XmxArithmetic
 from xetile.tile.lowering.xe_memory import Recipe, XeMemory
 from xetile.tile.lowering.xe_model import XeModel
 from xetile.tile.memory import Pointer, Window
@@ -26,7 +29,7 @@ class Xe(Emitter):
     def __init__(self, target: Target, code: Code) -> None:
         super().__init__(target, code)
         self.lanes, native = target.lanes, target.xmx and not target.emulated
-        self.math = (Arithmetic if not native else Tf32Arithmetic if target.tf32 else XeArithmetic)(code)
+        self.math = (XeArithmetic if not native else Tf32Arithmetic if target.tf32 else XmxArithmetic)(code)
         self.builtins = (Builtins if not target.intel else XeModel if target.emulated else XeBuiltins)(code, self.lanes)
         self.memory = XeMemory(self)
 
@@ -77,20 +80,28 @@ class Xe(Emitter):
         return recipe
 
     def _pack(self, parts: list[Register]) -> Register:
-        return self.code.bitcast(self.code.bundle(parts), ir.IntType(8 * size_of(parts[0].type) * len(parts)))
+        code, bits = self.code, parts[0].type.width
+        word = ir.IntType(bits * len(parts))
+        return functools.reduce(code.or_, (code.shl(code.zext(x, word), word(bits * at)) for at, x in enumerate(parts)))
 
     def to_vnni(self, x: Tile) -> Tile:
         if x.window is not None and (words := self.memory.words(x.window)) is not None:
             return words
-        count = per_word(x.dtype)
-        return Tile(
-            (x.shape[0] // count, x.shape[1]),
-            dtypes.int32,
-            lambda row, block: self._pack([x(row * count + part, block) for part in range(count)]),
-        )
+        count, memo = per_word(x.dtype), dict[Any, Any]()
+        run = math.gcd(x.shape[0], 16)  # packed as one vector, each element costs a single move
+
+        def packed(top: int, block: int) -> Register:
+            rows = self.code.bundle([x(row, block) for row in range(top, top + run)])
+            return self.code.bitcast(rows, vector_of(I32, run // count))
+
+        def recipe(row: int, block: int) -> Register:
+            top = row * count // run * run
+            return self.code.part(self.once(memo, (top, block), lambda: packed(top, block)), row - top // count)
+
+        return Tile((x.shape[0] // count, x.shape[1]), dtypes.int32, recipe)
 
     def unpack(self, word: Register, index: int, dtype: DType) -> Register:
-        return self.code.part(self.code.bitcast(word, Vector(stored_type(dtype), per_word(dtype))), index)
+        return self.code.trunc(self.code.lshr(word, I32(8 * dtype.itemsize * index)), stored_type(dtype))
 
     # Memory
 
@@ -134,7 +145,7 @@ class Xe(Emitter):
         if uses_dpas(self.target, a.dtype, b.dtype, acc.dtype, engine):
             types = operand_types(self.target, a.dtype, b.dtype, acc.dtype, engine)
             return self._dpas(a.astype(types[0]), b.astype(types[1]), acc)
-        a, b = (to_tf32(a), to_tf32(b)) if engine == "tf32" else (a.astype(acc.dtype), b.astype(acc.dtype))
+        a, b = a.astype(acc.dtype), b.astype(acc.dtype)
         sums = {cell: acc(*cell) for cell in acc.cells}
         for k in range(a.shape[1]):
             for row in range(acc.shape[0]):

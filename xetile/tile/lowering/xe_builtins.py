@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+from llvmlite import ir
+
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op, cache_hint, fence_op, fence_scope, memory_kind
@@ -52,7 +54,7 @@ class Message(NamedTuple):
         return I8 if (self.bits, self.width) == (8, 16) else I16
 
     @property
-    def count(self) -> int:
+    def values(self) -> int:
         """How many of them."""
         return self.blocks * -(-self.rows * self.width * self.bits // (16 * 8 * size_of(self.unit)))
 
@@ -64,13 +66,33 @@ class Message(NamedTuple):
 
 
 class XeArithmetic(Arithmetic):
+    def quotient(self, x: Any, y: Any, signed: bool) -> Any:
+        """Intel's compiler would divide in float64. A float32 reciprocal, refined once, is short by at most two."""
+        if x.type != I32 or isinstance(y, ir.Constant):
+            return super().quotient(x, y, signed)
+        code = self.code
+        if signed:
+            size = self.quotient(self.apply("abs", dtypes.int32, x), self.apply("abs", dtypes.int32, y), False)
+            return code.select(code.icmp_signed("<", code.xor(x, y), I32(0)), code.neg(size), size)
+
+        def high(p: Any, q: Any) -> Any:
+            return code.external(mangle("mul_hi", "j", "j"), I32, p, q, attributes=["readnone"])
+
+        inverse = code.fptoui(code.fdiv(F32(2.0**32 - 2048), code.uitofp(y, F32)), I32)
+        result = high(x, code.add(inverse, high(inverse, code.mul(code.neg(y), inverse))))
+        for _ in range(2):
+            result = code.add(result, code.zext(code.icmp_unsigned(">=", code.sub(x, code.mul(result, y)), y), I32))
+        return result
+
+
+class XmxArithmetic(XeArithmetic):
     """With the conversions that the GPUs with a matrix engine have in hardware."""
 
     def round_to_bf16(self, x: Any) -> Any:
         return self.code.pure("__spirv_ConvertFToBF16INTEL", I16, x)
 
 
-class Tf32Arithmetic(XeArithmetic):
+class Tf32Arithmetic(XmxArithmetic):
     def round_to_tf32(self, x: Any) -> Any:
         return self.code.pure("__spirv_RoundFToTF32INTEL", F32, x)
 
@@ -131,8 +153,8 @@ class XeBuiltins(Builtins):
         return self.code.external(symbol, vector_of(unit, count), self.hinted(pointer, hints, False))
 
     def prefetch(self, pointer: Any, hints: Hints) -> None:
-        """Each lane's own 32-bit word."""
-        self.code.external("__builtin_IB_lsc_prefetch_global_uint", VOID, pointer, I32(0), I32(hints.code))
+        """Each lane's own cache line."""
+        self.code.external("__builtin_IB_lsc_prefetch_global_uchar", VOID, pointer, I32(0), I32(hints.code))
 
     def dpas(self, types: tuple[DType, DType], a: Any, b: Any, acc: Any) -> Any:
         name = f"intel_sub_group_{_DPAS_TYPES[types[0]]}_{_DPAS_TYPES[types[1]]}_matrix_mad_k{32 // types[0].itemsize}"

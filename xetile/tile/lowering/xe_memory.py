@@ -1,12 +1,13 @@
 """How Xe moves tiles: 2D block messages, 1D block reads, or one element for each lane."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
+
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.tile.lowering.code import I1, I8, I32, I64, Code, ir, register_type, stored_type
+from xetile.tile.lowering.code import I1, I8, I32, I64, Code, register_type, stored_type
 from xetile.tile.lowering.elements import from_memory, to_memory
 from xetile.tile.lowering.emitter import Emitter
 from xetile.tile.lowering.xe_builtins import Message, XeBuiltins
@@ -68,12 +69,12 @@ class XeMemory:
 
     def _receive(self, window: Window, message: Message, row: int, col: int, index: int) -> Register:
         """Value `index` of a message. Values are read eight at a time, as DPAS takes them."""
-        code, count = self.code, min(8, message.count)
+        code, count = self.code, min(8, message.values)
 
         def send() -> list[Register]:
-            data = code.private(message.unit, message.count)
+            data = code.private(message.unit, message.values)
             self._send(window, message, row, col, data)
-            return [code.read(code.at(data, start), count) for start in range(0, message.count, count)]
+            return [code.read(code.at(data, start), count) for start in range(0, message.values, count)]
 
         return code.part(window.read((message, row, col), send)[index // count], index % count)
 
@@ -103,14 +104,15 @@ class XeMemory:
         step = code.add(code.mul(row, wide(surface.row_stride)), code.mul(col, wide(surface.col_stride)))
         return code.at(code.at(surface.base.register, corner), step)
 
-    def _rows_1d(self, window: Window, unit: Any) -> Recipe:
+    def _rows_1d(self, window: Window, unit: Any, most: int = 8) -> Recipe:
         width = self.target.lanes * unit.width // (8 * window.dtype.itemsize)
 
         def recipe(row: int, block: int) -> Register:
-            first, count = _piece(block, window.shape[1] // width, 8)
+            first, count = _piece(block, window.shape[1] // width, most)
 
             def send() -> Register:
-                start = self.code.as_pointer_to(self._start(window, I64(row), I64(first * width)), unit)
+                start = self._start(window, I64(row), I64(first * width))
+                start = self.code.as_pointer_to(start, unit)
                 return self.xe.block_1d(start, count, window.hints)
 
             return self.code.part(window.read((unit, row, first), send), block - first)
@@ -135,14 +137,20 @@ class XeMemory:
     # One element for each lane
 
     def _axis(self, start: Index, step: Register, extent: Index | None, stride: Index) -> tuple[Register, Register]:
-        """Whether a coordinate is inside, and its offset; outside, that of coordinate 0."""
+        """Whether a coordinate is inside, and its offset; outside, that of one that is inside."""
         code = self.code
         at = code.add(self._narrow(start), step)
         inside = I1(True) if extent is None else code.icmp_unsigned("<", at, self._narrow(extent))
         return inside, code.mul(code.zext(code.select(inside, at, I32(0)), I64), self.emitter.wide(stride))
 
-    def _row(self, window: Window, row: int) -> tuple[Register, Register]:
-        return self._axis(window.row, I32(row), window.surface.rows, window.surface.row_stride)
+    def _rows(self, window: Window) -> list[tuple[Register, Register]]:
+        """As `_axis` for each row. Each offset follows from the last, because a 64-bit product is dear."""
+        code, surface, stride = self.code, window.surface, self.emitter.wide(window.surface.row_stride)
+        rows = [self._axis(window.row, I32(0), surface.rows, surface.row_stride)]
+        for row in range(1, window.shape[0]):
+            inside, (was_inside, offset) = self._axis(window.row, I32(row), surface.rows, 0)[0], rows[-1]
+            rows.append((inside, code.add(offset, code.select(code.and_(inside, was_inside), stride, I64(0)))))
+        return rows
 
     def _column(self, window: Window, block: int) -> tuple[Register, Register]:
         code, columns, last = self.code, self.emitter.columns(block), I32(window.shape[1] - 1)
@@ -154,7 +162,7 @@ class XeMemory:
         code = self.code
 
         def read(row: int, block: int) -> Register:
-            row_inside, row_offset = window.read(("row", row), lambda: self._row(window, row))
+            row_inside, row_offset = window.read("rows", lambda: self._rows(window))[row]
             col_inside, col_offset = window.read(("col", block), lambda: self._column(window, block))
             elements = self._elements(window, code.add(row_offset, col_offset), storing=False)
             value = elements.read(code, I64(0))
@@ -198,7 +206,7 @@ class XeMemory:
         if self.has_2d(window):
             size = window.dtype.itemsize
             return self._rows_2d(window, "read", 32 // size, 2, packed=2 if size == 4 else 1)
-        return self._rows_1d(window, I32) if self.has_1d(window) else None
+        return self._rows_1d(window, I32, most=1) if self.has_1d(window) else None
 
     def load(self, window: Window) -> Tile:
         row_major, size = window.surface.row_major, window.dtype.itemsize
@@ -224,11 +232,11 @@ class XeMemory:
                 code.write(code.as_pointer_to(data, stored_type(window.dtype)), values)
                 self._send(window, message, top, 16 * block, data)
             return
+        places = self._rows(window)
         for block in range(x.blocks):
             inside, col_offset = self._column(window, block)
             with code.if_then(code.and_(inside, code.icmp_signed("<", self.emitter.columns(block), I32(width)))):
-                for row in range(height):
-                    inside, row_offset = self._row(window, row)
+                for row, (inside, row_offset) in enumerate(places):
                     with code.if_then(inside):
                         elements = self._elements(window, code.add(row_offset, col_offset), storing=True)
                         elements.write(code, I64(0), registers[row, block])
@@ -253,9 +261,6 @@ class XeMemory:
                     self._axis(window.row, row, surface.rows, surface.row_stride),
                     self._axis(window.col, col, surface.cols, 1),
                 )
-                address = code.ptrtoint(
-                    code.at(surface.base.register, functools.reduce(code.add, (x for _, x in offsets))), I64
-                )
-                word = code.inttoptr(code.and_(address, I64(-4)), I32.as_pointer(surface.base.register.type.addrspace))
-                self.xe.prefetch(word, window.hints)
+                address = code.at(surface.base.register, code.add(offsets[0][1], offsets[1][1]))
+                self.xe.prefetch(code.as_pointer_to(address, I8), window.hints)
         return None

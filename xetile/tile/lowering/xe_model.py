@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
+
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op, fence_op, fence_scope, memory_kind
@@ -15,7 +17,7 @@ from xetile.tile import faults
 from xetile.tile.hints import Hints
 from xetile.tile.lowering.arithmetic import Arithmetic
 from xetile.tile.lowering.builtins import Builtins
-from xetile.tile.lowering.code import F32, I32, I64, VOID, Code, ir, mangle, size_of, stored_type, vector_of
+from xetile.tile.lowering.code import F32, I32, I64, VOID, Code, mangle, size_of, stored_type, vector_of
 from xetile.tile.lowering.xe_builtins import Message, XeBuiltins
 from xetile.tile.values import Scalar
 
@@ -82,7 +84,7 @@ class XeModel(XeBuiltins):
 
         def body(lanes: _Lanes, base: Any, data: Any, width: Any, height: Any, pitch: Any, x: Any, y: Any) -> None:
             code, data = lanes.code, lanes.code.as_pointer_to(data, element)
-            with code.counting(I32(0), I32(message.count * size_of(message.unit) // size_of(element))) as index:
+            with code.counting(I32(0), I32(message.values * size_of(message.unit) // size_of(element))) as index:
                 row, col = _place(code, message, index, lanes.lane())
                 row, col = code.add(row, y), code.mul(code.add(col, x), I32(size_of(element)))
                 offset = code.add(code.mul(code.zext(row, I64), code.zext(pitch, I64)), code.zext(col, I64))
@@ -154,7 +156,7 @@ def _place(code: Code, message: Message, index: Any, lane: Any) -> tuple[Any, An
     """The row and column, within a message, of the element at `index` in a lane's data."""
     if message.op == "read_transpose":
         return lane, index
-    per_block = message.count * size_of(message.unit) * 8 // message.bits // message.blocks
+    per_block = message.values * size_of(message.unit) * 8 // message.bits // message.blocks
     block, index = code.udiv(index, I32(per_block)), code.urem(index, I32(per_block))
     if message.width == 32:  # two bytes of each row
         row, col = code.lshr(index, I32(1)), code.add(code.shl(lane, I32(1)), code.and_(index, I32(1)))

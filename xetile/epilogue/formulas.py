@@ -1,0 +1,83 @@
+"""What each epilogue operation computes, over tiles. `x` is the product so far."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from xetile import tile
+from xetile.hardware import dtypes
+from xetile.tile import Scalar, Tile
+
+_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_PHILOX_ROUNDS = 7  # as in XeTLA
+_PHILOX_MULTIPLIERS, _PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+Store = Callable[[Tile], None]
+
+
+def sigmoid(x: Tile) -> Any:
+    return 1 / (1 + tile.exp(-x))
+
+
+def silu(x: Tile) -> Any:
+    return x / (1 + tile.exp(-x))
+
+
+def _gelu_argument(x: Tile) -> Any:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which needs one exponential and does not cancel."""
+    return x * (2 * _SLOPE + 2 * _SLOPE * _CUBIC * (x * x))
+
+
+def gelu(x: Tile) -> Any:
+    return x / (1 + tile.exp(-_gelu_argument(x)))
+
+
+def gelu_slope(x: Tile) -> Any:
+    share = sigmoid(_gelu_argument(x))
+    return share + x * share * (1 - share) * (2 * _SLOPE + 6 * _SLOPE * _CUBIC * (x * x))
+
+
+def _normal_share(x: Tile) -> Any:
+    return 0.5 + 0.5 * tile.erf(x * math.sqrt(0.5))
+
+
+def exact_gelu(x: Tile) -> Any:
+    return x * _normal_share(x)
+
+
+def exact_gelu_slope(x: Tile) -> Any:
+    return _normal_share(x) + x * tile.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+
+
+def philox(index: Tile, seed: Scalar) -> Any:
+    """The word at `index` in the stream of Philox 4x32 with this 64-bit key."""
+
+    def halves(x: Any) -> list[Any]:
+        return [x.astype(dtypes.uint32), (x >> 32).astype(dtypes.uint32)]
+
+    key, zero = halves(seed), tile.scalar(0, dtypes.uint32)
+    state = [*halves(index >> 2), zero, zero]
+    for _ in range(_PHILOX_ROUNDS):
+        first, second = (
+            halves(x.astype(dtypes.uint64) * m) for x, m in zip(state[::2], _PHILOX_MULTIPLIERS, strict=True)
+        )
+        state = [second[1] ^ state[1] ^ key[0], second[0], first[1] ^ state[3] ^ key[1], first[0]]
+        key = [word + step for word, step in zip(key, _PHILOX_KEY_STEPS, strict=True)]
+    place = index.astype(dtypes.int32)
+    return tile.where(place & 2, tile.where(place & 1, state[3], state[2]), tile.where(place & 1, state[1], state[0]))
+
+
+def masked_dropout(x: Tile, mask: Tile, scale: Scalar) -> Any:
+    return tile.where((mask > 0) & (scale != 1), 0, x * scale)
+
+
+def seeded_dropout(
+    x: Tile, index: Tile, seed: Scalar, threshold: Scalar, scale: Scalar, store: Store | None = None
+) -> Any:
+    dropped = philox(index, seed) < threshold.astype(dtypes.uint32)
+    if store is not None:
+        store(tile.full(x.shape, dropped))
+    return tile.where(dropped, 0, x * scale)
+
+
+def requantize(x: Tile, scale: Any, zero_point: Any, lowest: Scalar, highest: Scalar) -> Any:
+    return tile.minimum(tile.maximum(tile.rint(x * scale) + zero_point, lowest), highest)
