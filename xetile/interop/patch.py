@@ -47,5 +47,5 @@ class Patch:
 
 
 def patch_dpnp() -> Patch:
-    """Routes `dpnp.matmul`, `@` and `@=` through xetile in every thread, until `.undo()` or the end of a `with` block."""
+    """Routes `dpnp.matmul`, `@` and `@=` through xetile in every thread, until `.undo()` or a `with` ends."""
     return Patch()

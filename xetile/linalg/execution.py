@@ -31,6 +31,7 @@ class Request(NamedTuple):
     tf32: bool = False
     weights: Format | None = None
     tune: tuple[tuple[str, Any], ...] = ()
+    cast: bool = False  # the product is rounded to `dtype` first, and then converted to `out`, which is of another kind
 
     def problem(self) -> Problem:
         return Problem.of(self.a, self.b, self.out, self.steps, self.dtype, self.tf32, self.weights)
@@ -95,7 +96,7 @@ class Data:
         if not self.arrays[name].flags.writable:
             raise ValueError(f"{argument} is read-only; pass a writable array")
         if view.repeats:
-            raise ValueError(f"{argument} has a stride of 0, so its elements share memory; pass an array of its own")
+            raise ValueError(f"the elements of {argument} share memory, as a broadcast's do; pass a copy")
         return view
 
     def clashes(self, name: str, operands: tuple[str, ...] = ()) -> str | None:
@@ -118,10 +119,12 @@ class Data:
 
 
 def run(request: Request, data: Data) -> tuple[dpnp.tensor.usm_ndarray, launch.Launcher | None]:
-    """Launches the product into `out` or, if the call has none, into a new array. Gives that, and the launch if it was all."""
+    """Launches the product into `out`, or else a new array. Gives that, and the launch if it did all the work."""
+    if request.dtype.kind == "b" and "c" in (request.a.dtype.kind, request.b.dtype.kind):
+        return _run_on_truths(request, data), None
     out = data.arrays.get("out")
     fills = len(request.a.shape) == len(request.b.shape) == 1 and request.out.shape != ()
-    if out is not None and (fills or data.clashes("out", (request.a.name, request.b.name))):
+    if out is not None and (fills or request.cast or data.clashes("out", (request.a.name, request.b.name))):
         return _run_aside(request, data), None
     launcher = prepare(request, data.queue).launcher
     result = data.values["out"] = fresh(request.out, data.queue, data.usm_type) if out is None else out
@@ -130,13 +133,27 @@ def run(request: Request, data: Data) -> tuple[dpnp.tensor.usm_ndarray, launch.L
     return result, launcher
 
 
+def _run_on_truths(request: Request, data: Data) -> dpnp.tensor.usm_ndarray:
+    """A loader takes only the real part of a complex operand, but either part makes it true."""
+    prepare(request, data.queue)
+    views = []
+    for view in request.a, request.b:
+        truths = View.dense(view.name, request.dtype, view.shape)
+        array = fresh(truths, data.queue, data.arrays[view.name].usm_type)
+        copies.copy(view, truths._replace(name="out"), {view.name: data.values[view.name], "out": array}, data.queue)
+        data.values[view.name] = data.arrays[view.name] = array
+        views.append(truths)
+    return run(request._replace(a=views[0], b=views[1]), data)[0]
+
+
 def _run_aside(request: Request, data: Data) -> dpnp.tensor.usm_ndarray:
-    """Through a temporary, where `out` overlaps an input or is to be filled with one dot product."""
+    """Through a temporary, where `out` overlaps an input, is of another kind, or is filled with one dot product."""
     out, dot = data.arrays.pop("out"), len(request.a.shape + request.b.shape) == 2
-    aside = View.dense("out", request.out.dtype, () if dot else request.out.shape, "F" if out.flags.fnc else "C")
+    dtype = request.dtype if request.cast else request.out.dtype
+    aside = View.dense("out", dtype, () if dot else request.out.shape, "F" if out.flags.fnc else "C")
     if request.tune:
         prepare(request, data.queue)  # checks the keys that describe `out`
     tune = tuple(item for item in request.tune if not item[0].endswith("_c"))
-    result, _ = run(request._replace(out=aside, tune=tune), data)
+    result, _ = run(request._replace(out=aside, tune=tune, cast=False), data)
     copies.copy(aside._replace(name="x"), request.out, {"x": result, "out": out}, data.queue)
     return out

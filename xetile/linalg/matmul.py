@@ -32,7 +32,9 @@ def _core_axes(item: Any, place: int, count: int, ndim: int) -> list[int]:
         raise AxisError(
             f"axes[{place}] is {item!r}, but that operand has {count} core axes; use a tuple of that length"
         )
-    core = normalize_axis_tuple(item, ndim, "axes")
+    if not all(isinstance(axis, int | np.integer) for axis in item):
+        raise TypeError(f"axes[{place}] is {item!r}; use integers")
+    core = normalize_axis_tuple(item, ndim, f"axes[{place}]")
     return [*(axis for axis in range(ndim) if axis not in core), *core]
 
 
@@ -44,19 +46,25 @@ def _can_cast(source: DType, to: DType, casting: Any) -> bool:
     return np.can_cast(source, to, casting)
 
 
+def _rank(dtype: DType) -> int:
+    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
+
+
 @functools.lru_cache(maxsize=1024)
 def _types(
     x1: DType, x2: DType, promoted: DType, dtype: DType | None, out: DType | None, casting: str
 ) -> tuple[DType, DType]:
-    """The type to compute in, and the result's. As in dpnp a wide `out` widens the sums; as in NumPy a narrow one does not."""
+    """The product's type and the result's. As in dpnp a wide `out` widens sums; as in NumPy none narrows them."""
     asked = promoted if dtype is None else dtype
     result = asked if out is None else out
-    for name, source, to in ("x1", x1, asked), ("x2", x2, asked), ("the product", asked, result):
+    casts = ("x1", x1, asked), ("x2", x2, asked), ("the product", promoted, asked), ("the product", asked, result)
+    for name, source, to in casts:
         if not _can_cast(source, to, casting):
             raise TypeError(
-                f"cannot cast {name} from {source} to {to} with casting={casting!r}; use a wider type or casting='unsafe'"
+                f"cannot cast {name} from {source} to {to} with casting={casting!r}; "
+                "use a wider type or casting='unsafe'"
             )
-    if asked == dtypes.bool_:
+    if asked == dtypes.bool_ or _rank(result) < _rank(asked):
         return asked, result
     if asked.kind in "iu" and result.kind in "iu":  # integers wrap, so only the width matters
         return max(asked, result, key=lambda kind: kind.itemsize), result
@@ -101,12 +109,15 @@ def _describe(
     if given is None:
         fortran = order in "Ff" or (order in "Aa" and all(x.flags.fnc for x in data.arrays.values()))
         given = View.dense("out", result, wanted, "F" if fortran else "C")
-        if axes is not None:  # the request's view of it will have other axes
-            data.values["out"] = data.arrays["out"] = execution.fresh(given, data.queue, data.usm_type)
     steps = Steps(data, shape, compute, accumulator(compute))
     steps.scale(1, None, 0)
     view = given if axes is None or cores == [1, 1] else given.take(moved)
-    return Request(a, b, view, tuple(steps.steps), compute, weights=weights), data
+    cast = _rank(result) < _rank(compute) or (result.kind == "c" and compute.kind != "c")
+    request = Request(a, b, view, tuple(steps.steps), compute, weights=weights, cast=cast)
+    if out is None and axes is not None:  # the request's view of the result has other axes
+        execution.prepare(request, data.queue)
+        data.values["out"] = data.arrays["out"] = execution.fresh(given, data.queue, data.usm_type)
+    return request, data
 
 
 def matmul(

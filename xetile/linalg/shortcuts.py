@@ -60,7 +60,7 @@ class Shortcuts:
         options: Any,
         describe: Callable[[], tuple[Request, Data]],
     ) -> Any:
-        """`arguments` are by the names that `describe` gives them. `options` is the rest, or None if that is not hashable."""
+        """`arguments` are named as `describe` names them. `options` is the rest, or None if that is not hashable."""
         values: dict[str, Any] = {}
         key, out = self._key(arguments, epilogue, options, values), arguments["out"]
         known = self._known.get(key)

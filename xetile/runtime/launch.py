@@ -75,7 +75,7 @@ class _Stream:
     def submit(
         self, kernel: Any, arrays: list[Any], scalars: Any, ranges: tuple[list[int], list[int]]
     ) -> dpctl.SyclEvent:
-        """Keeps the arrays alive until the kernel ends. Small ones just wait here, which is cheaper than a host task."""
+        """Keeps the arrays alive until the kernel ends. Small ones wait here, which is cheaper than a host task."""
         order = dpctl.utils.SequentialOrderManager[self.queue]
         if len(self._recent) >= _MAX_IN_FLIGHT:
             self._recent.popleft()[0].wait()

@@ -44,10 +44,13 @@ class View(NamedTuple):
 
     @property
     def repeats(self) -> bool:
-        """Whether some elements share an address, as a broadcast's do."""
-        return all(self.shape) and any(
-            n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True)
-        )
+        """Whether the axes of least stride hold more elements than addresses, as in a broadcast or sliding window."""
+        count = span = 1
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            count, span = count * size, span + stride * (size - 1)
+            if count > span:
+                return all(self.shape)
+        return False
 
 
 def merge_axes(views: Sequence[View], count: int) -> list[View]:
