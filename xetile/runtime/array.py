@@ -1,5 +1,6 @@
 """An array of a type that dpnp lacks."""
 
+import numbers
 import operator
 from typing import Any
 
@@ -9,6 +10,7 @@ import dpnp.tensor
 
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
+from xetile.runtime.launch import check_process
 
 
 class Array:
@@ -66,18 +68,25 @@ class Array:
         return Array(self._bits[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(value, int | float):
+        if isinstance(value, numbers.Real | dtypes.bfloat16.type):
             self._bits[key] = dtypes.bfloat16.type(value).view(dtypes.uint16)
         elif isinstance(value, Array):
             self._bits[key] = value.bits
         else:
             raise TypeError(f"value is a {type(value).__name__}; use a number or xt.asarray(value, dtype=xt.bfloat16)")
 
+    def _host(self) -> Any:
+        check_process()
+        return self._bits.asnumpy().view(dtypes.bfloat16)
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("an xt.Array has no element-wise operations; compare x.astype('float32') or xt.asnumpy(x)")
+
     def __bool__(self) -> bool:
-        return bool(self._bits.asnumpy().view(dtypes.bfloat16))
+        return bool(self._host())
 
     def __float__(self) -> float:
-        return float(self._bits.asnumpy().view(dtypes.bfloat16).item())
+        return float(self._host().item())
 
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise TypeError("an xt.Array lives on a device; copy it to the host with xt.asnumpy")
@@ -98,8 +107,15 @@ class Array:
 
         return matmul(other, self)
 
+    def __imatmul__(self, other: Any) -> Any:
+        from xetile.linalg.matmul import matmul
+
+        if unwrap(other, "x2")[0].ndim < 2:
+            raise ValueError("@= needs a matrix on its right, so that the shape stays; use x = x @ y")
+        return matmul(self, other, self)
+
     def __repr__(self) -> str:
-        return f"Array({self._bits.asnumpy().view(dtypes.bfloat16)}, dtype=bfloat16)"
+        return f"Array({self._host()}, dtype=bfloat16)"
 
 
 def unwrap(x: Any, argument: str) -> tuple[dpnp.tensor.usm_ndarray, DType]:
