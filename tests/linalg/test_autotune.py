@@ -20,6 +20,7 @@ from xetile.hardware.home import home
 from xetile.linalg import autotune, kernels, planning, trials
 from xetile.linalg.reference import Reference
 from xetile.tuning import TuningFileError, store
+from xetile.tuning.config import KEYS
 from xetile.tuning.keys import to_json
 
 pytestmark = pytest.mark.filterwarnings("error:autotune dropped")
@@ -332,6 +333,42 @@ def test_progress_and_the_readable_file(clock, capsys):
     assert "4 candidates" in capsys.readouterr().err
     ((entry,),) = (problems.values() for problems in json.loads(store.path().read_text())["devices"].values())
     assert entry["timings"][0] == {"tune": to_json(best), "seconds": 0.01}
+
+
+@pytest.mark.parametrize("prepare", ["pack", "quantize"])
+def test_prepared_weights_have_timings_of_their_own(clock, prepare):
+    (a, b), clock.cost = operands(n=64, k=128), favour(wg_tile_shape=(18, 32))
+    weights = getattr(xt, prepare)(b)
+    assert xt.autotune(a, weights, candidates=THREE)["wg_tile_shape"] == (18, 32)
+    assert xt.plan_gemm(a, weights).tune["wg_tile_shape"] == (18, 32) != xt.plan_gemm(a, b).tune["wg_tile_shape"]
+
+
+def test_the_search_on_a_gpu_varies_its_keys_too(emulate, monkeypatch):
+    def attempt(search, candidate):
+        search._keep(candidate, 1.0)
+        return True
+
+    a, b = operands(256, 256, 1024, bf16)
+    monkeypatch.setattr(autotune._Search, "attempt", attempt)
+    monkeypatch.setattr("xetile.tile.Launch.prepare", lambda *_: None)
+    emulate("pvc")
+    xt.autotune(a, b)
+    for key in set(KEYS) - {"mma_engine"}:
+        assert len({timing.tune[key] for timing in stored(a, b)}) > 1, key
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "dtype", "right", "wrong"),
+    [
+        (np.int8(100), np.int8(3), "i1", 44, 127),
+        (np.float32(100), np.float32(3), "i1", 127, 44),
+        (np.float32(300), np.float32(300), "f2", np.inf, -np.inf),
+        (np.complex64(1 + 2j), np.complex64(1j), "c8", -2 + 1j, -2 - 1j),
+    ],
+)
+def test_the_reference_converts_as_gemm_does(a, b, dtype, right, wrong):
+    reference = Reference(a.reshape(1, 1), b.reshape(1, 1))
+    assert [reference.fault(np.full((1, 1), x, dtype)) is None for x in (right, wrong)] == [True, False]
 
 
 @pytest.mark.slow

@@ -85,8 +85,8 @@ class _Framed:
 
 def _fault(case: Case, name: str, queue: dpctl.SyclQueue) -> str | None:
     *batch, m, n, k = case.shape
-    parts = zip(((m, k), (k, n), (m, n)), TYPES[name], case.layouts, strict=True)
-    a, b, out = (_Framed((*batch, *shape), *rest, seed, queue) for seed, (shape, *rest) in enumerate(parts))
+    shapes = (*batch, m, k), (*batch, k, n), (*batch, m, n)
+    a, b, out = (_Framed(shapes[i], TYPES[name][i], case.layouts[i], i, queue) for i in range(3))
     plan = plan_gemm(a.array, b.array, out=out.array, precision="tf32" if name == "tf32" else None, tune=case.tune)
     plan(a.array, b.array, out=out.array)
     launch.wait(queue)

@@ -21,7 +21,7 @@ class Plan:
         tune = normalize(options["tune"])
         self._keys = dict(tune)
         epilogue = operations(tune.pop("epilogue_policy", None) or options["epilogue"])
-        self._options = options | {
+        self._options: dict[str, Any] = options | {
             "out": None,
             "out_dtype": self._request.out.dtype,
             "tune": tune,
