@@ -27,7 +27,8 @@ def asarray(
     if device is None and sycl_queue is None:
         place["sycl_queue"] = devices.default_queue()
     host = np.asarray(x)
-    dtypes.as_dtype(host.dtype.newbyteorder("=") if host.dtype.byteorder == ">" else host.dtype, "x")
+    host = host if host.dtype.isnative else host.astype(host.dtype.newbyteorder("="))
+    dtypes.as_dtype(host.dtype, "x")
     if dtype is dtypes.bfloat16 or (dtype is None and host.dtype == dtypes.bfloat16):
         if host.dtype.kind == "c":
             raise TypeError(f"x is {host.dtype}, which has no bfloat16 form; convert x.real and x.imag apart")
