@@ -1,0 +1,73 @@
+import dpnp
+import numpy as np
+import pytest
+from support import bf16
+
+import xetile as xt
+from xetile.runtime import launch
+
+ORIGINAL = dpnp.matmul
+A = np.array([[1, 2], [3, 4]], "f4")
+
+
+@pytest.fixture(autouse=True)
+def restored():
+    yield
+    assert dpnp.matmul is ORIGINAL
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    seen, call = [], launch.Launcher.__call__
+    monkeypatch.setattr(launch.Launcher, "__call__", lambda *args: seen.append(call(*args)))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, b: dpnp.matmul(a, b, order="F"),
+        lambda a, b: a @ b,
+        lambda a, b: a.__imatmul__(b),
+        lambda a, b: dpnp.dot(a, b),
+        lambda a, b: dpnp.dot(a, b, out=dpnp.empty_like(a)),
+        lambda a, b: dpnp.tensordot(a, b, axes=1),
+        lambda a, b: dpnp.linalg.matmul(a, b),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f4", "i1"])
+def test_routes_and_stops_routing(launches, product, dtype):
+    with xt.patch_dpnp():
+        np.testing.assert_array_equal(product(dpnp.array(A), dpnp.array(A, dtype)).asnumpy(), A @ A, strict=True)
+    assert launches
+    launches.clear()
+    product(dpnp.array(A), dpnp.array(A))
+    assert not launches
+
+
+def test_dot_still_refuses_an_out_of_another_type():
+    with xt.patch_dpnp(), pytest.raises(TypeError, match="cannot cast"):
+        dpnp.dot(dpnp.array(A), dpnp.array(A), out=dpnp.empty((2, 2), dtype="f8"))
+
+
+def test_bfloat16_on_the_right():
+    a, b = dpnp.array(A), xt.asarray(A, bf16)
+    with xt.patch_dpnp():
+        np.testing.assert_array_equal((a @ b).asnumpy(), A @ A, strict=True)
+        a @= b
+    np.testing.assert_array_equal(a.asnumpy(), A @ A)
+
+
+def test_nests_and_survives_an_exception():
+    with xt.patch_dpnp():
+        with pytest.raises(ZeroDivisionError), xt.patch_dpnp():
+            raise ZeroDivisionError
+        assert dpnp.matmul is not ORIGINAL
+
+
+def test_undone_in_any_order_and_only_once():
+    first, second = xt.patch_dpnp(), xt.patch_dpnp()
+    first.undo()
+    first.undo()
+    assert dpnp.matmul is not ORIGINAL
+    second.undo()
