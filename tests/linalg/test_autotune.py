@@ -165,6 +165,13 @@ def test_any_operands_are_tuned_and_left_alone(clock, dtype, layouts, batch, opt
     assert [x.read().tobytes() for x in (a, b, out)] == [x.tobytes() for x in hosts]
 
 
+def test_an_epilogues_output_is_left_alone(clock):
+    (a, b), saved, clock.cost = operands(), xt.asarray(np.zeros((M, N), "f4")), favour(wg_tile_shape=(18, 32))
+    best = xt.autotune(a, b, epilogue=[xt.epilogue.gelu(derivative=saved)], candidates=THREE)
+    assert not xt.asnumpy(saved).any()
+    assert (best["wg_tile_shape"], xt.plan_gemm(a, b).tune) == ((18, 32), best)
+
+
 @pytest.mark.parametrize("fault", ["short", "idle", "raises"])
 def test_a_wrong_candidate_is_dropped_for_good(clock, monkeypatch, fault):
     launch_of = kernels.launch_of
