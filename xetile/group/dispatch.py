@@ -1,6 +1,6 @@
 """Dispatch policies: which work each work-group gets, and how the parts of a split K come together.
 
-No work-group waits for another. Each stores its partial sums, and the last to arrive adds all of them in the order of K,
+No work-group waits for another. Each stores its partial sums, and the last to arrive adds them all in the order of K,
 so the bits do not depend on who that was.
 """
 
@@ -85,8 +85,8 @@ class Partials:
     blocks: bool
 
     def _slot(self, slot: Index) -> tile.Descriptor:
-        extents = (self.rows, self.pitch) if self.blocks else (None, None)
-        return tile.Descriptor(self.sums[slot], *extents, self.pitch, blocks=self.blocks)
+        rows, cols = (self.rows, self.pitch) if self.blocks else (None, None)
+        return tile.Descriptor(self.sums[slot], rows, cols, self.pitch, blocks=self.blocks)
 
     @tile.function
     def _total(
@@ -153,7 +153,7 @@ class Sliced:
 
 @dataclass(frozen=True)
 class Streamed:
-    """Stream-K: a work-group has a run of k-steps, which may begin and end inside blocks. Batches lie end to end in M."""
+    """Stream-K: a work-group's run of k-steps may begin and end inside blocks. Batches lie end to end in M."""
 
     grid: Grid
     plan: StreamK
@@ -166,29 +166,27 @@ class Streamed:
         """A work-group shares at most two blocks: its first and its last."""
         return 2 * group + (self.plan.span(group)[0] < block * self.plan.iters_per_tile)
 
+    def _contribute(self, group: Index, block: Index, product: Product) -> None:
+        (first, end), steps = self.plan.span(group), self.plan.iters_per_tile
+        start, (row, j) = block * steps, self.plan.coordinates(block)
+        k, k_end = tile.maximum(first - start, 0) * self.step, tile.minimum(end - start, steps) * self.step
+        work = self.grid.work(row // self.blocks_m, row % self.blocks_m, j, k, tile.minimum(k_end, self.k))
+        lowest = self.plan.owner(start)
+        parts = self.plan.owner(start + steps - 1) - lowest + 1
+        self.partials.contribute(
+            product, work, block, lambda p: self._slot(lowest + p, block), group - lowest, parts, parts == 1
+        )
+
     @tile.function
     def run(self, group: Index, product: Product) -> None:
-        (first, end), steps = self.plan.span(group), self.plan.iters_per_tile
-        for block in range(first // steps, (end + steps - 1) // steps):
-            start, (row, j) = block * steps, self.plan.coordinates(block)
-            k, k_end = tile.maximum(first - start, 0) * self.step, tile.minimum(end - start, steps) * self.step
-            work = self.grid.work(*divmod(row, self.blocks_m), j, k, tile.minimum(k_end, self.k))
-            lowest = self.plan.owner(start)
-            parts = self.plan.owner(start + steps - 1) - lowest + 1
-            self.partials.contribute(
-                product,
-                work,
-                block,
-                lambda p: self._slot(lowest + p, block),
-                group - lowest,
-                parts,
-                parts == 1,  # noqa: B023
-            )
+        first, end = self.plan.span(group)
+        for block in range(first // self.plan.iters_per_tile, (end - 1) // self.plan.iters_per_tile + 1):
+            self._contribute(group, block, product)
 
 
 @dataclass(frozen=True)
 class Crew:
-    """On the CPU, one work-group for each core draws `chunk` pieces of work at a time, and so keeps its scratch memory."""
+    """On the CPU, a work-group for each core draws `chunk` pieces of work at a time, and keeps its scratch memory."""
 
     pieces: Index
     chunk: Index

@@ -25,10 +25,10 @@ def _trial(queue: dpctl.SyclQueue, machine: Machine) -> str | None:
     rng = np.random.default_rng(0)
     a, b = rng.integers(-8, 9, (_M, _K)), rng.integers(-8, 9, (_K, _N))
     expected = (a[:, :, None] * b).sum(axis=1)
-    for order in "CF":
+    for arrange in np.ascontiguousarray, np.asfortranarray:
         hosts = {
             "a": a.astype(dtypes.bfloat16),
-            "b": b.astype(dtypes.bfloat16, order=order),
+            "b": arrange(b.astype(dtypes.bfloat16)),
             "out": np.zeros((_M, _N), "f4"),
         }
         bits = {name: x if name == "out" else x.view(np.uint16) for name, x in hosts.items()}

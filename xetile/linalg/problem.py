@@ -15,6 +15,7 @@ from xetile.runtime.views import View, merge_axes
 from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, STRIDED
 
 SIZE_LIMIT = 2**31 - 2**24  # of M, N, K and the batch, so that 32-bit coordinates can overhang
+POSITIONS = "positions"  # names a view whose offsets are read, and not its memory
 
 
 def layout_of(view: View) -> str:

@@ -10,7 +10,7 @@ from xetile.epilogue.operation import Operand, Operation, Position, Step, workin
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg.execution import Data
-from xetile.linalg.kernels import POSITIONS
+from xetile.linalg.problem import POSITIONS
 from xetile.runtime.arguments import Number
 from xetile.runtime.views import View
 

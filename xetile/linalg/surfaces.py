@@ -17,10 +17,13 @@ from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, STRIDED
 
 
 class Cuts(NamedTuple):
-    """How a kernel divides one axis: tiles start at sums of multiples of `starts`, and the axis is cut off at `ends`."""
+    """How a kernel divides an axis: tiles start at sums of multiples of `starts`, and it is cut off at `ends`."""
 
     starts: Iterable[int] = ()
     ends: Iterable[int] = ()
+
+
+WHOLE = Cuts()
 
 
 def batch_strides(view: View, scale: int = 1) -> tuple[Stride, ...]:
@@ -29,16 +32,16 @@ def batch_strides(view: View, scale: int = 1) -> tuple[Stride, ...]:
     return tuple(Stride(stride * scale) for stride in (0,) * (2 - len(strides)) + strides)
 
 
+def _strides(view: View, scale: int = 1) -> tuple[Stride, Stride]:
+    return Stride(view.strides[-2] * scale), Stride(view.strides[-1] * scale)
+
+
 def _pitch(view: View) -> int:
     """Of a row-major view. A single row may have any, so it gets one that block messages accept."""
-    return (
-        view.strides[-2]
-        if view.shape[-2] > 1 and view.strides[-2]
-        else round_up(view.shape[-1], 16) * (view.shape[-2] == 1)
-    )
+    return view.strides[-2] if view.shape[-2] > 1 else int(round_up(view.shape[-1], 16))
 
 
-def takes_blocks(view: View, target: Target, rows: Cuts = Cuts(), cols: Cuts = Cuts()) -> bool:
+def takes_blocks(view: View, target: Target, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> bool:
     """Whether every tile of every matrix meets the rules of the target's block messages."""
     layout, size = layout_of(view), view.dtype.itemsize
     if layout == STRIDED or not (target.block_2d or target.block_1d) or size > 4 or view.dtype == dtypes.bool_:
@@ -57,19 +60,19 @@ def takes_blocks(view: View, target: Target, rows: Cuts = Cuts(), cols: Cuts = C
     return not any(map(broken_rule, surfaces))
 
 
-def matrix(view: View, blocks: bool = False, kind: type[Matrix] = Matrix) -> Matrix:
+def matrix(view: View, blocks: bool = False) -> Matrix:
     """The stride of a contiguous axis is compiled in."""
-    strides: tuple[Any, Any] = Stride(view.strides[-2]), Stride(view.strides[-1])
+    strides: tuple[Any, Any] = _strides(view)
     if (layout := layout_of(view)) != STRIDED:
         strides = (Stride(_pitch(view)), 1) if layout == ROW_MAJOR else (1, Stride(_pitch(view.mT)))
-    return kind(Buffer(view.name, view.dtype), batch_strides(view), *strides, blocks=blocks)
+    return Matrix(Buffer(view.name, view.dtype), batch_strides(view), *strides, blocks=blocks)
 
 
 def any_matrix(view: View, dtype: DType) -> Matrix:
     """Slow, but one kernel serves every type and layout. Of a complex view it takes the real parts."""
     parts = 2 if view.dtype.kind == "c" else 1
     base = Buffer(view.name, dtype, stored=dtypes.real_part(view.dtype))
-    return Matrix(base, batch_strides(view, parts), *(Stride(stride * parts) for stride in view.strides[-2:]))
+    return Matrix(base, batch_strides(view, parts), *_strides(view, parts))
 
 
 def real_parts(view: View) -> View:
@@ -88,6 +91,5 @@ def pairs(view: View, dtype: DType | None = None) -> Pairs:
     """With `dtype`, one kernel serves every stored type."""
     parts, real = 2 if view.dtype.kind == "c" else 1, dtypes.real_part(view.dtype)
     base = Buffer(view.name, real) if dtype is None else Buffer(view.name, dtype, stored=real)
-    strides = (Stride(stride * parts) for stride in view.strides[-2:])
     down = dtype is None and layout_of(view) == COL_MAJOR
-    return Pairs(base, batch_strides(view, parts), *strides, parts=Stride(parts), column_major=down)
+    return Pairs(base, batch_strides(view, parts), *_strides(view, parts), parts=Stride(parts), column_major=down)

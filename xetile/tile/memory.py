@@ -75,7 +75,7 @@ class Window:
         return Window(self.surface.T, self.col, self.row, (self.shape[1], self.shape[0]), self.hints, self.moment)
 
     def read(self, key: Any, emit: Callable[[], Any]) -> Any:
-        """Emits a part of a load when it is first needed, or where it was asked for if memory may have changed since."""
+        """Emits a part of a load when it is first needed, or where it was asked for if memory may have changed."""
         return emitter().read(self.moment, key, emit)
 
 

@@ -8,6 +8,7 @@ import ast
 import builtins
 import functools
 import inspect
+import linecache
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -66,11 +67,9 @@ def _kind(x: Any) -> str:
     return f"a {x.shape} tile of {x.dtype}" if isinstance(x, Tile) else f"a scalar of {scalar(x).dtype}"
 
 
-@functools.cache
-def _parse(code: CodeType) -> list[ast.stmt]:
-    lines, first = inspect.getsourcelines(code)
-    tree = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1)
-    return cast(ast.FunctionDef, tree.body[0]).body
+def _parse(lines: list[str], first: int) -> list[ast.stmt]:
+    source = textwrap.dedent("".join(inspect.getblock(lines[first - 1 :])))
+    return cast(ast.FunctionDef, ast.increment_lineno(ast.parse(source), first - 1).body[0]).body
 
 
 @functools.cache
@@ -210,16 +209,18 @@ class _Frame:
 
 def function(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     """Marks a function, called from a kernel, that branches or loops on run-time values. It is inlined."""
+    code = fn.__code__
+    lines = linecache.getlines(code.co_filename, fn.__globals__)  # read now: the file may be replaced while we run
+    body = functools.cache(lambda: _parse(lines, code.co_firstlineno))
 
     @functools.wraps(fn)
     def staged(*args: _P.args, **kwargs: _P.kwargs) -> Any:
         bound = inspect.signature(fn).bind(*args, **kwargs)
         bound.apply_defaults()
-        code = fn.__code__
         closure = {name: cell.cell_contents for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True)}
         scope = {name: value for name, value in fn.__globals__.items() if name not in code.co_varnames}
         scope |= {"__builtins__": vars(builtins) | {"range": _range}} | closure | bound.arguments
-        returned = _Frame(code, scope).run(_parse(code))
+        returned = _Frame(code, scope).run(body())
         return None if returned is None else returned.value
 
     return staged

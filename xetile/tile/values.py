@@ -1,7 +1,7 @@
 """Scalars and tiles, and the element-wise arithmetic that they share.
 
-Both are immutable. A tile is a grid of registers, each a part of one row. It holds a recipe for each register and not the
-register itself, so an expression over tiles is emitted register by register and keeps few temporaries alive.
+Both are immutable. A tile is a grid of registers, each a part of one row. It holds a recipe for each register, not the
+register, so an expression over tiles is emitted register by register and keeps few temporaries alive.
 """
 
 from collections.abc import Callable

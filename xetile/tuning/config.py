@@ -87,12 +87,3 @@ def splits(tune: dict[str, Any], ratios: list[int]) -> list[dict[str, Any]]:
         local == 1 and ratios[0] == 1 and isinstance(tune.get("group_swizzle_policy", DefaultSwizzle()), DefaultSwizzle)
     )
     return sliced + [{"dispatch_policy": "stream_k"}] * (policy is None and plain)
-
-
-def span_of_steps(config: Config, work: Workload, places: int) -> float:
-    """How many blocks' worth of K the busiest of `places` places sums, where each runs one work-group at a time."""
-    blocks = work.batch * config.blocks(work)[0] * config.blocks(work)[1]
-    if config.dispatch_policy == "stream_k":
-        steps = max(1, cdiv(work.k, config.wg_tile_k))
-        return float(cdiv(blocks * steps, places) / steps)
-    return float(cdiv(blocks * config.global_kslicing_ratio, places) / config.global_kslicing_ratio)

@@ -1,23 +1,32 @@
 """Configurations for the CPU, ranked by a cost model that counts cycles of arithmetic, packing and writing."""
 
+import heapq
 import itertools
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType, int8, int32, uint8
 from xetile.hardware.engines import BYTES, operand_types
-from xetile.tuning.config import COL_MAJOR, KEYS, ROW_MAJOR, STRIDED, Config, Workload, span_of_steps, splits, turned
+from xetile.tuning.config import COL_MAJOR, KEYS, ROW_MAJOR, STRIDED, Config, Workload, splits, turned
 from xetile.tuning.kslicing import cdiv
 
 SCRATCH_BYTES = 56 << 20  # for all cores together
 MAX_DEPTH = {"blocked": 2048, "thin": 16384}
 _WORKER_BYTES = 10 << 20
+_KEPT = 12
+_REASONS = {
+    "direct": "the matrices are small, so nothing is packed",
+    "thin": "one side is thin, so the other operand is read once and not packed",
+    "blocked": "the operands are packed for the caches",
+}
 _SMALL = 32  # no side of a small matrix is longer
 _PACK_A = {ROW_MAJOR: 0.35, COL_MAJOR: 0.8, STRIDED: 3.5}  # cycles for an element
 _PACK_B = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}
 _WRITE = {ROW_MAJOR: 0.3, COL_MAJOR: 2.0, STRIDED: 2.0}
-_START, _SHARE = 300, 20_000  # cycles to begin a block, and to bring in a further core
+_START, _SHARE = 300, 60_000  # cycles to begin a block, and to bring in a further core
 
 
 def round_up(x: int, step: int) -> int:
@@ -25,7 +34,7 @@ def round_up(x: int, step: int) -> int:
 
 
 def panel_types(work: Workload, target: Target, loop: str) -> tuple[DType, DType]:
-    """What A and B are multiplied as. Bytes of one sign go through the mixed-sign instruction where packing can adjust A."""
+    """What A and B are multiplied as. Where packing can change A's sign, all bytes use the mixed-sign instruction."""
     a, b = work.types
     if loop == "blocked" and work.acc == int32 and a == b and a in BYTES and "int8" in target.dots:
         return (uint8 if b == int8 else int8), b
@@ -62,29 +71,33 @@ def _default_tile(work: Workload, target: Target, loop: str) -> tuple[int, int]:
     return (12 if target.width == 16 else 6), 2 * wide
 
 
-def _block_cycles(config: Config, work: Workload, target: Target) -> float:
-    """For one block and the whole of K."""
-    (m, n), (height, width) = (
-        map(min, config.wg_tile_shape, (work.m, work.n)),
-        register_tile(config.sg_tile_shape, work, target),
-    )
+def _block_cost(config: Config, work: Workload, target: Target) -> Callable[[int, int], float]:
+    """Cycles for a block of a given size, over the whole of K."""
+    height, width = register_tile(config.sg_tile_shape, work, target)
     size, share = _word_bytes(work, target, config.loop)
-    pack_a, pack_b = _PACK_A[work.layouts[0]], _PACK_B[work.layouts[1]]
+    pack_a, pack_b, write = _PACK_A[work.layouts[0]], _PACK_B[work.layouts[1]], _WRITE[work.layouts[2]]
     if config.loop == "thin" and work.layouts[1] == COL_MAJOR:
         width, pack_b = 4, _PACK_B[ROW_MAJOR]
-    arithmetic = round_up(m, height) * round_up(n, width) / (8 * target.width * share / size)
-    return work.k * (arithmetic + m * pack_a + n * pack_b) + m * n * _WRITE[work.layouts[2]] + _START
+    rate = 8 * target.width * share / size  # two instructions a cycle
+
+    def cycles(m: int, n: int) -> float:
+        m, n = min(m, work.m), min(n, work.n)
+        return (
+            work.k * (round_up(m, height) * round_up(n, width) / rate + m * pack_a + n * pack_b)
+            + m * n * write
+            + _START
+        )
+
+    return cycles
 
 
-def _cycles(config: Config, work: Workload, target: Target, cores: int) -> float:
-    parts = config.global_kslicing_ratio * config.local_kslicing_ratio
-    span = span_of_steps(replace(config, global_kslicing_ratio=parts), work, cores)
-    area = min(config.wg_tile_shape[0], work.m) * min(config.wg_tile_shape[1], work.n)
-    if config.dispatch_policy == "stream_k":
-        parts = cdiv(cores, work.batch * config.blocks(work)[0] * config.blocks(work)[1]) + 2
-    shared = parts > 1 or config.blocks(work) != (1, 1)
-    summing = (parts > 1) * (area * 2 * parts * max(1.0, span) + _SHARE)
-    return span * _block_cycles(config, work, target) + summing + shared * _SHARE
+def _cycles(block: tuple[int, int], one: float, parts: int, stream: bool, work: Workload, cores: int) -> float:
+    """For the busiest core, where one block takes `one` and is cut along K into `parts`, or by stream-K."""
+    blocks = work.batch * cdiv(work.m, block[0]) * cdiv(work.n, block[1])
+    span = blocks / cores if stream else cdiv(blocks * parts, cores) / parts
+    parts = cdiv(cores, blocks) + 2 if stream else parts
+    summing = (parts > 1) * (min(block[0], work.m) * min(block[1], work.n) * 2 * parts * max(1, span) + _SHARE)
+    return float(span * one * (1.02 if stream else 1) + summing + (parts > 1 or blocks > work.batch) * _SHARE)
 
 
 def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Config:
@@ -106,48 +119,60 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
     )
 
 
-def scratch_bytes(config: Config, work: Workload, target: Target) -> int:
-    """Roughly, for one core: the packed A, and the sums between blocks of K."""
-    m, n = map(min, config.wg_tile_shape, (work.m, work.n))
-    size, share = _word_bytes(work, target, config.loop)
-    sums = config.loop == "thin" or work.k > config.wg_tile_k
-    return m * (max(config.wg_tile_k // share, 512) * size * 4 // 3 + sums * n * work.acc.itemsize)
-
-
 def _blocks(base: Config, work: Workload, target: Target, cores: int) -> list[tuple[int, int]]:
-    """Blocks that cut the result evenly and fit a core's share of the scratch memory."""
+    """Blocks that cut the result evenly, and whose packed A and sums fit a core's share of the scratch memory."""
     height, width = register_tile(base.sg_tile_shape, work, target)
-    width, budget = round_up(width, work.n_granule), min(_WORKER_BYTES, SCRATCH_BYTES // cores // 2)
+    size, share = _word_bytes(work, target, base.loop)
+    row_bytes = max(base.wg_tile_k // share, 512) * size * 4 // 3
+    sum_bytes = work.acc.itemsize * (base.loop == "thin" or work.k > base.wg_tile_k)
+    budget = min(_WORKER_BYTES, SCRATCH_BYTES // cores // 2)
 
     def lengths(extent: int, step: int, longest: int) -> list[int]:
         least = cdiv(extent, longest)
-        counts = {*range(least, least + 8), *(least * 3**x * 2**y for x in (0, 1) for y in range(8))}
-        return sorted({round_up(cdiv(extent, count), step) for count in counts} | {step}, reverse=True)
+        counts = {
+            least + 1,
+            least * 3,
+            least * cores,
+            *(least << power for power in range(max(4, cores.bit_length() + 2))),
+        }
+        return sorted({round_up(cdiv(extent, count), step) for count in counts}, reverse=True)
 
-    widest = 4096 // base.sg_tile_shape[0] * 2 if base.loop == "thin" else 8192  # a thin loop's sums stay in cache
-    shapes = itertools.product(lengths(work.m, height, 4096), lengths(work.n, width, widest))
-    fitting = [s for s in shapes if scratch_bytes(replace(base, wg_tile_shape=s), work, target) <= budget]
-    return fitting or [(height, width)]
+    widest = 8192 // height if base.loop == "thin" else 8192  # a thin loop's sums stay in the first-level cache
+    shapes = itertools.product(lengths(work.m, height, 4096), lengths(work.n, round_up(width, work.n_granule), widest))
+    return [(m, n) for m, n in shapes if m * (row_bytes + n * sum_bytes) <= budget] or [(height, width)]
+
+
+def _check(config: Config, work: Workload) -> None:
+    if config.wg_tile_k > (most := MAX_DEPTH.get(config.loop, config.wg_tile_k)):
+        raise ValueError(f"tune: wg_tile_k of {config.wg_tile_k} outgrows the caches; use at most {most}")
+    if config.wg_tile_k % work.granule:
+        raise ValueError(f"tune: wg_tile_k is {config.wg_tile_k}; for these operands use a multiple of {work.granule}")
 
 
 def candidates(work: Workload, tune: dict[str, Any], target: Target, cores: int, cache: int) -> list[Config]:
-    """Every configuration that honours `tune`, the likeliest first. The orientation depends on the problem alone."""
+    """The likeliest configurations that honour `tune`, best first. The orientation depends on the problem alone."""
     sides = [(work, False)] + [(work.transposed(), True)] * (not work.fixed)
     bases = [(side, _base(side, target, cache, transposed)) for side, transposed in sides]
-    work, base = min(bases, key=lambda pair: _block_cycles(pair[1], pair[0], target))
+    work, base = min(bases, key=lambda pair: _block_cost(pair[1], pair[0], target)(pair[0].m, pair[0].n))
     given = {key: value for key, value in (turned(tune) if base.transposed else tune).items() if key in KEYS}
     base = replace(base, **given)
-    if base.wg_tile_k > MAX_DEPTH.get(base.loop, base.wg_tile_k):
-        raise ValueError(f"tune: wg_tile_k of {base.wg_tile_k} outgrows the caches; use at most {MAX_DEPTH[base.loop]}")
-    shapes = [base.wg_tile_shape] if "wg_tile_shape" in given else _blocks(base, work, target, cores)
+    _check(base, work)
+    cost = _block_cost(base, work, target)
+    settled = "wg_tile_shape" in given or cost(work.m, work.n) < _SHARE
+    blocks = {
+        block: cost(*block) for block in ([base.wg_tile_shape] if settled else _blocks(base, work, target, cores))
+    }
     ratios = sorted({1, *(ratio for ratio in (2, cores // 2, cores) if 1 < ratio <= work.k // 256)})
-    options = [replace(base, wg_tile_shape=shape, **split) for split in splits(given, ratios) for shape in shapes]
-    ranked = sorted(options, key=lambda config: _cycles(config, work, target, cores))
-    why = {
-        "direct": "the matrices are small, so nothing is packed",
-        "thin": "one side is thin, so the other operand is read once and not packed",
-        "blocked": "both operands are packed for the caches",
-    }[base.loop]
-    cycles = _cycles(ranked[0], work, target, cores)
-    reason = f"{why}; the least modelled cost of {len(ranked)} choices on {cores} cores, {cycles:.3g} cycles"
-    return [replace(ranked[0], reason=reason), *ranked[1:]]
+    options = []
+    for split in splits(given, ratios):
+        parts, stream = (
+            split.get("global_kslicing_ratio", 1) * base.local_kslicing_ratio,
+            split["dispatch_policy"] == "stream_k",
+        )
+        if not stream or "dispatch_policy" in given or work.k >= 8 * base.wg_tile_k:
+            options += [
+                (_cycles(block, one, parts, stream, work, cores), block, split) for block, one in blocks.items()
+            ]
+    ranked = heapq.nsmallest(_KEPT, options, key=operator.itemgetter(0))
+    reason = f"{_REASONS[base.loop]}; the least modelled cost of {len(options)} choices on {cores} cores"
+    return [replace(base, wg_tile_shape=block, reason=reason, **split) for _, block, split in ranked]

@@ -71,7 +71,7 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         return self.external(mangle(name, *(letters(x.type) for x in args)), result, *args, attributes=["readnone"])
 
     def outlined(self, name: str, result: Any, args: Sequence[Any], body: Callable[..., Any]) -> Any:
-        """Calls a function that `body(code, *parameters)` defines once and that is never inlined, to keep builds short."""
+        """Calls a function that `body(code, *parameters)` defines once. Never inlining it shortens builds."""
         call = self.external(name, result, *args, attributes=("convergent", "noinline"))
         if (fn := call.callee).is_declaration:
             fn.linkage = "internal"

@@ -9,7 +9,7 @@ CHUNK = 8  # private copies are whole chunks
 
 
 def copy(code: Code, elements: Elements, private: Any, geometry: list[Any], *, reading: bool, dense: bool) -> None:
-    """`geometry` is the window's corner and shape, then the surface's extents and strides. `dense` rows are contiguous."""
+    """`geometry` is the window's corner and shape, then the surface's extents and strides."""
 
     def body(code: Code, private: Any, *args: Any) -> None:
         row, col, height, width, rows, cols, row_stride, col_stride = args[:8]

@@ -18,7 +18,7 @@ def to_memory(code: Code, x: Any) -> Any:
 
 
 class Elements:
-    """The elements behind a pointer. `stored` is the code and the size of their type, or is empty if that is `dtype`."""
+    """The elements behind a pointer. `stored` is the code and size of their type, unless that is `dtype`."""
 
     def __init__(self, dtype: DType, pointer: Any, *stored: Any) -> None:
         self.dtype, self.pointer, self.stored = dtype, pointer, stored

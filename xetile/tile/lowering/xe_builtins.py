@@ -30,11 +30,7 @@ _STORE_CONTROLS = {
     cache_hint.streaming: 3,
 }
 _LOAD_DECORATION, _STORE_DECORATION = 6442, 6443
-_LSC_ATOMICS = {
-    "iinc": "inc", "idec": "dec", "iadd": "add", "isub": "sub", "smin": "min", "smax": "max", "umin": "min", "umax": "max",
-    "bit_and": "and", "bit_or": "or", "bit_xor": "xor", "load": "load", "store": "store", "cmpxchg": "cmpxchg",
-    "fadd": "add", "fsub": "sub", "fmin": "min", "fmax": "max", "fcmpxchg": "cmpxchg",
-}  # fmt: skip
+_ATOMIC_PREFIX = re.compile(r"^(bit_|[ifu]|s(?=m))")  # what the compiler's names leave to the operand's type
 
 
 class Message(NamedTuple):
@@ -178,6 +174,6 @@ class XeBuiltins(Builtins):
         """The compiler's own names promise no stability, so they serve only for what SPIR-V cannot say."""
         if pointer.type.addrspace != GLOBAL or (op.name in ATOMICS and not hints.code):
             return super().atomic(op, pointer, operands, hints)
-        kind = {"f": "float", "s": "int" if op != atomic_op.store else "uint"}.get(op.name[0], "uint")
-        name = f"__builtin_IB_lsc_atomic_{_LSC_ATOMICS[op.name]}_global_{kind}"
+        kind = "float" if op.name[0] == "f" else "int" if op.name in ("smin", "smax") else "uint"
+        name = f"__builtin_IB_lsc_atomic_{_ATOMIC_PREFIX.sub('', op.name)}_global_{kind}"
         return self.code.external(name, pointer.type.pointee, pointer, I32(0), *operands, I32(hints.code))

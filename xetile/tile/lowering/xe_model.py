@@ -1,4 +1,4 @@
-"""Xe's built-ins spelt out lane by lane, for the CPU device. Where hardware would be undefined, the model reports a fault.
+"""Xe's built-ins spelt out lane by lane, for the CPU device. What is undefined on hardware is a fault here.
 
 It sums a DPAS in order of k and rounds at each step. Hardware promises no order, so results agree only within rounding.
 """
