@@ -82,6 +82,8 @@ class Problem:
         weights: Format | None = None,
     ) -> Self:
         """From views as NumPy's matmul takes them. The steps' views broadcast to `out`."""
+        if weights and dtype.kind in "bc":
+            raise TypeError(f"packed or quantised weights give no {dtype} product; ask for a real type of number")
         batch_axes = max(len(a.shape), len(b.shape), 2) - 2
         axes = [*range(batch_axes), batch_axes if len(a.shape) > 1 else None, -1 if len(b.shape) > 1 else None]
         a, b = a.take([None, 0]) if len(a.shape) == 1 else a, b.take([0, None]) if len(b.shape) == 1 else b

@@ -28,7 +28,7 @@ def _traits(name: str, x: Any, values: dict[str, Any]) -> Any:
     kind = type(x)
     if kind is float or kind is int:
         values[name] = x
-        return x == 0, x == 1, abs(x) < 1e300
+        return x == 0, x == 1, kind is int and x.bit_length() > 1023
     if kind is dpnp.ndarray or kind is Array:
         array = values[name] = (x if kind is dpnp.ndarray else x.bits).get_array()
         return (
