@@ -20,7 +20,8 @@ def _check_operand(tune: dict[str, Any], letter: str, view: View, problem: Probl
             f"tune: {key}_{letter} is {tune[f'{key}_{letter}']!r}, but {view.name} {fact}; {mend}, or drop the key"
         )
 
-    name, layout = dtypes.short_name(view.dtype), layout_of(view)
+    quantised = letter == "b" and problem.weights and problem.weights.bits  # these stand for the activations' type
+    name, layout = dtypes.short_name((problem.a if quantised else view).dtype), layout_of(view)
     if tune.get(f"data_type_{letter}", name) not in (name, "tf32" if name == "fp32" and letter != "c" else name):
         raise refuse("data_type", f"is {name}", f"use {name!r}")
     if tune.get(f"memory_space_{letter}", "global") != "global":
