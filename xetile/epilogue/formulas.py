@@ -9,9 +9,19 @@ from xetile.hardware import dtypes
 from xetile.tile import Scalar, Tile
 
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_FAR = 1e4  # beyond it every activation has reached its limit, and its cube is still finite
 _PHILOX_ROUNDS = 7  # as in XeTLA
 _PHILOX_MULTIPLIERS, _PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 Store = Callable[[Tile], None]
+
+
+def _finite_below(x: Tile) -> Any:
+    """So that -inf times a share of 0 is 0."""
+    return tile.where(x < -_FAR, -_FAR, x)
+
+
+def _near(x: Tile) -> Any:
+    return tile.where(x > _FAR, _FAR, _finite_below(x))
 
 
 def sigmoid(x: Tile) -> Any:
@@ -19,7 +29,7 @@ def sigmoid(x: Tile) -> Any:
 
 
 def silu(x: Tile) -> Any:
-    return x / (1 + tile.exp(-x))
+    return _finite_below(x) / (1 + tile.exp(-x))
 
 
 def _gelu_argument(x: Tile) -> Any:
@@ -28,10 +38,11 @@ def _gelu_argument(x: Tile) -> Any:
 
 
 def gelu(x: Tile) -> Any:
-    return x / (1 + tile.exp(-_gelu_argument(x)))
+    return _finite_below(x) / (1 + tile.exp(-_gelu_argument(x)))
 
 
 def gelu_slope(x: Tile) -> Any:
+    x = _near(x)
     share = sigmoid(_gelu_argument(x))
     return share + x * share * (1 - share) * (2 * _SLOPE + 6 * _SLOPE * _CUBIC * (x * x))
 
@@ -41,10 +52,11 @@ def _normal_share(x: Tile) -> Any:
 
 
 def exact_gelu(x: Tile) -> Any:
-    return x * _normal_share(x)
+    return _finite_below(x) * _normal_share(x)
 
 
 def exact_gelu_slope(x: Tile) -> Any:
+    x = _near(x)
     return _normal_share(x) + x * tile.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
 
 
@@ -66,8 +78,8 @@ def philox(index: Tile, seed: Scalar) -> Any:
     return tile.where(place & 2, tile.where(place & 1, state[3], state[2]), tile.where(place & 1, state[1], state[0]))
 
 
-def masked_dropout(x: Tile, mask: Tile, scale: Scalar) -> Any:
-    return tile.where((mask > 0) & (scale != 1), 0, x * scale)
+def masked_dropout(x: Tile, mask: Tile, scale: Scalar, probability: Scalar) -> Any:
+    return tile.where((mask > 0) & (probability > 0), 0, x * scale)
 
 
 def seeded_dropout(

@@ -31,8 +31,12 @@ def _array(label: str, argument: str, x: Any, by: str = "column", written: bool 
 
 def _value(label: str, argument: str, x: Any, by: str = "column") -> Any:
     """A number or an array."""
-    if isinstance(x, numbers.Real | dtypes.bfloat16.type) and by in ("column", "row"):
+    if isinstance(x, tracing.NUMBERS) and by in ("column", "row"):
+        if isinstance(x, int) and x.bit_length() > 1023:
+            raise ValueError(f"ep.{label}: {argument} is too large for any floating-point type; use a smaller number")
         return int(x) if isinstance(x, int | np.integer) and abs(int(x)) < 2**63 else float(x)
+    if isinstance(x, complex | np.complexfloating):
+        raise TypeError(f"ep.{label}: {argument} is a complex number; pass a real one, or an array")
     return _array(label, argument, x, by)
 
 
@@ -127,7 +131,8 @@ def dropout(probability: float, *, mask: Any = None, seed: int | None = None, ma
     """Zeroes elements, and scales the rest by `1 / (1 - probability)`.
 
     With `mask`, it drops where that is above 0. Otherwise element i of the result, in C order, is dropped if word i of
-    Philox 4x32-7 under `seed` is below `probability * 2**32`, whatever the tiles and the device; `mask_out` gets 1 there.
+    Philox 4x32-7 under `seed` is below `int(probability * 2**32)`, whatever the tiles and the device. `mask_out` gets 1
+    there, and 0 elsewhere.
     """
     if not isinstance(probability, numbers.Real) or not 0 <= float(probability) < 1:
         raise ValueError(f"ep.dropout: probability is {probability!r}; use a number from 0 up to, but not, 1")
@@ -135,9 +140,8 @@ def dropout(probability: float, *, mask: Any = None, seed: int | None = None, ma
     if mask is not None:
         if seed is not None or mask_out is not None:
             raise ValueError("ep.dropout: a given mask needs no seed and no mask_out; pass either mask or those")
-        return Operation(
-            "dropout", Formula("masked dropout", formulas.masked_dropout), (_array("dropout", "mask", mask), factor)
-        )
+        given = _array("dropout", "mask", mask), factor, float(probability)
+        return Operation("dropout", Formula("masked dropout", formulas.masked_dropout), given)
     seed = _DEFAULT_SEED if seed is None else seed
     if not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:
         raise ValueError(f"ep.dropout: seed is {seed!r}; use an integer from 0 to 2**64 - 1")
@@ -147,7 +151,7 @@ def dropout(probability: float, *, mask: Any = None, seed: int | None = None, ma
 
 
 def requantize(dtype: Any = "int8", scale: Any = 1.0, zero_point: Any = 0, *, by: str = "column") -> Operation:
-    """`round(x * scale) + zero_point`, halves to even, saturated to int8 or uint8. As the last step, it sets the type."""
+    """`round(x * scale) + zero_point`, halves to even, saturated to int8 or uint8. Last, it sets the type."""
     if (kind := dtypes.as_dtype(dtype, "ep.requantize: dtype")) not in BYTES:
         raise TypeError(f"ep.requantize: dtype is {kind}; use int8 or uint8")
     given = _value("requantize", "scale", scale, by), _value("requantize", "zero_point", zero_point, by)
@@ -162,4 +166,5 @@ def apply(function: Callable[..., Any], *operands: Any) -> Operation:
     """
     if not callable(function):
         raise TypeError(f"ep.apply: function is a {type(function).__name__}; pass one such as `lambda x: 2 * x`")
-    return Operation("apply", *tracing.trace(function, operands))
+    given = [_value("apply", f"operands[{place}]", x) for place, x in enumerate(operands)]
+    return Operation("apply", *tracing.trace(function, given))

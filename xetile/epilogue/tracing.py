@@ -1,10 +1,9 @@
 """Turns a user's function into a formula, by calling it on symbols and noting what it does.
 
-The notes, not the function, name the kernel, and each number in them is a run-time argument. So two functions that differ
-only in their numbers share a kernel, and none of the user's text reaches generated code.
+The notes, not the function, name the kernel, and each number in them is a run-time argument. So two functions that
+differ only in their numbers share a kernel, and none of the user's text reaches generated code.
 """
 
-import contextlib
 import functools
 import numbers
 import operator
@@ -15,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
-from xetile.epilogue.operation import Formula, Operand
+from xetile.epilogue.operation import Formula, Operand, emit
 from xetile.hardware import dtypes
-from xetile.runtime.array import unwrap
 
 _MAX_STEPS, _MAX_ARGUMENTS, _MAX_BRANCHES, _MAX_POWER = 1000, 100, 32, 16
+_DEFERRED_STEPS = 48
+NUMBERS = numbers.Real, np.bool_, dtypes.bfloat16.type
 
 
 def _truth(x: Any) -> Any:
@@ -41,9 +41,13 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _UFUNCS = {
     "subtract": "sub", "multiply": "mul", "divide": "truediv", "negative": "neg", "absolute": "abs", "fabs": "abs",
     "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "equal": "eq", "not_equal": "ne",
-    "logical_and": "and", "logical_or": "or", "logical_not": "not", "bitwise_and": "and", "bitwise_or": "or", "invert": "not",
+    "logical_and": "and", "logical_or": "or", "logical_not": "not",
+    "bitwise_and": "and", "bitwise_or": "or", "invert": "not",
 }  # fmt: skip
-_SUPPORTED = "arithmetic, comparisons, `if`, and NumPy's exp, log, tanh, sqrt, rint, minimum, maximum, where and clip"
+_SUPPORTED = (
+    "It may use arithmetic, comparisons, `if`, and NumPy's exp, log, tanh, sqrt, rint, minimum, maximum, where and "
+    "clip. Pass arrays as operands: ep.apply(lambda x, y: x * y, array)."
+)
 
 
 class _Term(np.lib.mixins.NDArrayOperatorsMixin):
@@ -91,16 +95,9 @@ class _Trace:
     def term(self, value: Any) -> _Term:
         if isinstance(value, _Term) and value.trace is self:
             return value
-        if isinstance(value, numbers.Real | np.bool_):
-            self.arguments.append(float(value))
-        else:
-            try:
-                unwrap(value, "value")
-            except TypeError:
-                raise TypeError(
-                    f"a {type(value).__name__} is neither a real number nor an array on the device"
-                ) from None
-            self.arguments.append(Operand(f"array {len(self.arguments)}", value))
+        if not isinstance(value, (Operand, *NUMBERS)):
+            raise TypeError(f"a {type(value).__name__} is neither a real number nor computed from its arguments")
+        self.arguments.append(value if isinstance(value, Operand) else float(value))
         return self._append("argument", len(self.arguments) - 1)
 
     def note(self, name: str, *inputs: Any) -> _Term:
@@ -132,19 +129,24 @@ class _Trace:
 
 def _replay(notes: Sequence[tuple[Any, ...]], last: int, x: tile.Tile, *arguments: Any) -> Any:
     values: list[Any] = [x]
+    depths = [0]
     for name, *inputs in notes[1:]:
         value = arguments[inputs[0]] if name == "argument" else _OPERATIONS[name](*(values[at] for at in inputs))
-        values.append(
-            value.astype(x.dtype) if value.dtype.itemsize <= x.dtype.itemsize or value.dtype.kind != "f" else value
-        )
+        values.append(value.astype(x.dtype))
+        depths.append(0 if name == "argument" else 1 + max(depths[at] for at in inputs))
+        if depths[-1] == _DEFERRED_STEPS:
+            emit(values[-1])
+            depths[-1] = 0
     return values[last]
 
 
 def _location(function: Callable[..., Any], error: Exception) -> str:
+    """The innermost line in the function's own file: not one of a library that it called."""
     ours = __file__, str(np.__path__[0])
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    with contextlib.suppress(AttributeError):
-        frames = frames or [traceback.FrameSummary(function.__code__.co_filename, function.__code__.co_firstlineno, "")]
+    frames = [frame for frame in frames if frame.filename == frames[0].filename]
+    if not frames and (code := getattr(function, "__code__", None)):
+        frames = [traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")]
     return f' File "{frames[-1].filename}", line {frames[-1].lineno}: {frames[-1].line}\n' if frames else ""
 
 
@@ -155,7 +157,6 @@ def trace(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Formul
         terms = _Term(notes, 0), *map(notes.term, operands)
         last = notes.explore(lambda: function(*terms), []).place
     except Exception as error:
-        raise TypeError(
-            f"ep.apply cannot compile this function: {error}\n{_location(function, error)}It may use {_SUPPORTED}."
-        ) from None
+        place = _location(function, error)
+        raise TypeError(f"ep.apply cannot compile this function: {error}\n{place}{_SUPPORTED}") from None
     return Formula(f"apply {notes.notes} {last}", functools.partial(_replay, notes.notes, last)), tuple(notes.arguments)

@@ -10,7 +10,7 @@ from xetile.hardware.engines import BYTES
 from xetile.linalg.execution import Data, Request
 from xetile.linalg.problem import accumulator, result_shape
 from xetile.linalg.shortcuts import Shortcuts
-from xetile.linalg.steps import Steps, operations
+from xetile.linalg.steps import Steps, number_type, operations
 from xetile.linalg.weights import add_operands
 from xetile.runtime.array import check_support
 from xetile.runtime.views import View
@@ -63,15 +63,12 @@ def describe(
     check_support(result, data.queue, "out_dtype")
     dtype = _product_type(promoted, result)
     wide = keys.get("data_type_acc") in ("fp64", "int64")
-    steps = Steps(data, shape, dtype, dtypes.as_dtype(keys["data_type_acc"], "tune") if wide else accumulator(dtype))
+    acc = dtypes.as_dtype(keys["data_type_acc"], "tune") if wide else accumulator(dtype)
+    factors = (alpha,) if c is None or (isinstance(beta, int | float) and beta == 0) else (alpha, c, beta)
+    steps = Steps(data, shape, dtype, acc, number_type(acc, result, factors, chain))
     steps.scale(alpha, c, beta)
     for index, operation in enumerate(chain):
-        steps.append(index, operation)
-    for name in (name for step in steps.steps for name in step.written):
-        if data.clashes(name, tuple(data.arrays)):
-            raise ValueError(
-                f"the array that {name.rpartition(' ')[0]} stores to overlaps another argument; give it memory of its own"
-            )
+        steps.append(index, operation, len(right.shape) > 1)
     if given is None:
         given = View.dense("out", result, shape)
         if keys.get("memory_layout_c") == COL_MAJOR and len(shape) > 1:
@@ -95,10 +92,10 @@ def gemm(
 ) -> Any:
     """`epilogue(alpha * a @ b + beta * c)` in one launch, which is not awaited.
 
-    `a` and `b` follow `matmul`'s rules for vectors and batches, and `b` may be packed or quantised. `c` broadcasts to the
-    result, and is not read if `beta` is 0. The result has the promoted type, or int32 for 8-bit integers, unless `out` or
-    `out_dtype` names another. `precision="tf32"` rounds float32 operands to 10 bits of mantissa. `tune` is a dict of
-    XeTLA's tune keys.
+    `a` and `b` follow `matmul`'s rules for vectors and batches, and `b` may be packed or quantised. `c` broadcasts to
+    the result, and is not read if `beta` is 0. The result has the promoted type, or int32 for 8-bit integers, unless
+    `out` or `out_dtype` names another. `precision="tf32"` rounds float32 operands to 10 bits of mantissa. `tune` is a
+    dict of XeTLA's tune keys.
     """
     arguments = {"a": a, "b": b, "c": c, "alpha": alpha, "beta": beta, "out": out}
     simple = tune is None and precision is None and (out_dtype is None or isinstance(out_dtype, type | str | np.dtype))

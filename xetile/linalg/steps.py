@@ -1,15 +1,18 @@
 """From alpha, beta and a caller's epilogue to the steps of a problem."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from xetile.epilogue import scaling
 from xetile.epilogue.operation import Operand, Operation, Position, Step, working_type
+from xetile.epilogue.tracing import NUMBERS
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg.execution import Data
+from xetile.linalg.machines import machine_of
 from xetile.linalg.problem import POSITIONS
 from xetile.runtime.arguments import Number
 from xetile.runtime.views import View
@@ -28,24 +31,42 @@ def operations(epilogue: Any) -> tuple[Operation, ...]:
     return items
 
 
+def _is_integral(x: Any, acc: DType) -> bool:
+    """Whether an argument is an array of integers, or a whole number that sums of type `acc` hold."""
+    x = x.array if isinstance(x, Operand) else x
+    if isinstance(x, NUMBERS):
+        number: Any = x if isinstance(x, int | np.integer) else float(x)
+        return bool(abs(number) < 2 ** (8 * acc.itemsize - 1) and number == int(number))
+    return isinstance(dtype := getattr(x, "dtype", None), np.dtype) and dtype.kind in "biu"
+
+
+def number_type(acc: DType, result: DType, factors: Sequence[Any], chain: Sequence[Operation]) -> DType:
+    """The type of a call's numbers. Integers wrap, so they serve only if all from the sums to the result is whole."""
+    given = [*factors, *(x for operation in chain for x in operation.arguments)]
+    exact = acc.kind == "i" and result.kind in "biu" and all(operation.formula.exact for operation in chain)
+    if exact and all(_is_integral(x, acc) for x in given):
+        return acc
+    return dtypes.float64 if acc.itemsize == 8 or result == dtypes.float64 else dtypes.float32
+
+
 class Steps:
     """Collects the steps of one call, and puts their arrays and numbers into its data."""
 
-    def __init__(self, data: Data, shape: tuple[int, ...], dtype: DType, acc: DType) -> None:
+    def __init__(
+        self, data: Data, shape: tuple[int, ...], dtype: DType, acc: DType, numbers: DType | None = None
+    ) -> None:
+        self.numbers = acc if numbers is None else numbers
         self.data, self.shape, self.is_complex = data, shape, dtype.kind == "c"
         self.type = acc  # of the tiles after the steps so far
+        self._written: dict[str, str] = {}  # what the caller knows each array as that a step stores to
         self.steps = [Step("any", scaling.TRUTH)] if dtype == dtypes.bool_ else []
 
-    def _number(self, name: str, value: Any, exact: bool) -> Number:
-        """Integer sums stay exact beside a whole number that their type holds."""
+    def _number(self, name: str, value: Any) -> Number:
         if isinstance(value, np.uint64):  # a seed
             self.data.values[name] = int(value)
             return Number(name, dtypes.uint64)
-        whole = (
-            exact and self.type.kind == "i" and abs(value) < 2 ** (8 * self.type.itemsize - 1) and value == int(value)
-        )
-        self.data.values[name] = int(value) if whole else float(value)
-        return Number(name, self.type if whole else dtypes.float64 if self.type.itemsize == 8 else dtypes.float32)
+        self.data.values[name] = int(value) if self.numbers.kind == "i" else float(value)
+        return Number(name, self.numbers)
 
     def _factor(self, name: str, value: Any) -> tuple[Number, ...]:
         if not isinstance(value, numbers.Number | np.bool_ | dtypes.bfloat16.type):
@@ -54,26 +75,28 @@ class Steps:
             raise ValueError(f"{name} is too large for any floating-point type; use a smaller number")
         number: Any = value
         if not (imaginary := complex(number).imag):
-            return (
-                self._number(name, int(number) if isinstance(number, int | np.integer) else complex(number).real, True),
-            )
+            return (self._number(name, int(number) if isinstance(number, int | np.integer) else complex(number).real),)
         if not self.is_complex:
             raise TypeError(f"{name} is complex, but the product is not; make an operand complex or pass out_dtype")
-        return self._number(name, complex(number).real, False), self._number(f"{name} i", imaginary, False)
+        return self._number(name, complex(number).real), self._number(f"{name} i", imaginary)
 
-    def _view(self, name: str, operand: Operand, argument: str) -> View:
+    def _view(self, name: str, operand: Operand, argument: str, by_row: bool = False) -> View:
         if operand.written:
             view = self.data.add_output(name, operand.array, self.shape, argument)
         else:
             view = self.data.add(name, operand.array, argument)
         given = view.shape
-        if operand.by_row:
+        if by_row:
             view = view.take([*range(len(given)), None])
         if not view.broadcasts_to(self.shape):
-            hint = "" if len(self.shape) < 2 else f", such as ({self.shape[-2 if operand.by_row else -1]},)"
+            if by_row and len(self.shape) < 2:
+                raise ValueError(f"{argument} is by row, but a result of shape {self.shape} has no rows; drop `by`")
             raise ValueError(
-                f"{argument} has shape {given}, which does not broadcast to the result's {self.shape}; use a shape that does{hint}"
+                f"{argument} has shape {given}, which does not broadcast{' by row' * by_row} to the result's "
+                f"{self.shape}; use a shape that does, such as {self.shape[-2:-1] if by_row else self.shape[-1:]}"
             )
+        if dtypes.real_part(view.dtype) == dtypes.float64 and not machine_of(self.data.queue).target.fp64:
+            raise TypeError(f"{argument} needs float64, but this device lacks the fp64 feature; use 32-bit types")
         if view.dtype.kind == "c" and not self.is_complex:
             raise TypeError(f"{argument} is {view.dtype}, but the product is real; pass its real part")
         return view
@@ -81,28 +104,32 @@ class Steps:
     def scale(self, alpha: Any, c: Any, beta: Any) -> None:
         """Real floats always take alpha, so that a new value compiles nothing. A beta of 0 never reads `c`."""
         factor = self._factor("alpha", alpha)
-        if alpha != 1 or (self.type.kind == "f" and not self.is_complex):
+        widens = self.numbers.itemsize > self.type.itemsize
+        if alpha != 1 or widens or (self.type.kind == "f" and not self.is_complex):
             self._add(Step("alpha", scaling.ALPHA, factor))
         if c is not None:
             view, factor = self._view("c", Operand("c", c), "c"), self._factor("beta", beta)
             if beta != 0:
                 self._add(Step("beta * c", scaling.BETA, (view, *factor)))
 
-    def append(self, index: int, operation: Operation) -> None:
+    def append(self, index: int, operation: Operation, has_columns: bool) -> None:
+        """A product with a vector as `b` has no columns, so its rows are its last axis."""
         where = f"epilogue[{index}], {operation!r}"
-        if self.is_complex and operation.formula is not scaling.ADD:
-            raise TypeError(f"{where}, needs a real product; a complex one takes only bias and residual")
+        if self.is_complex and not (operation.formula is scaling.ADD and isinstance(operation.arguments[0], Operand)):
+            raise TypeError(f"{where}, needs a real product; a complex one takes only arrays as bias and residual")
         arguments: list[Any] = []
         written = []
         for place, x in enumerate(operation.arguments):
             name = f"epilogue {index} {place}"
             if isinstance(x, Operand):
-                arguments.append(self._view(name, x, f"{where}: {x.argument}"))
-                written += [name] * x.written
+                arguments.append(self._view(name, x, f"{where}: {x.argument}", x.by_row and has_columns))
+                if x.written:
+                    written.append(name)
+                    self._written[name] = f"{where}: {x.argument}"
             elif isinstance(x, Position):
                 arguments.append(View.dense(POSITIONS, dtypes.int64, self.shape))
             else:
-                arguments.append(self._number(name, x, operation.formula.exact))
+                arguments.append(self._number(name, x))
         self._add(Step(operation.label, operation.formula, tuple(arguments), tuple(written)))
 
     def _add(self, step: Step) -> None:
@@ -112,6 +139,9 @@ class Steps:
 
     def finish(self, dtype: DType) -> tuple[Step, ...]:
         """With the conversion to a result of `dtype`, where a plain cast is not the one wanted."""
+        for name, argument in self._written.items():
+            if self.data.clashes(name, tuple(self.data.arrays)):
+                raise ValueError(f"{argument} is stored to, but overlaps another argument; give it memory of its own")
         if dtype.kind in "iu" and self.type.kind == "f":
             self.steps.append(Step(f"round to {dtype}", scaling.rounding_to(dtype)))
         return tuple(self.steps)
