@@ -94,7 +94,8 @@ def _cycles(config: Config, work: Workload, target: Target, cores: int) -> float
     rate = (256 * target.lanes if config.mma_engine == "xmx" else 512) / size
     busy = members * max(height * width / rate, (height + width) * size / _LOAD_BYTES)
     fetching = (min(config.wg_tile_shape[0], work.m) + min(config.wg_tile_shape[1], work.n)) * size / _FETCH_BYTES
-    step = max(_LATENCY, resident * local * config.wg_tile_k * (max(busy, fetching) + fetching / 16))
+    step = resident * local * config.wg_tile_k * (max(busy, fetching) + fetching / 16)
+    step += _LATENCY / (1 + step / _LATENCY)  # which other work hides, the more of it there is
     stream, parts = config.dispatch_policy == "stream_k", config.global_kslicing_ratio
     span = blocks / cores / resident if stream else cdiv(blocks * parts, cores * resident) / parts
     cycles = max(span * cdiv(work.k, config.wg_tile_k * local), 2) * step + math.ceil(span) * _START

@@ -131,8 +131,9 @@ class Xe(Emitter):
                 self.elements(base).write(self.code, offset, value)
 
     def atomic(self, op: atomic_op, pointer: Register, operands: list[Register], hints: Hints) -> Register:
-        code, before = self.code, self.code.block
-        with code.if_then(code.icmp_signed("==", self.builtins.lane(), I32(0))):
+        code, before, lane = self.code, self.code.block, self.builtins.lane()
+        # A driver that saw `lane == 0` twice would copy the last broadcast into both arms, and so split the lanes.
+        with code.if_then(code.icmp_signed("==", lane, self.builtins.broadcast(lane, 0))):
             old, inside = super().atomic(op, pointer, operands, hints), code.block
         merged = code.phi(old.type)
         merged.add_incoming(old, inside)

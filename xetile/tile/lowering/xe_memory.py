@@ -235,7 +235,9 @@ class XeMemory:
         places = self._rows(window)
         for block in range(x.blocks):
             inside, col_offset = self._column(window, block)
-            with code.if_then(code.and_(inside, code.icmp_signed("<", self.emitter.columns(block), I32(width)))):
+            if (block + 1) * self.target.lanes > width:
+                inside = code.and_(inside, code.icmp_signed("<", self.emitter.columns(block), I32(width)))
+            with code.if_then(inside):
                 for row, (inside, row_offset) in enumerate(places):
                     with code.if_then(inside):
                         elements = self._elements(window, code.add(row_offset, col_offset), storing=True)
