@@ -44,7 +44,7 @@ class Ranges(Wrapped):
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         low = high = self.source.load(row * self.size, col, shape).astype(dtypes.float32)
         for k in range(row * self.size, tile.minimum(self.rows - row * self.size, self.size) + row * self.size):
-            x = self.source.load(k, col, shape)
+            x = self.source.load(k, col, shape).astype(dtypes.float32)
             low, high = tile.minimum(low, x), tile.maximum(high, x)
         reach, steps = tile.maximum(-low, high), 2**self.bits - 1
         scale = reach / (steps // 2) if self.symmetric else tile.where(low == high, reach, high / steps - low / steps)

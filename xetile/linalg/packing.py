@@ -71,7 +71,7 @@ def _measured(data: Data, view: View, layout: Format) -> QuantizedWeights:
 
 def _per_group(data: Data, name: str, x: Any, layout: Format, cols: int) -> View:
     view = data.add(name, x)
-    if view.dtype.kind in "bc" or view.dtype == dtypes.float64 and not layout.target.fp64:
+    if view.dtype.kind in "bc" or (view.dtype == dtypes.float64 and not layout.target.fp64):
         raise TypeError(f"{name} is {view.dtype}; use float32")
     if view.shape not in ((layout.groups, cols), *[(cols,)] * (layout.groups == 1)):
         raise ValueError(
@@ -123,7 +123,7 @@ def quantize(
     """
     data, xetla = Data(), isinstance(format, str) and format == "xetla"
     view = _matrix(data, "w", w)
-    if as_count(bits, "bits") not in (4, 8):
+    if (bits := as_count(bits, "bits")) not in (4, 8):
         raise ValueError(f"bits is {bits}; use 4 or 8")
     if not isinstance(symmetric, bool):
         raise TypeError(f"symmetric is a {type(symmetric).__name__}; use True or False")

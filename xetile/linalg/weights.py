@@ -49,6 +49,9 @@ class Weights:
     def __repr__(self) -> str:
         return f"<{self.shape[0]} x {self.shape[1]} weights, {self._format}, for {self._format.target}>"
 
+    def __matmul__(self, other: Any) -> Any:
+        raise TypeError("packed or quantised weights go on the right of @; pack the transpose and swap the operands")
+
     def __rmatmul__(self, other: Any) -> Any:
         from xetile.linalg.matmul import matmul
 
@@ -60,7 +63,7 @@ class Weights:
         copies.copy_launch(source, out, shape, target, (rows, target.width)).prepare(self.sycl_queue)(values)
 
     def _fill(self, part: str, source: Loader, values: dict[str, Any]) -> None:
-        """From a loader of the whole padded matrix: elements or levels for the words, one row a group for the others."""
+        """From a loader of the padded matrix: elements or levels for the words, one row a group for the others."""
         layout = self._format
         if part == WORDS:
             self._move(source, layout.loader("w", layout.dtype), layout.padded, _ROWS, values)
