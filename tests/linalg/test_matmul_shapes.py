@@ -6,7 +6,7 @@ import dpctl
 import dpnp
 import numpy as np
 import pytest
-from support import Guarded, assert_product, bf16, random
+from support import Guarded, assert_product, bf16, check_gemm, random
 
 import xetile as xt
 from xetile.runtime import memory
@@ -69,6 +69,11 @@ def test_layouts_in_kernels_of_their_own(dtype, layouts):
     x, y, out = map(Guarded, (a, b, random((2, 45, 37), dtype, 2)), layouts)
     xt.matmul(x.array[::-1], y.array[::-1], out.array[::-1])
     assert_product(out.read(), a, b)
+
+
+@pytest.mark.parametrize(("dtype", "m", "tune"), [("c8", 1, {"sg_tile_shape": (8, 32)}), ("c16", 4, None)])
+def test_few_complex_rows_times_contiguous_columns(dtype, m, tune):
+    check_gemm(m, 41, 50, dtype, "cfc", tune=tune)
 
 
 @pytest.mark.parametrize("size", [4, 40])

@@ -186,5 +186,5 @@ class Thin(CpuLoop):
 
 
 def _dot_columns(rows: int, registers: int) -> int:
-    """How many columns' dot products fit in half of the registers: a power of two."""
-    return 1 << max(0, min(8, registers // 2 // rows).bit_length() - 1)
+    """How many columns' dot products fit in half of the registers: a power of two, and whole complex pairs."""
+    return 1 << max(1, min(8, registers // 2 // rows).bit_length() - 1)
