@@ -1,6 +1,7 @@
 """Threads, processes, unawaited chains, long runs and far offsets."""
 
 import gc
+import re
 
 import dpctl
 import dpnp
@@ -88,7 +89,7 @@ def test_100_000_calls_leave_memory_flat(tmp_path):
         before = resident_after(8_000)
         print(resident_after(100_000) - before)
     """
-    assert int(run(script, tmp_path)) < 8 << 20  # 84 bytes a call
+    assert int(run(script, tmp_path)) < 4 << 20  # 42 bytes a call
 
 
 @pytest.mark.parametrize("n", [3, 70])
@@ -111,11 +112,15 @@ def test_offsets_beyond_2_to_the_31(n):
     np.testing.assert_array_equal(out.copy().asnumpy(), b @ a)
 
 
-@pytest.mark.slow
-def test_scratch_is_bounded_and_reused():
-    x = dpnp.ones((8192, 8192), dtype="f4", sycl_queue=dpctl.SyclQueue())
-    out = xt.matmul(x, x)
-    size = launch.workspace_bytes(x.sycl_queue)
-    xt.matmul(x[:4096], x, out[:4096])
-    assert 0 < size == launch.workspace_bytes(x.sycl_queue) <= 64 << 20
-    assert (out.asnumpy() == 8192).all()
+def test_scratch_is_bounded_at_8192_cubed():
+    x = dpnp.empty((8192, 8192), dtype="f4")
+    size = re.search(r"([\d,]+) bytes of scratch", str(xt.plan_gemm(x, x)))[1]
+    assert 0 < int(size.replace(",", "")) <= 64 << 20
+
+
+def test_scratch_is_reused(monkeypatch):
+    x, out = dpnp.ones((2, 600, 600), dtype="f4", sycl_queue=dpctl.SyclQueue())
+    xt.matmul(x, x, out)
+    assert launch.workspace_bytes(x.sycl_queue)
+    monkeypatch.setattr(launch, "allocate", None)
+    assert (xt.matmul(x, x + 1, out).asnumpy() == 1200).all()

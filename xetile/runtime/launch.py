@@ -23,6 +23,7 @@ SCRATCH = "scratch"  # names a queue's workspace, whose contents last for one la
 COUNTERS = "counters"  # names a queue's counters, which every kernel finds zero and leaves zero
 
 _MAX_IN_FLIGHT = 64  # behind a slow kernel, each further launch takes longer to submit
+_DRAIN_EVERY = 4096  # launches; until a queue is waited for, SYCL keeps about 250 bytes of each
 _SMALL = 1 << 18  # bytes
 _CTYPES = {kind: np.ctypeslib.as_ctypes_type(kind) for kind in (*dtypes.INTEGERS, dtypes.float32, dtypes.float64)}
 
@@ -70,6 +71,7 @@ class _Stream:
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         self.queue, self.lock = queue, threading.Lock()
         self.workspaces: dict[str, Any] = {}
+        self._launches = 0
         self._recent: collections.deque[tuple[dpctl.SyclEvent, Any]] = collections.deque()
 
     def submit(
@@ -77,6 +79,9 @@ class _Stream:
     ) -> dpctl.SyclEvent:
         """Keeps the arrays alive until the kernel ends. Small ones wait here, which is cheaper than a host task."""
         order = dpctl.utils.SequentialOrderManager[self.queue]
+        self._launches += 1
+        if self._launches % _DRAIN_EVERY == 0:
+            self.queue.wait()
         if len(self._recent) >= _MAX_IN_FLIGHT:
             self._recent.popleft()[0].wait()
         event = ended = self.queue.submit_async(kernel, [*arrays, scalars], *ranges, order.submitted_events)
