@@ -4,7 +4,7 @@ PYTHON ?= $(shell python3.11 $(IS_311) && echo python3.11 || echo python3)
 BIN := .venv/bin
 WITH_OCLOC := PATH="$(CURDIR)/.venv/ocloc:$$PATH"
 
-.PHONY: run test test-slow sweep lint bench peers ocloc
+.PHONY: run test test-slow sweep conformance stress lint bench peers ocloc
 
 run: .venv/.base
 	$(BIN)/xetile bench --shapes quick --dtypes f32 --peers dpnp
@@ -17,6 +17,12 @@ test-slow: .venv/.dev ocloc
 
 sweep: .venv/.dev
 	$(BIN)/python -m pytest tests/xe/test_xetla_suites.py --sweep
+
+conformance: .venv/.dev
+	$(BIN)/python tests/conformance/dpnp_swap.py
+
+stress: .venv/.dev
+	XETILE_CASES=10000 $(BIN)/python -m pytest tests/stress/test_properties.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
