@@ -120,7 +120,7 @@ def test_unaligned_operands_and_each_dispatch(arch, dtype, sizes, tune):
         assert products(report) == expected_products(schedule, SIZES[dtype])
     assert bool(messages(report.instructions, "load_block2d")) == (GPUS[arch].block_2d and sizes[1] % 2 == 0)
     split = schedule.config.global_kslicing_ratio > 1 or schedule.config.dispatch_policy == "stream_k"
-    assert sum(messages(report.instructions, "atomic_iadd").values()) == split
+    assert sum(messages(report.instructions, "atomic_i(add|inc)").values()) == split
     assert (report.slm_size > 0) == ("local_kslicing_ratio" in tune)
 
 
@@ -158,7 +158,7 @@ def test_fused_layers_and_weights(arch, kind):
 
 def test_an_odd_pitch_gets_no_block_message():
     report = layer("pvc", empty((7, 17), "f4"), empty((17, 16), "f4"))[1]
-    assert set(messages(report.main_loop, "load")) == {"load.d32.ca.ca", "load_block2d.d32.ca.ca"}  # A, and B
+    assert set(messages(report.main_loop, "load")) == {"load.d32", "load_block2d.d32.ca.ca"}  # A, and B
 
 
 @pytest.mark.parametrize("arch", ARCHES)
@@ -181,16 +181,17 @@ def legal_pairs(action):
 def every_hint(x, out, size, blocks):
     source, result = (tile.Descriptor(pointer, size, size, size, blocks=blocks) for pointer in (x, out))
     for row, (loading, storing) in enumerate(zip([*legal_pairs("load"), None], legal_pairs("store"), strict=True)):
-        tile.store(result, 2 * row, 0, tile.load(source, 2 * row, 0, (1, 16), loading), storing)
+        tile.store(result, 4 * row, 0, tile.load(source, 4 * row, 0, (4, 16), loading), storing)
     for row, pair in enumerate(legal_pairs("prefetch")):
-        tile.prefetch(source, 32 + row, 0, (1, 16), pair)
+        tile.prefetch(source, 64 + row, 0, (1, 16), pair)
 
 
 @pytest.mark.parametrize(
     ("arch", "blocks"), [("pvc", True), ("bmg", True), ("pvc", False), ("dg2", False), ("mtl", False)]
 )
-def test_a_cache_hint_reaches_the_message(arch, blocks):
-    floats = [Buffer(name, dtypes.float32) for name in ("x", "out")]
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.int8, dtypes.float16], ids=str)
+def test_a_cache_hint_reaches_the_message(arch, blocks, dtype):
+    floats = [Buffer(name, dtype) for name in ("x", "out")]
     listing = compile_kernel(every_hint, arch, *floats, Size(0), blocks).instructions
     for action in "load", "store", "prefetch":
         found = {name[-5:] for name in messages(listing, action + "_block2d" * blocks)}
@@ -200,19 +201,25 @@ def test_a_cache_hint_reaches_the_message(arch, blocks):
 FENCES = [(op, "gpu") for op in fence_op.__members__] + [("none", scope) for scope in fence_scope.__members__]
 
 
-def every_fence(x):
-    for place, (op, scope) in enumerate(FENCES):
+def every_fence(x, fences):
+    for place, (op, scope) in enumerate(fences):
         tile.store(tile.Descriptor(x, None, None, 16), place, 0, tile.zeros((1, 16), x.dtype))
         tile.fence("untyped_global", op, scope)
     tile.fence("shared_local", "none", "group")
 
 
 @pytest.mark.parametrize("arch", ARCHES)
-def test_a_fence_is_the_one_named(arch):
-    listing = compile_kernel(every_fence, arch, Buffer("x", dtypes.float32)).instructions
+def test_a_fence_is_the_one_named_or_is_refused(arch):
+    x, fences = Buffer("x", dtypes.float32), tuple(pair for pair in FENCES if not set(pair) & set(GPUS[arch].lacks))
+    listing = compile_kernel(every_fence, arch, x, fences).instructions
     names = {"flushl2": "flushl3", "system": "sysrel", "gpu": "gpu" if GPUS[arch].block_2d else "tile"}
-    wanted = {f"fence.{names.get(op, op)}.{names.get(scope, scope)}" for op, scope in FENCES}
+    wanted = {f"fence.{names.get(op, op)}.{names.get(scope, scope)}" for op, scope in fences}
+    if arch == "dg2":  # whose compiler strengthens this one
+        wanted ^= {"fence.none.gpus", "fence.invalidate.gpus"}
     assert set(messages(listing, "fence")) >= wanted | {"fence.slm.none.group"}
+    for pair in set(FENCES) - set(fences):
+        with pytest.raises(ValueError, match="has no fence with"):
+            compile_kernel(every_fence, arch, x, (pair,))
 
 
 def every_atomic(integers, floats, hints):

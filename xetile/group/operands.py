@@ -74,14 +74,18 @@ class Matrix(Strided):
     def column_major(self) -> bool:
         return self.surface.column_major
 
+    def _hints(self, l1: str, l2: str) -> tuple[str, str] | None:
+        """XeTLA's, on 2D block messages. Other accesses could carry them only through built-ins that may change."""
+        return (l1, l2) if self.blocks and tile.target().block_2d else None
+
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        return tile.load(self.surface, row, col, shape, ("cached", "cached"))
+        return tile.load(self.surface, row, col, shape, self._hints("cached", "cached"))
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         tile.prefetch(self.surface, row, col, shape)
 
     def store(self, row: Index, col: Index, x: Tile) -> None:
-        tile.store(self.surface, row, col, x, ("streaming", "write_back"))
+        tile.store(self.surface, row, col, x, self._hints("streaming", "write_back"))
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,7 @@ class Paneled:
         return [(tile.Descriptor(start, None, None, self.width), at, (shape[0], lanes)) for start, at in starts]
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        parts = [
-            tile.load(surface, row, at, part, ("cached", "cached")) for surface, at, part in self._pieces(col, shape)
-        ]
+        parts = [tile.load(surface, row, at, part) for surface, at, part in self._pieces(col, shape)]
         return parts[0] if len(parts) == 1 else tile.concatenate_columns(parts)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:

@@ -19,6 +19,7 @@ class Target:
     block_2d: bool = False
     block_1d: bool = False
     intel: bool = False  # may be handed Intel's own built-ins and the large register file
+    lacks: tuple[str, ...] = ()  # fence operations and scopes: the compiler drops them, or aborts
     dots: frozenset[str] = frozenset()  # a CPU's dot-product instructions, by operand type
     emulated: bool = False  # built-ins and dot products are replaced by models
 
@@ -61,13 +62,14 @@ class DeviceRecord:
     cpu_flags: frozenset[str] = frozenset()
 
 
+_SYSTEM = "system", "sysacq"
 AVX2 = Target("cpu", 1, 8, 16 * 32, local_memory=32 << 10, dots=frozenset({"int16"}))
 AVX512 = replace(AVX2, width=16, register_bytes=32 * 64, dots=frozenset({"bf16", "int8", "int16"}))
 PVC = Target("pvc", 16, 16, 256 * 64, 128 << 10, 32, xmx=True, tf32=True, block_2d=True, intel=True)
-BMG = replace(PVC, name="bmg")
-DG2 = Target("dg2", 8, 8, 256 * 32, 64 << 10, 64, fp64=False, xmx=True, block_1d=True, intel=True)
-MTL = Target("mtl", 16, 16, 256 * 32, 64 << 10, 32, intel=True)
-PLAIN = replace(MTL, register_bytes=128 * 32, intel=False)
+BMG = replace(PVC, name="bmg", lacks=("discard", *_SYSTEM))
+DG2 = Target("dg2", 8, 8, 256 * 32, 64 << 10, 64, fp64=False, xmx=True, block_1d=True, intel=True, lacks=_SYSTEM)
+MTL = Target("mtl", 16, 16, 256 * 32, 64 << 10, 32, intel=True, lacks=_SYSTEM)
+PLAIN = replace(MTL, register_bytes=128 * 32, intel=False, lacks=())
 
 GPUS = {target.name: target for target in (PVC, BMG, DG2, MTL)}
 XE_CORES = {"pvc": 64, "bmg": 20, "dg2": 32, "mtl": 8}  # of each family's largest common part

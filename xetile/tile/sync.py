@@ -37,11 +37,13 @@ def barrier_wait() -> None:
 
 def fence(kind: Any = "untyped_global", op: Any = None, scope: Any = "gpu") -> None:
     """Orders this sub-group's accesses. With no `op`, it releases and acquires: the compiler picks the operation."""
-    emitter().builtins.fence(
-        as_member(memory_kind, kind, "kind"),
-        None if op is None else as_member(fence_op, op, "op"),
-        as_member(fence_scope, scope, "scope"),
-    )
+    kind, scope = as_member(memory_kind, kind, "kind"), as_member(fence_scope, scope, "scope")
+    op, target = None if op is None else as_member(fence_op, op, "op"), emitter().target
+    if kind == memory_kind.typed_global:
+        raise ValueError("kind: typed_global orders images, which kernels cannot reach; use untyped_global")
+    if op is not None and (missing := {op.name, scope.name}.intersection(target.lacks)):
+        raise ValueError(f"{target.name} has no fence with {missing.pop()}; leave `op` out, or use another one")
+    emitter().builtins.fence(kind, op, scope)
     emitter().memory_changed()
 
 

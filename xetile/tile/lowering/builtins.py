@@ -42,6 +42,13 @@ class Builtins:
         self.extensions.add("SPV_INTEL_subgroups")
         return self.code.external(mangle("intel_sub_group_shuffle", letters(x.type), "j"), x.type, x, lane)
 
+    def read(self, pointer: Any, hints: Hints) -> Any:
+        """Each lane's own element."""
+        return self.code.read(pointer)
+
+    def write(self, pointer: Any, value: Any, hints: Hints) -> None:
+        self.code.write(pointer, value)
+
     def _spirv(self, name: str, *operands: int) -> None:
         self.code.external(mangle(f"__spirv_{name}", *"i" * len(operands)), VOID, *map(I32, operands))
 

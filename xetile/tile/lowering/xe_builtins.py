@@ -13,7 +13,7 @@ from xetile.hardware.surfaces import BLOCK_SHAPES
 from xetile.tile.hints import Hints
 from xetile.tile.lowering.arithmetic import Arithmetic
 from xetile.tile.lowering.builtins import ACQUIRE, ATOMICS, RELEASE, WORK_GROUP, Builtins
-from xetile.tile.lowering.code import F32, GLOBAL, I8, I16, I32, VOID, Code, letters, mangle, size_of, vector_of
+from xetile.tile.lowering.code import F32, GLOBAL, I8, I16, I32, I64, VOID, Code, letters, mangle, size_of, vector_of
 
 _DPAS_TYPES = {
     dtypes.bfloat16: "bf16",
@@ -30,6 +30,8 @@ _STORE_CONTROLS = {
     cache_hint.streaming: 3,
 }
 _LOAD_DECORATION, _STORE_DECORATION = 6442, 6443
+_UNITS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
+_EXACT_ATOMICS = ATOMICS.keys() - {"iinc", "idec", "isub", "load"}  # SPIR-V's forms of these become other messages
 _ATOMIC_PREFIX = re.compile(r"^(bit_|[ifu]|s(?=m))")  # what the compiler's names leave to the operand's type
 
 
@@ -107,16 +109,13 @@ class XeBuiltins(Builtins):
             )
         }
 
-    def hinted(self, pointer: Any, hints: Hints, storing: bool) -> Any:
+    def _hinted(self, pointer: Any, hints: Hints, storing: bool) -> Any:
         """The pointer, carrying its hints. LLVM would fold the carrier away, so a call stands for it until `finish`."""
-        if not hints.code or pointer.type.addrspace != GLOBAL:
+        if not hints.code:
             return pointer
         decoration, controls = (_STORE_DECORATION, _STORE_CONTROLS) if storing else (_LOAD_DECORATION, _LOAD_CONTROLS)
         name = f"hint_{decoration}_{controls[hints.l1]}_{controls[hints.l2]}"
-        marked = self.code.external(
-            name, I8.as_pointer(GLOBAL), self.code.as_pointer_to(pointer, I8), attributes=["readnone"]
-        )
-        return self.code.bitcast(marked, pointer.type)
+        return self.code.external(name, pointer.type, pointer, attributes=["readnone"])
 
     def finish(self, text: str) -> str:
         nodes: dict[tuple[str, ...], int] = {}
@@ -134,19 +133,38 @@ class XeBuiltins(Builtins):
         self, message: Message, base: Any, surface: list[Any], x: Any, y: Any, data: Any, hints: Hints
     ) -> None:
         """`surface` is the width in bytes, the height in rows and the pitch in bytes. A prefetch has no `data`."""
-        args = [self.hinted(base, hints, message.op == "write"), *surface, self.code.bundle([x, y])]
+        args = [self._hinted(base, hints, message.op == "write"), *surface, self.code.bundle([x, y])]
         parameters = ["PU3AS1v", "iii", "Dv2_i"]
         if data is not None:
             args.append(data)
             parameters.append(f"P{letters(message.unit, unsigned=True)}")
         self.code.external(mangle(message.name, *parameters), VOID, *args)
 
-    def block_1d(self, pointer: Any, count: int, hints: Hints) -> Any:
+    def block_1d(self, pointer: Any, count: int) -> Any:
         """Lane l gets `pointer[l]`, `pointer[l + lanes]` and so on."""
         unit = pointer.type.pointee
         name = f"intel_sub_group_block_read{ {I8: '_uc', I16: '_us', I32: ''}[unit] }{count if count > 1 else ''}"
         symbol = mangle(name, f"PU3AS1K{letters(unit, unsigned=True)}")
-        return self.code.external(symbol, vector_of(unit, count), self.hinted(pointer, hints, False))
+        return self.code.external(symbol, vector_of(unit, count), pointer)
+
+    def read(self, pointer: Any, hints: Hints) -> Any:
+        if not hints.code or pointer.type.addrspace != GLOBAL:
+            return super().read(pointer, hints)
+        code, size = self.code, size_of(pointer.type.pointee)
+        name, bits = f"__builtin_IB_lsc_load_global_{_UNITS[size]}{'_to_uint' * (size < 4)}", ir.IntType(8 * size)
+        value = code.external(
+            name, I64 if size == 8 else I32, code.as_pointer_to(pointer, bits), I32(0), I32(hints.code)
+        )
+        return code.bitcast(code.trunc(value, bits), pointer.type.pointee)
+
+    def write(self, pointer: Any, value: Any, hints: Hints) -> None:
+        if not hints.code or pointer.type.addrspace != GLOBAL:
+            return super().write(pointer, value, hints)
+        code, size = self.code, size_of(pointer.type.pointee)
+        name, bits = f"__builtin_IB_lsc_store_global_{_UNITS[size]}{'_from_uint' * (size < 4)}", ir.IntType(8 * size)
+        value = code.zext(code.bitcast(value, bits), I64 if size == 8 else I32)
+        code.external(name, VOID, code.as_pointer_to(pointer, bits), I32(0), value, I32(hints.code))
+        return None
 
     def prefetch(self, pointer: Any, hints: Hints) -> None:
         """Each lane's own cache line."""
@@ -167,12 +185,12 @@ class XeBuiltins(Builtins):
         elif kind == memory_kind.shared_local:
             self.code.external("__builtin_IB_lsc_fence_local", VOID)
         else:
-            name = f"__builtin_IB_lsc_fence_global_{'typed' if kind == memory_kind.typed_global else 'untyped'}"
+            name = "__builtin_IB_lsc_fence_global_untyped"
             self.code.external(name, VOID, I32(get_fence_scope(scope)), I32(get_fence_op(op)))
 
     def atomic(self, op: atomic_op, pointer: Any, operands: list[Any], hints: Hints) -> Any:
         """The compiler's own names promise no stability, so they serve only for what SPIR-V cannot say."""
-        if pointer.type.addrspace != GLOBAL or (op.name in ATOMICS and not hints.code):
+        if pointer.type.addrspace != GLOBAL or (op.name in _EXACT_ATOMICS and not hints.code):
             return super().atomic(op, pointer, operands, hints)
         kind = "float" if op.name[0] == "f" else "int" if op.name in ("smin", "smax") else "uint"
         name = f"__builtin_IB_lsc_atomic_{_ATOMIC_PREFIX.sub('', op.name)}_global_{kind}"

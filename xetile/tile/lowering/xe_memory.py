@@ -51,8 +51,8 @@ class XeMemory:
         return self.target.block_2d and self._blockable(window) and (surface.row_major or surface.column_major)
 
     def has_1d(self, window: Window) -> bool:
-        """These reads have no bounds, so only a window that is known to be inside may use them."""
-        surface, whole = window.surface, window.shape[1] % self.target.lanes == 0
+        """These reads have no bounds and no hints, so only a window that is known to be inside may use them."""
+        surface, whole = window.surface, window.shape[1] % self.target.lanes == 0 and not window.hints.code
         return self.target.block_1d and self._blockable(window) and surface.rows is surface.cols is None and whole
 
     # 2D block messages
@@ -113,7 +113,7 @@ class XeMemory:
             def send() -> Register:
                 start = self._start(window, I64(row), I64(first * width))
                 start = self.code.as_pointer_to(start, unit)
-                return self.xe.block_1d(start, count, window.hints)
+                return self.xe.block_1d(start, count)
 
             return self.code.part(window.read((unit, row, first), send), block - first)
 
@@ -164,19 +164,13 @@ class XeMemory:
         def read(row: int, block: int) -> Register:
             row_inside, row_offset = window.read("rows", lambda: self._rows(window))[row]
             col_inside, col_offset = window.read(("col", block), lambda: self._column(window, block))
-            elements = self._elements(window, code.add(row_offset, col_offset), storing=False)
-            value = elements.read(code, I64(0))
+            value = self.builtins.read(
+                code.at(window.surface.base.register, code.add(row_offset, col_offset)), window.hints
+            )
             value = code.select(code.and_(row_inside, col_inside), value, value.type(None))
             return from_memory(code, value, window.dtype)
 
         return lambda *cell: window.read(cell, lambda: read(*cell))
-
-    def _elements(self, window: Window, offset: Register, storing: bool) -> Any:
-        elements = self.emitter.elements(window.surface.base)
-        address = elements.address(self.code, offset)
-        if self.target.intel:
-            address = self.xe.hinted(address, window.hints, storing)
-        return elements.rebound(address, *elements.stored)
 
     # What the emitter asks for
 
@@ -240,8 +234,8 @@ class XeMemory:
             with code.if_then(inside):
                 for row, (inside, row_offset) in enumerate(places):
                     with code.if_then(inside):
-                        elements = self._elements(window, code.add(row_offset, col_offset), storing=True)
-                        elements.write(code, I64(0), registers[row, block])
+                        address = code.at(window.surface.base.register, code.add(row_offset, col_offset))
+                        self.builtins.write(address, registers[row, block], window.hints)
 
     def prefetch(self, window: Window) -> None:
         if window.surface.column_major:

@@ -53,8 +53,7 @@ class XeModel(XeBuiltins):
             name, result, [self._report, *args], lambda code, report, *xs: body(_Lanes(code, self.lanes, report), *xs)
         )
 
-    def hinted(self, pointer: Any, hints: Hints, storing: bool) -> Any:
-        return pointer
+    read, write = Builtins.read, Builtins.write
 
     def prefetch(self, pointer: Any, hints: Hints) -> None:
         """Moves nothing, and no rule binds it."""
@@ -99,7 +98,7 @@ class XeModel(XeBuiltins):
         if data is not None:
             self._model(f"model_{name}", VOID, [base, data, *surface, x, y], body)
 
-    def block_1d(self, pointer: Any, count: int, hints: Hints) -> Any:
+    def block_1d(self, pointer: Any, count: int) -> Any:
         def body(lanes: _Lanes, pointer: Any) -> Any:
             code, address = lanes.code, lanes.code.ptrtoint(pointer, I64)
             lanes.require(code.icmp_signed("==", code.and_(address, I64(3)), I64(0)), faults.MISALIGNED_1D)
