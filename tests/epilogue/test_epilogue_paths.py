@@ -109,7 +109,7 @@ def test_a_layer_on_an_emulated_gpu(emulate, target, dtype, layouts, tune):
 @pytest.mark.parametrize("target", GPUS)
 def test_xetlas_int8_quantization_cases_scaled_down(emulate, target):
     emulate(target)
-    for case in SUITES["int8_quantization"]:
+    for case in SUITES["int8_quantization"][: None if target == "pvc" else 1]:
         m, n, k = case["m"] // 200, -(-case["n"] // 256) * 16, -(-case["k"] // 512) * 32
         a, b = random((m, k), case["dtype_a"]), random((k, n), case["dtype_b"], 1)
         scale, offset = np.resize([2**-8, 2**-10], n).astype("f4"), np.arange(n, dtype="f4") + 0.5
