@@ -10,13 +10,13 @@ run: .venv/.base
 	$(BIN)/xetile bench --shapes quick --dtypes f32 --peers dpnp
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -m "not slow" -n 2
+	$(BIN)/python -m pytest -m "not slow" -n 2 --dist worksteal
 
 test-slow: .venv/.dev ocloc
-	$(WITH_OCLOC) $(BIN)/python -m pytest -m slow
+	$(WITH_OCLOC) $(BIN)/python -m pytest -m slow -n 2 --dist worksteal
 
 sweep: .venv/.dev
-	$(BIN)/python -m pytest tests/xe/test_xetla_suites.py --sweep
+	$(BIN)/python -m pytest tests/xe/test_xetla_suites.py --sweep -n 2
 
 conformance: .venv/.dev
 	$(BIN)/python tests/conformance/dpnp_swap.py
@@ -30,7 +30,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: peers
+bench: peers .venv/.dev
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python bench/run.py
 
 peers: .venv/.peers

@@ -1,6 +1,5 @@
 """Bad input names the operation at fault, and writes nothing."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +67,6 @@ def test_operations_that_do_not_suit_the_call(emulate):
         xt.gemm(a, a, epilogue=ep.bias(doubles))
 
 
-def test_the_page_runs():
+def test_the_page_lists_every_operation():
     page = (Path(__file__).parents[2] / "docs/epilogues.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert [name for name in ep.__all__ if name.islower() and f"`{name}(" not in page] == []

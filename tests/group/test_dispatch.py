@@ -43,7 +43,9 @@ def test_the_other_cpu_loops_and_an_empty_k(policy):
 @each_policy
 def test_the_same_bits_on_every_run(policy):
     a, b = random((65, 1024), "f4"), random((1024, 4096), "f4", 1)
-    plan = xt.plan_gemm(*(arrays := (xt.asarray(a), xt.asarray(b))), tune=POLICIES[policy] | {"wg_tile_shape": (65, 900)})
+    plan = xt.plan_gemm(
+        *(arrays := (xt.asarray(a), xt.asarray(b))), tune=POLICIES[policy] | {"wg_tile_shape": (65, 900)}
+    )
     results = [xt.asnumpy(plan(*arrays)) for _ in range(20)]
     assert_product(results[0], a, b)
     assert all(result.tobytes() == results[0].tobytes() for result in results)
@@ -73,7 +75,9 @@ def test_on_the_emulated_gpus(emulate, target, policy):
     tune = POLICIES[policy] | SMALL_TILES
     runs = [check_gemm(37, 72, 1152, bf16, batch=(2,), out_dtype="f4", tune=tune) for _ in range(3)]
     assert runs[0].tobytes() == runs[1].tobytes() == runs[2].tobytes()
-    for k in (1002, 131, 3) if policy != "local" else (131, 3):  # slices that are ragged, start inside a word, or are empty
+    for k in (
+        (1002, 131, 3) if policy != "local" else (131, 3)
+    ):  # slices that are ragged, start inside a word, or are empty
         check_gemm(37, 71, k, bf16, "ccc", out_dtype="f4", tune=tune)
 
 

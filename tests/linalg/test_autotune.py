@@ -4,11 +4,9 @@ import itertools
 import json
 import os
 import random as stdlib_random
-import re
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -387,11 +385,3 @@ def test_an_emulated_gpu_has_timings_of_its_own(clock, emulate):
     assert xt.plan_gemm(a, b).tune["periodic_sync_interval"] == 0
     emulate("cpu")
     assert xt.plan_gemm(a, b).tune == on_cpu
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["tuning.md", "commands.md"])
-def test_the_snippets_in_the_docs_run(page):
-    snippets = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S)
-    assert snippets
-    exec("\n".join(snippets), {})

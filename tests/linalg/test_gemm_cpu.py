@@ -3,21 +3,20 @@
 "cpu" is this machine's own instruction set. "avx512" runs the 16-wide kernels anywhere, with dot products modelled.
 """
 
-import os
 import re
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import dpnp
 import numpy as np
+import processes
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Guarded, assert_product, bf16, check_gemm, random
 
 import xetile as xt
+from xetile.linalg import execution
 from xetile.runtime import launch
 from xetile.tile import lowering
 
@@ -97,6 +96,21 @@ def test_alpha_and_beta():
     assert_product(xt.asnumpy(xt.gemm(xt.asarray(a), xt.asarray(b), poisoned, beta=0, out=poisoned)), a, b)
 
 
+@pytest.mark.parametrize(("dtype", "top"), [("u4", 2**31), ("u8", 2**63)])
+def test_large_unsigned_sums_are_not_negative(dtype, top):
+    a, b = xt.asarray(np.full((1, 1), top, dtype)), xt.asarray(np.ones((1, 1), dtype))
+    assert xt.gemm(a, b, out_dtype="f4").item() == top
+    assert xt.gemm(a, b, alpha=0.5).item() == top // 2
+
+
+def test_a_residual_in_place_is_planned_once(monkeypatch):
+    a, x = xt.asarray(np.eye(40, dtype="f4")), xt.asarray(np.zeros((40, 40), "f4"))
+    xt.gemm(a, a, x, out=x)
+    monkeypatch.setattr(execution, "run", lambda *_: pytest.fail("the call was planned again"))
+    xt.gemm(a, a, x, out=x)
+    np.testing.assert_array_equal(xt.asnumpy(x), 2 * np.eye(40))
+
+
 def test_tf32_is_opt_in():
     a = xt.asarray(np.full((40, 40), 1 + 2.0**-12, "f4"))
     assert (xt.asnumpy(xt.gemm(a, a, precision="tf32")) == 40).all()
@@ -123,9 +137,11 @@ def test_scratch_is_bounded_and_reused():
 
 
 def in_process(script, folder, **environment):
-    environment = os.environ | environment | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(script)], env=environment, cwd=folder, check=True, timeout=300
+    processes.run(
+        f"import os; os.chdir({str(folder)!r})\n" + textwrap.dedent(script),
+        folder,
+        PYTHONPATH=Path(__file__).parents[1],
+        **environment,
     )
 
 

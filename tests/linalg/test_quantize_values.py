@@ -1,8 +1,5 @@
 """What quantised weights hold, and what `pack` and `quantize` refuse."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 from support import Guarded, bf16, random, wide
@@ -135,8 +132,3 @@ def test_weights_refuse_another_target(emulate):
     emulate("pvc")
     with pytest.raises(ValueError, match="b was laid out for cpu.*make it again"):
         xt.gemm(a, weights)
-
-
-def test_the_page_runs():
-    page = (Path(__file__).parents[2] / "docs/weights.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})

@@ -214,8 +214,8 @@ def test_a_fence_is_the_one_named_or_is_refused(arch):
     listing = compile_kernel(every_fence, arch, x, fences).instructions
     names = {"flushl2": "flushl3", "system": "sysrel", "gpu": "gpu" if GPUS[arch].block_2d else "tile"}
     wanted = {f"fence.{names.get(op, op)}.{names.get(scope, scope)}" for op, scope in fences}
-    if arch == "dg2":  # whose compiler strengthens this one
-        wanted ^= {"fence.none.gpus", "fence.invalidate.gpus"}
+    if arch == "dg2":  # whose compiler also invalidates where a fence reaches beyond the Xe core
+        wanted = {re.sub(r"none(?=\.(tile|gpus))", "invalidate", name) for name in wanted}
     assert set(messages(listing, "fence")) >= wanted | {"fence.slm.none.group"}
     for pair in set(FENCES) - set(fences):
         with pytest.raises(ValueError, match="has no fence with"):

@@ -36,3 +36,8 @@ def saturate(x: Tile, dtype: DType) -> Any:
 @functools.cache
 def rounding_to(dtype: DType) -> Formula:
     return Formula(f"saturate to {dtype}", functools.partial(saturate, dtype=dtype), exact=True)
+
+
+@functools.cache
+def unsigned_to(dtype: DType) -> Formula:
+    return Formula(f"unsigned to {dtype}", lambda x: x.view(np.dtype(f"u{x.dtype.itemsize}")).astype(dtype), exact=True)

@@ -12,13 +12,14 @@ from xetile.linalg.weights import Weights
 from xetile.runtime import launch
 from xetile.runtime.arguments import Number
 from xetile.runtime.array import Array, wrap
-from xetile.runtime.views import ALIGNMENT, View, may_overlap
+from xetile.runtime.views import ALIGNMENT, View
 
 _REMEMBERED = 1024
 
 
 class _Known(NamedTuple):
     launcher: launch.Launcher
+    operands: tuple[str, str]
     out: View
     place: tuple[Any, str]  # the queue and the kind of memory of a new result
 
@@ -64,7 +65,7 @@ class Shortcuts:
         values: dict[str, Any] = {}
         key, out = self._key(arguments, epilogue, options, values), arguments["out"]
         known = self._known.get(key)
-        if known is not None and (out is None or _is_free(values)):
+        if known is not None and (out is None or _is_free(values, known.operands)):
             launch.check_process()
             if out is None:
                 values["out"] = execution.fresh(known.out, *known.place)
@@ -76,7 +77,9 @@ class Shortcuts:
         if key is not None and launcher is not None and not (numbers and request.dtype.kind in "biu"):  # whole, or not?
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            self._known[key] = _Known(launcher, request.out, (data.queue, result.usm_type))
+            self._known[key] = _Known(
+                launcher, (request.a.name, request.b.name), request.out, (data.queue, result.usm_type)
+            )
         return wrap(result, request.out.dtype) if out is None or out is result else out
 
     @staticmethod
@@ -95,7 +98,6 @@ class Shortcuts:
         return tuple(key)
 
 
-def _is_free(values: dict[str, Any]) -> bool:
-    out = values["out"]
-    others = (x for name, x in values.items() if name != "out" and type(x) is type(out))
-    return bool(out.flags.writable) and not any(may_overlap(out, x) for x in others)
+def _is_free(values: dict[str, Any], operands: tuple[str, str]) -> bool:
+    arrays = {name: x for name, x in values.items() if type(x) is type(values["out"])}
+    return bool(values["out"].flags.writable) and Data(values, arrays).clashes("out", operands) is None

@@ -101,6 +101,11 @@ class Steps:
             raise TypeError(f"{argument} is {view.dtype}, but the product is real; pass its real part")
         return view
 
+    def unsign(self) -> None:
+        """Sums are kept as signed integers, so unsigned ones move to a type that shows their value."""
+        self.type = self.numbers if self.numbers.kind == "f" else dtypes.int64
+        self.steps.append(Step("unsigned", scaling.unsigned_to(self.type)))
+
     def scale(self, alpha: Any, c: Any, beta: Any) -> None:
         """Real floats always take alpha, so that a new value compiles nothing. A beta of 0 never reads `c`."""
         factor = self._factor("alpha", alpha)

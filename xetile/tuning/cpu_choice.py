@@ -66,6 +66,8 @@ def _default_tile(work: Workload, target: Target, loop: str) -> tuple[int, int]:
         return 4, target.width * (2 if work.n > target.width and not work.universal else 1)
     if loop == "thin" or (work.packed and work.m <= 4):
         rows = min(4, 1 << (work.m - 1).bit_length())
+        if loop == "thin" and work.layouts[1] == COL_MAJOR:  # each row keeps at least two dot products
+            rows = min(rows, target.register_bytes // (4 * target.width * work.acc.itemsize))
         cols = 2 * wide if work.packed and rows == 4 else min(4 * wide, 1 << (work.n - 1).bit_length())
         return register_tile((rows, max(target.width, cols)), work, target)
     return (12 if target.width == 16 else 6), 2 * wide

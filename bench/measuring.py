@@ -1,0 +1,64 @@
+"""What the benchmarks share: data, awaited calls, ratios and verdicts."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import xetile as xt
+from xetile.cli.bench import Reference, race
+from xetile.runtime.devices import default_queue
+
+Call = Callable[[], object]
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float | None  # None if this machine cannot measure it
+    unit: str
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def missed(self) -> bool:
+        return self.value is not None and not (self.least or 0) <= self.value <= (self.most or np.inf)
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return f"{self.name:76}  not measurable here"
+        target = f"at least {self.least:g}" if self.least else f"at most {self.most:g}" if self.most else ""
+        verdict = f"{target}: {'MISSED' if self.missed else 'met'}" if target else ""
+        return f"{self.name:76}{self.value:9.3g} {self.unit:9}{verdict}"
+
+
+def normal(*shape: int, dtype: Any = "f4") -> np.ndarray:
+    rng = np.random.default_rng(shape)
+    values = rng.standard_normal(shape, dtype="f4")
+    return (values + 1j * rng.standard_normal(shape, dtype="f4") if np.dtype(dtype).kind == "c" else values).astype(
+        dtype
+    )
+
+
+def awaited(call: Call) -> Call:
+    queue = default_queue()
+    return lambda: (call(), queue.wait())
+
+
+def checked(call: Call, a: np.ndarray, b: np.ndarray) -> Call:
+    """The call, awaited, once its result has proved to be `a @ b`."""
+    if fault := Reference(a, b).fault(xt.asnumpy(call())):
+        raise RuntimeError(f"a wrong result: {fault}")
+    return awaited(call)
+
+
+def speedups(
+    ours: Call, others: Mapping[str, Call], rounds: int = 9, pause: float = 0.2
+) -> tuple[float, dict[str, float]]:
+    """Our median seconds, and each other contender's time over ours.
+
+    A shared machine's speed drifts, so each ratio is taken within a round, and the median is over the rounds.
+    """
+    laps = [race({"": ours, **others}, 1, pause=pause) for _ in range(rounds)]
+    ratios = {name: statistics.median(lap[name] / lap[""] for lap in laps) for name in others}
+    return statistics.median(lap[""] for lap in laps), ratios

@@ -1,0 +1,107 @@
+"""Plain products against their peers."""
+
+import statistics
+import tracemalloc
+from collections.abc import Iterator
+
+import dpnp
+from measuring import Figure, awaited, checked, normal, speedups
+
+import xetile as xt
+from xetile.cli import bench
+from xetile.runtime import launch
+
+
+def _summary(name: str, ratios: list[float], mean: float, floor: float | None = None) -> Iterator[Figure]:
+    yield Figure(
+        f"{name}, geometric mean of {len(ratios)} shapes",
+        statistics.geometric_mean(ratios) if ratios else None,
+        "x",
+        mean,
+    )
+    if ratios:
+        yield Figure(f"{name}, worst shape", min(ratios), "x", floor)
+
+
+def _quick(dtype: str, peers: list[str] | None) -> list[bench.Result]:
+    results = bench.measure(bench.select("quick"), [dtype], peers, repeats=5, progress=True)
+    print(bench.table(results, bench.describe_machine()))
+    return [result for result in results if not result.launch_bound]
+
+
+def float32() -> Iterator[Figure]:
+    results = _quick("f32", ["dpnp", "numpy", "torch"])
+    yield from _summary("float32 over the best peer", [result.ratio() for result in results], 0.85, 0.6)
+
+
+def narrow() -> Iterator[Figure]:
+    for dtype in "bf16", "int8":
+        rivals = [
+            (result, [t.seconds for t in result.peers.values() if t.engine.startswith("oneDNN")])
+            for result in _quick(dtype, ["torch"])
+        ]
+        yield from _summary(
+            f"{dtype} over oneDNN", [min(times) / result.seconds for result, times in rivals if times], 0.75
+        )
+
+
+def halves() -> Iterator[Figure]:
+    ratios: dict[str, list[float]] = {"float16": [], "bfloat16": []}
+    for case in bench.select("quick"):
+        calls = {}
+        for dtype in "float32", *ratios:
+            a, b = bench.operands(case, xt.asarray([0], dtype).dtype)
+            left, right = (xt.asarray(x) if x.flags.c_contiguous else xt.asarray(x.mT).mT for x in (a, b))
+            calls[dtype] = checked(lambda left=left, right=right: xt.gemm(left, right), a, b)
+        for dtype, slowdown in speedups(calls.pop("float32"), calls, 5, 0)[1].items():
+            ratios[dtype].append(1 / slowdown)
+    yield from _summary("float16 over our float32", ratios["float16"], 0.85)
+    yield from _summary("bfloat16 over our float32", ratios["bfloat16"], 0)
+
+
+def wide() -> Iterator[Figure]:
+    for dtype in "float64", "complex64":
+        ratios = []
+        for m, n, k, order in (
+            (1024, 1024, 1024, "C"),
+            (512, 3072, 768, "F"),
+            (128, 1760, 1760, "C"),
+            (700, 2048, 176, "F"),
+        ):
+            a, b = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype).copy(order)
+            left, right = xt.asarray(a), xt.asarray(b)
+            peers = {"numpy": lambda a=a, b=b: a @ b, "dpnp": awaited(lambda x=left, y=right: dpnp.matmul(x, y))}
+            ratios.append(min(speedups(checked(lambda x=left, y=right: xt.matmul(x, y), a, b), peers, 7)[1].values()))
+        yield from _summary(f"{dtype} over the best of OpenBLAS and oneMKL", ratios, 0.85)
+
+
+def broadcast() -> Iterator[Figure]:
+    """Four query heads share each head of a cache that is half full."""
+    queries, cache = normal(8, 4, 1, 64), normal(8, 1, 64, 4096)
+    q, keys = xt.asarray(queries), xt.asarray(cache)[..., :2048]
+    folded, dense = q.reshape(8, 4, 64), keys[:, 0].copy()
+    ours = checked(lambda: xt.matmul(q, keys), queries, cache[..., :2048])
+    ratios = speedups(
+        ours, {"dense": awaited(lambda: xt.matmul(folded, dense)), "dpnp": awaited(lambda: dpnp.matmul(q, keys))}
+    )[1]
+    yield Figure("broadcast on a sliced cache, time over the dense product's", 1 / ratios["dense"], "x", most=1.3)
+    yield Figure("broadcast on a sliced cache, over dpnp", ratios["dpnp"], "x")
+
+
+def growth() -> Iterator[Figure]:
+    """Ten times the work, along each axis in turn."""
+    usual = {"the batch": 1, "M": 512, "N": 1024, "K": 1024}
+    calls = {}
+    for axis in "", *usual:
+        batch, m, n, k = (size * (10 if name == axis else 1) for name, size in usual.items())
+        a, b = normal(batch, m, k), normal(batch, k, n)
+        left, right = xt.asarray(a), xt.asarray(b)
+        calls[axis] = checked(lambda x=left, y=right: xt.matmul(x, y), a, b)
+    for axis, ratio in speedups(calls.pop(""), calls, 7, 0)[1].items():
+        yield Figure(f"time at ten times {axis}", ratio, "x", most=12)
+    tracemalloc.start()
+    for call in calls.values():
+        call()
+    extra = tracemalloc.get_traced_memory()[1] + launch.workspace_bytes(left.sycl_queue)
+    tracemalloc.stop()
+    yield Figure("memory beyond operands and result, at most, in those", extra / 2**20, "MiB", most=64)

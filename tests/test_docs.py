@@ -1,0 +1,30 @@
+"""Each page's Python runs, top to bottom, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+SNIPPETS = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for name, page in PAGES.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PAGES if SNIPPETS[name]])
+def test_the_snippets_run(name, monkeypatch, tmp_path):
+    monkeypatch.setenv("XETILE_HOME", str(tmp_path))  # a page may autotune
+    exec("\n".join(SNIPPETS[name]), {})
+
+
+def anchors(page):
+    titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_links_lead_somewhere(name):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", PAGES[name].read_text()):
+        page = PAGES[name].parent / path if path else PAGES[name]
+        assert page.exists(), path
+        assert not anchor or anchor in anchors(page), f"{path}#{anchor}"
