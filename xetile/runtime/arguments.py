@@ -1,6 +1,6 @@
 """A kernel's arguments: a tree of tuples and frozen dataclasses.
 
-The four kinds of leaf below reach the kernel at run time. Everything else in the tree is a constant, and is compiled in.
+The four kinds of leaf below reach the kernel at run time. All else in the tree is a constant, and is compiled in.
 """
 
 import dataclasses
