@@ -11,7 +11,7 @@ from measuring import Figure, awaited, checked, normal, speedups
 
 import xetile as xt
 from xetile import epilogue as ep
-from xetile.linalg.peak import read_bandwidth
+from xetile.linalg.peak import reader
 
 
 def _layer(xp, a, w, bias, residual):
@@ -41,11 +41,10 @@ def decoding() -> Iterator[Figure]:
     a, w = normal(1, 4096), normal(14336, 4096).T
     narrow = a.astype(xt.bfloat16), w.astype(xt.bfloat16)
     x, packed = xt.asarray(narrow[0]), xt.pack(xt.asarray(narrow[1]))
-    ours, shares = checked(lambda: xt.gemm(x, packed), *narrow), []
-    for _ in range(7):
-        shares.append(packed.nbytes / speedups(ours, {}, 1, 0)[0] / read_bandwidth(x.sycl_queue))
+    read, size = reader(x.sycl_queue)
+    ratio = speedups(checked(lambda: xt.gemm(x, packed), *narrow), {"read": awaited(read)}, 15, 0)[1]["read"]
     yield Figure(
-        "1 x 14336 x 4096, packed bfloat16, share of the read bandwidth", 100 * statistics.median(shares), "%", 85
+        "1 x 14336 x 4096, packed bfloat16, share of the read bandwidth", 100 * ratio * packed.nbytes / size, "%", 85
     )
     row = xt.asarray(a)
     for bits in 8, 4:

@@ -5,6 +5,7 @@ import tracemalloc
 from collections.abc import Iterator
 
 import dpnp
+import numpy as np
 from measuring import Figure, awaited, checked, normal, speedups
 
 import xetile as xt
@@ -80,7 +81,7 @@ def broadcast() -> Iterator[Figure]:
     queries, cache = normal(8, 4, 1, 64), normal(8, 1, 64, 4096)
     q, keys = xt.asarray(queries), xt.asarray(cache)[..., :2048]
     folded, dense = q.reshape(8, 4, 64), keys[:, 0].copy()
-    ours = checked(lambda: xt.matmul(q, keys), queries, cache[..., :2048])
+    ours = checked(lambda: xt.matmul(q, keys), queries, np.broadcast_to(cache[..., :2048], (8, 4, 64, 2048)))
     ratios = speedups(
         ours, {"dense": awaited(lambda: xt.matmul(folded, dense)), "dpnp": awaited(lambda: dpnp.matmul(q, keys))}
     )[1]

@@ -23,14 +23,14 @@ def autotuning() -> Iterator[Figure]:
             a, b = bench.operands(case, np.dtype("f4"))
             left, right = (xt.asarray(x) if x.flags.c_contiguous else xt.asarray(x.mT).mT for x in (a, b))
             untuned, start = xt.plan_gemm(left, right), time.perf_counter()
-            tuned = xt.plan_gemm(left, right, tune=xt.autotune(left, right))
+            tuned = xt.plan_gemm(left, right, tune=xt.autotune(left, right, budget=15))
             durations.append(time.perf_counter() - start)
             first, second = (checked(lambda p=p, x=left, y=right: p(x, y), a, b) for p in (tuned, untuned))
             ratios.append(speedups(first, {"untuned": second}, 5, 0)[1]["untuned"])
     yield Figure(
         "untuned time over tuned, geometric mean of the quick shapes", statistics.geometric_mean(ratios), "x", most=1.1
     )
-    yield Figure("tuning one shape, at most", max(durations), "s", most=60)
+    yield Figure("tuning one shape with a budget of 15 s, at most", max(durations), "s", most=60)
 
 
 def deep() -> Iterator[Figure]:

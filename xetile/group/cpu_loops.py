@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from xetile import tile
 from xetile.group.operands import Loader, Transposed, Writer
 from xetile.group.packing import Panels
+from xetile.group.weights import Quantised
 from xetile.group.work import Slots, Visitor, Work, round_up
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
@@ -67,13 +68,14 @@ class Blocked(CpuLoop):
         share, piece = tile.per_word(self.a_panels.dtype), (self.step, self.shape[1])
         acc = tile.zeros((left(0).shape[0], self.shape[1]), self.dtype)
         for word in range(0, words, self.step // share):
+            if self.b_panels is None and self.ahead:
+                b.prefetch(k + word * share + self.ahead * self.step, col, piece)
             if self.b_panels is not None:
-                right = self.b_panels.read(panel, word, self.step)
+                acc = tile.mma(left(word), self.b_panels.read(panel, word, self.step), acc)
+            elif isinstance(b, Quantised):
+                acc = b.multiply(left(word), k + word * share, col, acc)
             else:
-                if self.ahead:
-                    b.prefetch(k + word * share + self.ahead * self.step, col, piece)
-                right = b.load(k + word * share, col, piece)
-            acc = tile.mma(left(word), right, acc)
+                acc = tile.mma(left(word), b.load(k + word * share, col, piece), acc)
         return acc
 
     def _rows(self, panel: Index) -> Callable[[Index], Tile]:

@@ -11,6 +11,7 @@ from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
 GRANULE = 32  # K is padded with zeros to a multiple of this, and is cut only at such multiples
+_MANTISSA, _BIAS = 23, 127  # of float32
 
 
 @dataclass(frozen=True)
@@ -103,18 +104,33 @@ class Quantised(Packed):
     scales: Groups
     zeros: Any  # Groups, or the one zero point of all
 
+    def _levels(self, row: Index, col: Index, shape: Shape) -> Tile:
+        """Each level plus 2**bits. Moving it into that float's mantissa is cheaper than converting it."""
+        words, bits = self._words(row, col, shape), 32 // self.share
+        top, exponent = _MANTISSA - bits, _BIAS + bits << _MANTISSA
+        moved = (words << top - at if at < top else words >> at - top for at in range(0, 32, bits))
+        return tile.interleave_rows(*((x & 2**bits - 1 << top | exponent).view(dtypes.float32) for x in moved))
+
+    def _scaling(self, row: Index, col: Index, width: int) -> tuple[Tile, Any]:
+        zero = self.zeros.load(row, col, width) if isinstance(self.zeros, Groups) else self.zeros
+        return self.scales.load(row, col, width), zero + 2 ** (32 // self.share)
+
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        words, bits, half = self._words(row, col, shape), 32 // self.share, self.share // 2
-        halves = words, words >> 16  # a level is masked where it lies, and its scale makes up for the place
-        run, rows = math.gcd(self.scales.size, shape[0], GRANULE), []
+        levels, run, parts = self._levels(row, col, shape), math.gcd(self.scales.size, shape[0], GRANULE), []
         for top in range(0, shape[0], run):
-            scale = self.scales.load(row + top, col, shape[1])
-            zero = self.zeros.load(row + top, col, shape[1]) if isinstance(self.zeros, Groups) else self.zeros
-            scales, offset = [scale * 2.0 ** (-bits * place) for place in range(half)], scale * -zero
-            for word, index in (divmod(k, self.share) for k in range(top, top + run)):
-                level = halves[index // half][word : word + 1] & (2**bits - 1) << bits * (index % half)
-                rows.append(tile.multiply_add(level.astype(dtypes.float32), scales[index % half], offset))
-        return tile.concatenate_rows(rows).astype(self.dtype)
+            scale, zero = self._scaling(row + top, col, shape[1])
+            parts.append((levels[top : top + run] - zero) * scale)
+        return tile.concatenate_rows(parts).astype(self.dtype)
+
+    def multiply(self, left: Tile, row: Index, col: Index, acc: Tile) -> Tile:
+        """`acc + left @` the tile at (row, col). For a row or two, it scales the sums and not the levels."""
+        shape = left.shape[1], acc.shape[1]
+        if left.shape[0] > 2 or shape[0] != GRANULE or self.scales.size % GRANULE:
+            return tile.mma(left, self.load(row, col, shape), acc)
+        scale, zero = self._scaling(row, col, shape[1])
+        sums = tile.mma(left, self._levels(row, col, shape), tile.zeros(acc.shape, acc.dtype))
+        result: Tile = tile.multiply_add(sums - tile.row_sum(left) * zero, scale, acc)
+        return result
 
     def store(self, row: Index, col: Index, x: Tile) -> None:
         """Takes levels, as 32-bit integers."""

@@ -34,7 +34,8 @@ class Format:
         other, acc = (self.dtype, dtypes.float32) if dtypes.is_float(self.dtype) else (dtypes.uint8, dtypes.int32)
         other = dtypes.int8 if self.dtype == dtypes.uint8 else other
         kept = operand_types(self.target, other, self.dtype, acc)[1] == self.dtype
-        return max(1, 4 // self.dtype.itemsize) if kept else 1
+        widened = self.dtype == dtypes.bfloat16  # from a word, by one shift or mask
+        return max(1, 4 // self.dtype.itemsize) if kept or widened else 1
 
     @property
     def width(self) -> int:

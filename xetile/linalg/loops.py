@@ -19,6 +19,7 @@ from xetile.tuning.kslicing import cdiv
 
 _UNROLL = 4  # words of K in a trip of the innermost loop
 _FEW_ROWS = 16  # up to which packed weights are converted in registers, each time they are used
+_DEEP = 1024  # a K that repays longer steps
 _STREAMS = 8  # rows of B that a thin loop reads at once
 
 
@@ -61,7 +62,7 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
 
     if config.loop == "thin":
         left = panels(0, m, cpu_choice.MAX_DEPTH["thin"] + target.width)
-        step = 2 * target.width * share if work.layouts[1] == COL_MAJOR else _STREAMS
+        step = (4 if work.k >= _DEEP else 2) * target.width * share if work.layouts[1] == COL_MAJOR else _STREAMS
         sums = arena.take(SCRATCH, work.acc, m * n, workers)
         return Thin(shape, step, work.acc, Size(config.wg_tile_k), left, sums, config.prefetch_distance)
     capacity = next(size for size in (384, 1024, cpu_choice.MAX_DEPTH["blocked"]) if size >= words)  # few kernels
@@ -72,7 +73,9 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
     flipped = operand_types(target, *work.types, work.acc) != types
     return Blocked(
         shape=shape,
-        step=_UNROLL * share if repacked else min(GRANULE, _UNROLL * share * (8 if shape[0] == 1 else 2)),
+        step=_UNROLL * share
+        if repacked
+        else min(GRANULE, _UNROLL * share * (8 if shape[0] <= 2 and work.encoded else 2)),
         dtype=work.acc,
         depth=Size(config.wg_tile_k),
         width=Size(width),

@@ -76,16 +76,14 @@ def _sum(memory: tile.Pointer, length: Index) -> None:
     tile.store(surface, 0, 0, total)
 
 
-def read_bandwidth(queue: dpctl.SyclQueue) -> float:
-    """Bytes a second from memory."""
+def reader(queue: dpctl.SyclQueue) -> tuple[Callable[[], None], int]:
+    """A launch that only reads memory, and how many bytes."""
     target = machine_of(queue).target
     groups, members = 256, target.max_sub_groups
-    length = (
-        (_FLOATS // (groups * members * _STREAMS) - 32) // 32 * 32
-    )  # not a power of two, which would alias in the caches
+    length = _FLOATS // (groups * members * _STREAMS) - 32  # not a power of two, which would alias in the caches
     launch = Launch(_sum, (Buffer("x", dtypes.float32), Stride(length)), target, groups, members).prepare(queue)
     values = {"x": copies.convert(dpnp.ones(_FLOATS, dtype="i1", sycl_queue=queue), dtypes.float32).get_array()}
-    return 4 * length * _STREAMS * groups * members / _best_time(lambda: launch(values), queue)
+    return lambda: launch(values), 4 * length * _STREAMS * groups * members
 
 
 def copy_bandwidth(queue: dpctl.SyclQueue) -> float:

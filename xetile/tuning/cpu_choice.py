@@ -117,7 +117,7 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
         depth,
         tile,
         "fpu",
-        {"direct": 0, "thin": 4, "blocked": 4 if work.packed and work.m <= 4 else 1}[loop],
+        int(loop == "blocked" and not (work.packed and work.m <= 4)),
     )
 
 
