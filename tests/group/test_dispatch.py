@@ -75,10 +75,9 @@ def test_on_the_emulated_gpus(emulate, target, policy):
     tune = POLICIES[policy] | SMALL_TILES
     runs = [check_gemm(37, 72, 1152, bf16, batch=(2,), out_dtype="f4", tune=tune) for _ in range(3)]
     assert runs[0].tobytes() == runs[1].tobytes() == runs[2].tobytes()
-    for k in (
-        (1002, 131, 3) if policy != "local" else (131, 3)
-    ):  # slices that are ragged, start inside a word, or are empty
-        check_gemm(37, 71, k, bf16, "ccc", out_dtype="f4", tune=tune)
+    if target != "bmg":  # whose gathers are pvc's
+        for k in 1002, 131, 3:  # slices that are ragged, start inside a word, or are empty
+            check_gemm(37, 71, k, bf16, "ccc", out_dtype="f4", tune=tune)
 
 
 @pytest.mark.slow

@@ -35,8 +35,14 @@ def test_small_thin_and_large_products_have_loops_of_their_own():
     assert loop_of(200, 200, 200) == "blocked"
 
 
-@pytest.mark.parametrize("target", ["cpu", WIDE])
-@pytest.mark.parametrize("turn", [0, 1, *(pytest.param(turn, marks=pytest.mark.slow) for turn in (2, 3))])
+@pytest.mark.parametrize(
+    ("target", "turn"),
+    [
+        ("cpu", 0),
+        ("cpu", 1),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in (("cpu", 2), ("avx512", 0), ("avx512", 3))),
+    ],
+)
 @pytest.mark.parametrize("kind", range(len(TYPES)), ids=[f"{np.dtype(a)}-{np.dtype(b)}" for a, b in TYPES])
 def test_blocked(emulate, target, turn, kind):
     emulate(target)

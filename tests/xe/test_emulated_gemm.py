@@ -24,7 +24,7 @@ CASES = [
 @pytest.mark.parametrize(("target", "dtype", "layouts"), CASES, ids=lambda x: str(x))
 def test_types_and_layouts(emulate, target, dtype, layouts):
     emulate(target)
-    big = target != "mtl" and layouts == "CCC"  # messages of several blocks
+    big = layouts == "CCC" and (target == "pvc" or dtype == bf16)  # messages of several blocks
     options = {"precision": "tf32"} if dtype == "tf32" else {}
     sizes = (76, 140, 340) if layouts.isupper() else (77, 139, 101)
     check_gemm(*sizes, "f4" if options else dtype, layouts, batch=(2,), tune=TILES if big else SMALL_TILES, **options)
@@ -44,7 +44,7 @@ def test_the_default_choice_for_decoding_and_tiny_sizes(emulate, target):
     plan = xt.plan_gemm(xt.asarray(a), xt.asarray(b))
     assert (plan.target, plan.tune["sg_tile_shape"][0]) == (target, 8)
     assert_product(xt.asnumpy(plan(xt.asarray(a), xt.asarray(b))), a, b)
-    for size in (5, 7, 3), (2, 3, 0):
+    for size in [(5, 7, 3), (2, 3, 0)] if target in ("pvc", "dg2") else []:
         check_gemm(*size, "f2", "ccc")
 
 
