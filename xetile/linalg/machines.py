@@ -16,7 +16,7 @@ from xetile.runtime import devices
 from xetile.runtime.devices import Machine
 from xetile.runtime.views import View
 
-_M, _N, _K = 40, 48, 80  # ragged against every tile, and legal for block messages
+_M, _N, _K = 40, 80, 80  # ragged against every tile, and legal for block messages
 _TUNE = {"wg_tile_shape": (32, 64), "sg_tile_shape": (16, 32), "global_kslicing_ratio": 1}
 
 
