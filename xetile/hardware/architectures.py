@@ -53,7 +53,6 @@ class DeviceRecord:
     driver: str
     is_gpu: bool
     compute_units: int
-    sub_group_sizes: tuple[int, ...] = ()
     pci_id: int = 0  # of an Intel GPU
     fp64: bool = True
     local_memory: int = 64 << 10

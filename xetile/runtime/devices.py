@@ -45,9 +45,10 @@ def default_queue() -> dpctl.SyclQueue:
         ) from None
 
 
-def _cpu_flags() -> frozenset[str]:
+def _cpu_flags(device: dpctl.SyclDevice) -> frozenset[str]:
+    """The processor's instructions that its driver also compiles for."""
     line = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
-    flags = frozenset(line.split())
+    flags = frozenset(flag for flag in line.split() if "avx512" not in flag or device.native_vector_width_float >= 16)
     return flags.intersection(_FLAGS_OF_ARCH.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), flags))
 
 
@@ -58,13 +59,12 @@ def describe(device: dpctl.SyclDevice) -> DeviceRecord:
         driver=device.driver_version,
         is_gpu=device.is_gpu,
         compute_units=device.max_compute_units,
-        sub_group_sizes=tuple(device.sub_group_sizes),
         pci_id=dpctl.utils.intel_device_info(device).get("device_id", 0) if device.is_gpu else 0,
         fp64=device.has_aspect_fp64,
         local_memory=device.local_mem_size,
         max_work_group_size=device.max_work_group_size,
         cache_bytes=device.global_mem_cache_size,
-        cpu_flags=frozenset() if device.is_gpu else _cpu_flags(),
+        cpu_flags=frozenset() if device.is_gpu else _cpu_flags(device),
     )
 
 
