@@ -29,7 +29,7 @@ def emulate(monkeypatch):
     return lambda target: monkeypatch.setenv("XETILE_EMULATE", "" if target == "cpu" else target)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def ocloc():
     if shutil.which("ocloc") is None:
         if os.environ.get("XETILE_REQUIRE_OCLOC"):

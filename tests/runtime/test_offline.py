@@ -189,15 +189,15 @@ kernel void sums(global float *a, int n) {
 
 
 @pytest.fixture(scope="module")
-def module(tmp_path_factory):
-    ocloc = find_ocloc() or pytest.skip("ocloc is not on PATH; tools/get-ocloc fetches it")
+def module(tmp_path_factory, ocloc):
     folder = tmp_path_factory.mktemp("opencl")
     (folder / "two.cl").write_text(SOURCE)
     arguments = ["compile", "-file", "two.cl", "-device", "pvc", "-spv_only", "-output", "two", "-output_no_suffix"]
-    subprocess.run([ocloc, *arguments], cwd=folder, check=True, capture_output=True, timeout=120)
+    subprocess.run(["ocloc", *arguments], cwd=folder, check=True, capture_output=True, timeout=120)
     return (folder / "two.spv").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["pvc", "bmg", "dg2", "mtl"])
 def test_a_real_build(module, device):
     report = compile_offline(module, "sums", device, "-cl-intel-256-GRF-per-thread")
@@ -208,10 +208,12 @@ def test_a_real_build(module, device):
     assert sorted(message[:8] for message in report.main_loop.messages.elements()) == ["load.slm", "load.ugm"]
 
 
+@pytest.mark.slow
 def test_a_real_unresolved_call(module):
     assert compile_offline(module, "calls", "pvc").has_stack_calls
 
 
+@pytest.mark.slow
 def test_a_real_unknown_device(module):
     with pytest.raises(RuntimeError, match="device='voodoo2' failed"):
         compile_offline(module, "sums", "voodoo2")

@@ -49,6 +49,8 @@ def _changes(best: Tune, on_cpu: bool) -> Iterator[Tune]:
     (rows, cols), depth, ahead = best["sg_tile_shape"], best["wg_tile_k"], best["prefetch_distance"]
     yield from ({"wg_tile_k": size} for size in (2 * depth, -(-depth // 128) * 64 if depth > 64 else depth // 2))
     if on_cpu:
+        height, width = best["wg_tile_shape"]
+        yield {"wg_tile_shape": (height, -(-width // (2 * cols)) * cols)}
         shapes = [(max(1, rows // 2), 2 * cols), (max(1, 2 * rows // 3), 3 * cols // 2), (2 * rows, max(1, cols // 2))]
     else:
         shapes = [(2 * rows, cols), (rows, 2 * cols), (max(1, rows // 2), cols), (rows, max(1, cols // 2))]

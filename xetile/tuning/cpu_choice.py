@@ -16,7 +16,8 @@ from xetile.tuning.kslicing import cdiv
 SCRATCH_BYTES = 56 << 20  # for all cores together
 MAX_DEPTH = {"blocked": 2048, "thin": 16384}
 _WORKER_BYTES = 10 << 20
-_KEPT = 12
+_SHORTEST = 1024  # of K, for a core to be worth sharing it with under stream-K
+_KEPT = 6  # blocks for each way of dispatching
 _REASONS = {
     "direct": "the matrices are small, so nothing is packed",
     "thin": "one side is thin, so the other operand is read once and not packed",
@@ -96,7 +97,7 @@ def _block_cost(config: Config, work: Workload, target: Target) -> Callable[[int
 def _cycles(block: tuple[int, int], one: float, parts: int, stream: bool, work: Workload, cores: int) -> float:
     """For the busiest core, where one block takes `one` and is cut along K into `parts`, or by stream-K."""
     blocks = work.batch * cdiv(work.m, block[0]) * cdiv(work.n, block[1])
-    span = blocks / cores if stream else cdiv(blocks * parts, cores) / parts
+    span = blocks / min(cores, max(1, blocks * work.k // _SHORTEST)) if stream else cdiv(blocks * parts, cores) / parts
     parts = cdiv(cores, blocks) + 2 if stream else parts
     summing = (parts > 1) * (min(block[0], work.m) * min(block[1], work.n) * 2 * parts * max(1, span) + _SHARE)
     return float(span * one * (1.02 if stream else 1) + summing + (parts > 1 or blocks > work.batch) * _SHARE)
@@ -165,16 +166,12 @@ def candidates(work: Workload, tune: dict[str, Any], target: Target, cores: int,
         block: cost(*block) for block in ([base.wg_tile_shape] if settled else _blocks(base, work, target, cores))
     }
     ratios = sorted({1, *(ratio for ratio in (2, cores // 2, cores) if 1 < ratio <= work.k // 256)})
-    options = []
-    for split in splits(given, ratios):
-        parts, stream = (
-            split.get("global_kslicing_ratio", 1) * base.local_kslicing_ratio,
-            split["dispatch_policy"] == "stream_k",
-        )
-        if not stream or "dispatch_policy" in given or work.k >= 8 * base.wg_tile_k:
-            options += [
-                (_cycles(block, one, parts, stream, work, cores), block, split) for block, one in blocks.items()
-            ]
-    ranked = heapq.nsmallest(_KEPT, options, key=operator.itemgetter(0))
-    reason = f"{_REASONS[base.loop]}; the least modelled cost of {len(options)} choices on {cores} cores"
+    ways, options = splits(given, ratios), []
+    for split in ways:
+        stream, ratio = split["dispatch_policy"] == "stream_k", split.get("global_kslicing_ratio", 1)
+        parts = ratio * base.local_kslicing_ratio
+        costs = [(_cycles(block, one, parts, stream, work, cores), block, split) for block, one in blocks.items()]
+        options += heapq.nsmallest(_KEPT, costs, key=operator.itemgetter(0))
+    reason = f"{_REASONS[base.loop]}; the least modelled cost of {len(ways) * len(blocks)} choices on {cores} cores"
+    ranked = sorted(options, key=operator.itemgetter(0))
     return [replace(base, wg_tile_shape=block, reason=reason, **split) for _, block, split in ranked]
