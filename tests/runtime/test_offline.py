@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from xetile.runtime import offline
-from xetile.runtime.offline import compile_offline, find_ocloc, parse_report
+from xetile.runtime.offline import compile_offline, parse_report
 
 HEADER = b"\x03\x02\x23\x07" + bytes(16)
 ZE_INFO = """\
