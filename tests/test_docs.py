@@ -14,6 +14,7 @@ SNIPPETS = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL
 @pytest.mark.parametrize("name", [name for name in PAGES if SNIPPETS[name]])
 def test_the_snippets_run(name, monkeypatch, tmp_path):
     monkeypatch.setenv("XETILE_HOME", str(tmp_path))  # a page may autotune
+    monkeypatch.syspath_prepend(ROOT / "examples")
     exec("\n".join(SNIPPETS[name]), {})
 
 
