@@ -8,9 +8,10 @@ from xetile import tile
 from xetile.group.operands import Loader, Transposed, Writer
 from xetile.group.packing import Panels
 from xetile.group.weights import Quantised
-from xetile.group.work import Slots, Visitor, Work, round_up
+from xetile.group.work import Slots, Visitor, Work
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
+from xetile.tuning.kslicing import round_up
 
 _CACHE_LINE = 64
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from xetile import tile
 from xetile.group.operands import Loader
-from xetile.group.work import Slots, round_up
+from xetile.group.work import Slots
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
+from xetile.tuning.kslicing import round_up
 
 _ROWS_AT_ONCE = 8  # of words, from a source whose rows are contiguous
 

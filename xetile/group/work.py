@@ -9,12 +9,9 @@ from xetile.group.operands import Batch, Loader, Writer
 from xetile.hardware.dtypes import DType
 from xetile.runtime.arguments import Buffer, Stride
 from xetile.tile import Index, Shape
+from xetile.tuning.kslicing import round_up
 
 Visitor = Callable[[Index, Index, Shape], None]
-
-
-def round_up(x: Any, step: Any) -> Any:
-    return (x + step - 1) // step * step
 
 
 @dataclass(frozen=True)

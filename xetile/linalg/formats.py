@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from xetile.group.weights import GRANULE, Groups, Packed, Paneled, Quantised
-from xetile.group.work import round_up
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import operand_types
 from xetile.runtime.arguments import Buffer, Size, Stride
-from xetile.tuning.kslicing import cdiv
+from xetile.tuning.kslicing import cdiv, round_up
 
 WORDS, SCALES, ZEROS = "", " scales", " zeros"  # what the names of the weights' arrays end in
 

@@ -7,7 +7,7 @@ from typing import Any
 from xetile.epilogue.scaling import ALPHA
 from xetile.group.dispatch import Crew, Grid, Partials, Product, Sliced, Streamed, gemm
 from xetile.group.weights import GRANULE
-from xetile.group.work import Arena, round_up
+from xetile.group.work import Arena
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.linalg import loops, surfaces
@@ -19,7 +19,7 @@ from xetile.runtime.launch import COUNTERS, SCRATCH
 from xetile.tile import Launch
 from xetile.tuning import cpu_choice, xe_choice
 from xetile.tuning.config import ROW_MAJOR, STRIDED, Config, Workload
-from xetile.tuning.kslicing import KSlicing, cdiv
+from xetile.tuning.kslicing import KSlicing, cdiv, round_up
 from xetile.tuning.stream_k import plan_stream_k
 
 _TINY = 1 << 13  # multiplications that take less time than the launch

@@ -5,7 +5,7 @@ import math
 from xetile.group.cpu_loops import Blocked, CpuLoop, Direct, Thin
 from xetile.group.packing import Panels
 from xetile.group.weights import GRANULE
-from xetile.group.work import Arena, round_up
+from xetile.group.work import Arena
 from xetile.group.xe_loop import XeLoop
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
@@ -15,7 +15,7 @@ from xetile.runtime.devices import Machine
 from xetile.runtime.launch import SCRATCH
 from xetile.tuning import cpu_choice, xe_choice
 from xetile.tuning.config import COL_MAJOR, Config, Workload
-from xetile.tuning.kslicing import cdiv
+from xetile.tuning.kslicing import cdiv, round_up
 
 _UNROLL = 4  # words of K in a trip of the innermost loop
 _FEW_ROWS = 16  # up to which packed weights are converted in registers, each time they are used

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from xetile.group.complex import Pairs
 from xetile.group.operands import Matrix
-from xetile.group.work import round_up
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
@@ -14,6 +13,7 @@ from xetile.linalg.problem import layout_of
 from xetile.runtime.arguments import Buffer, Stride
 from xetile.runtime.views import View
 from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, STRIDED
+from xetile.tuning.kslicing import round_up
 
 
 class Cuts(NamedTuple):

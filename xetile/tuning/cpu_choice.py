@@ -11,7 +11,7 @@ from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType, int8, int32, uint8
 from xetile.hardware.engines import BYTES, operand_types
 from xetile.tuning.config import COL_MAJOR, KEYS, ROW_MAJOR, STRIDED, Config, Workload, splits, turned
-from xetile.tuning.kslicing import cdiv
+from xetile.tuning.kslicing import cdiv, round_up
 
 SCRATCH_BYTES = 56 << 20  # for all cores together
 MAX_DEPTH = {"blocked": 2048, "thin": 16384}
@@ -28,10 +28,6 @@ _PACK_A = {ROW_MAJOR: 0.35, COL_MAJOR: 0.8, STRIDED: 3.5}  # cycles for an eleme
 _PACK_B = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}
 _WRITE = {ROW_MAJOR: 0.3, COL_MAJOR: 2.0, STRIDED: 2.0}
 _START, _SHARE = 300, 60_000  # cycles to begin a block, and to bring in a further core
-
-
-def round_up(x: int, step: int) -> int:
-    return int(cdiv(x, step) * step)
 
 
 def panel_types(work: Workload, target: Target, loop: str) -> tuple[DType, DType]:
@@ -85,7 +81,7 @@ def _block_cost(config: Config, work: Workload, target: Target) -> Callable[[int
 
     def cycles(m: int, n: int) -> float:
         m, n = min(m, work.m), min(n, work.n)
-        return (
+        return float(
             work.k * (round_up(m, height) * round_up(n, width) / rate + m * pack_a + n * pack_b)
             + m * n * write
             + _START

@@ -18,6 +18,10 @@ def cdiv(a: Any, b: Any) -> Any:
     return (a + b - 1) // b
 
 
+def round_up(a: Any, b: Any) -> Any:
+    return cdiv(a, b) * b
+
+
 @dataclass(frozen=True)
 class KSlicing:
     """Slices of range(k). Each starts at a multiple of `granule`; with 1 they are XeTLA's."""
