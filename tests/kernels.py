@@ -5,11 +5,11 @@ import numpy as np
 
 import xetile as xt
 from xetile.hardware.architectures import GPUS
-from xetile.linalg.machines import machine_of
 from xetile.runtime import launch, offline
 from xetile.runtime.arguments import Buffer
 from xetile.runtime.array import unwrap
-from xetile.tile import Launch
+from xetile.tile.launching import Launch
+from xetile.tile.machines import machine_of
 
 
 def run(kernel, *arguments, groups=1, sub_groups=1):

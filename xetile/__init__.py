@@ -52,7 +52,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("epilogue", "hardware", "tuning"):
+    if name in ("distributed", "epilogue", "group", "hardware", "layout", "nn", "tensor", "tile", "tuning"):
         return importlib.import_module(f"xetile.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("xetile")

@@ -8,8 +8,8 @@ from dpnp.exceptions import ExecutionPlacementError
 from numpy.exceptions import AxisError
 
 import xetile as xt
-from xetile.linalg.problem import SIZE_LIMIT
 from xetile.runtime import launch
+from xetile.runtime.blocks import SIZE_LIMIT
 
 
 def ones(*shape, dtype="f4", **place):

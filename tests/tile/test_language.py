@@ -10,6 +10,7 @@ from support import bf16, random
 from xetile import tile
 from xetile.hardware import dtypes
 from xetile.runtime.arguments import Size
+from xetile.tile.shaping import row_sum
 
 pytestmark = pytest.mark.usefixtures("target")
 
@@ -125,7 +126,7 @@ def product_of_registers(a, b, out, depth, engine):
     left, right = (tile.where(x == 0, x, x) for x in (left, right))
     product = tile.mma(left, right, tile.full((3, 16), 1, out.dtype), engine)
     tile.store(rows_of(out, 17), 0, 0, product)
-    tile.store(rows_of(out, 17), 0, 16, tile.row_sum(product))
+    tile.store(rows_of(out, 17), 0, 16, row_sum(product))
 
 
 @pytest.mark.parametrize(("dtype", "depth", "engine"), [(bf16, 16, "xmx"), ("i1", 32, "xmx"), ("f4", 16, "tf32")])

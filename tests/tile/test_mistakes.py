@@ -48,7 +48,7 @@ def branch_in_plain_function(x, n):
         (bad_product, ValueError, "mma cannot add"),
         (shape_is_not_constant, TypeError, "positive constants"),
         (illegal_hint, ValueError, "not a legal load hint"),
-        (wrong_atomic, TypeError, "works on int32 or uint32"),
+        (wrong_atomic, TypeError, "works on int32, uint32"),
         (too_much_local_memory, ValueError, "local memory"),
         (branch_in_plain_function, TypeError, "tile.function"),
     ],

@@ -10,8 +10,9 @@ from support import bf16, check_gemm
 import xetile as xt
 from xetile.cli.compile import schedule_for
 from xetile.hardware.architectures import DeviceRecord, cores_of, target_for
-from xetile.linalg import machines, planning
+from xetile.linalg import planning
 from xetile.runtime import devices, launch
+from xetile.tile import machines
 from xetile.tile.lowering.xe_model import XeModel
 
 AVX512 = {"avx2", "avx512f", "avx512bw"}

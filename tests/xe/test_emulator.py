@@ -143,8 +143,8 @@ def far_rows(x, out, pitch):
 def test_offsets_beyond_32_bits():
     import dpnp
 
-    from xetile.linalg.machines import machine_of
     from xetile.runtime.arguments import Buffer
+    from xetile.tile.machines import machine_of
 
     pitch = 1 << 22
     x, out = dpnp.empty((600, pitch), dtype="i2"), dpnp.zeros(16, dtype="i2")  # untouched, but for one row's start

@@ -13,10 +13,10 @@ from xetile.cli.info import hardware, show, software
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.interop.arrays import asarray, asnumpy
-from xetile.linalg.machines import machine_of
 from xetile.linalg.plan import plan_gemm
 from xetile.linalg.reference import Host, Reference
 from xetile.runtime import devices, launch
+from xetile.tile.machines import machine_of
 from xetile.tuning.keys import to_json
 
 TYPES = {  # of A, B and the result

@@ -11,12 +11,12 @@ from xetile.hardware import dtypes
 from xetile.hardware.architectures import GPUS, XE_CORES
 from xetile.hardware.engines import BYTES
 from xetile.linalg import planning
-from xetile.linalg.execution import Data
 from xetile.linalg.gemm import _product_type, _result_type
 from xetile.linalg.keys import honour
 from xetile.linalg.problem import Problem
 from xetile.linalg.steps import Steps
 from xetile.runtime import launch, offline
+from xetile.runtime.data import Data
 from xetile.runtime.devices import Machine
 from xetile.runtime.views import View
 from xetile.tuning.config import COL_MAJOR, ROW_MAJOR

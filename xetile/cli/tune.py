@@ -10,10 +10,10 @@ from tqdm import tqdm
 
 from xetile.cli.shapes import Shape, read_shapes
 from xetile.hardware import dtypes
-from xetile.linalg import execution
 from xetile.linalg.autotune import BUDGET, autotune, check_budget
 from xetile.runtime import devices
 from xetile.runtime.array import check_support, wrap
+from xetile.runtime.data import fresh
 from xetile.runtime.views import View
 from xetile.tuning import store
 from xetile.tuning.config import COL_MAJOR, KEYS
@@ -43,7 +43,7 @@ def _tune(shape: Shape, budget: float, queue: dpctl.SyclQueue) -> dict[str, Any]
         """The autotuner reads only an array's geometry."""
         down = transposed != (shape.order == "F")
         view = View.dense("x", dtype, (shape.batch, cols, rows) if down else (shape.batch, rows, cols))
-        return wrap(execution.fresh(view.mT if down else view, queue, "device"), dtype)
+        return wrap(fresh(view.mT if down else view, queue, "device"), dtype)
 
     a, b = blank(shape.m, shape.k, shape.trans_a), blank(shape.k, shape.n, shape.trans_b)
     layout = {"memory_layout_c": COL_MAJOR} if shape.order == "F" else None

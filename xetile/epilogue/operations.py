@@ -11,6 +11,7 @@ from xetile.epilogue import formulas, scaling, tracing
 from xetile.epilogue.operation import Formula, Operand, Operation, Position
 from xetile.hardware import dtypes
 from xetile.hardware.engines import BYTES
+from xetile.layout.views import TensorView
 from xetile.runtime.array import unwrap
 
 _DEFAULT_SEED = 67280421310721  # XeTLA's
@@ -23,7 +24,7 @@ def _array(label: str, argument: str, x: Any, by: str = "column", written: bool 
     if not isinstance(by, str) or by not in ("column", "row"):
         raise ValueError(f"ep.{label}: by is {by!r}; use 'column' or 'row'")
     try:
-        unwrap(x, argument)
+        unwrap(x.buffer if isinstance(x, TensorView) else x, argument)
     except TypeError as error:
         raise TypeError(f"ep.{label}: {error}") from None
     return Operand(argument, x, by == "row", written)

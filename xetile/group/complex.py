@@ -10,10 +10,11 @@ from typing import Self
 from xetile import tile
 from xetile.group.operands import Batch, Strided, Wrapped
 from xetile.tile import Index, Shape, Tile
+from xetile.tile.shaping import exchange_columns, interleave_rows
 
 
 def times_i(x: Tile) -> Tile:
-    swapped = tile.exchange_columns(x, 1)
+    swapped = exchange_columns(x, 1)
     result: Tile = tile.where(tile.indices(x.shape)[1] & 1, swapped, -swapped)
     return result
 
@@ -43,6 +44,17 @@ class Pairs(Strided):
         tile.scatter(self.base, *self._places(row, col, x.shape), x)
 
 
+def conjugate(x: Tile) -> Tile:
+    result: Tile = tile.where(tile.indices(x.shape)[1] & 1, -x, x)
+    return result
+
+
+@dataclass(frozen=True)
+class Conjugated(Wrapped):
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return conjugate(self.source.load(row, col, shape))
+
+
 @dataclass(frozen=True)
 class Rotated(Wrapped):
     """B's loader, over a loader of its pairs."""
@@ -52,7 +64,7 @@ class Rotated(Wrapped):
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         x = self.source.load(row // 2, col, (shape[0] // 2, shape[1]))
-        return tile.interleave_rows(x, times_i(x))
+        return interleave_rows(x, times_i(x))
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         self.source.prefetch(row // 2, col, (-(-shape[0] // 2), shape[1]))

@@ -11,6 +11,8 @@ from xetile.group.weights import Quantised
 from xetile.group.work import Slots, Visitor, Work
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
+from xetile.tile.products import fold, per_word
+from xetile.tile.shaping import row_sum
 from xetile.tuning.kslicing import round_up
 
 _CACHE_LINE = 64
@@ -66,7 +68,7 @@ class Blocked(CpuLoop):
     @tile.function
     def _tile(self, left: Callable[[Index], Tile], b: Loader, k: Index, words: Index, col: Index, panel: Index) -> Tile:
         """The product of the tiles `left(word)` and one panel of B, which is at (k, col)."""
-        share, piece = tile.per_word(self.a_panels.dtype), (self.step, self.shape[1])
+        share, piece = per_word(self.a_panels.dtype), (self.step, self.shape[1])
         acc = tile.zeros((left(0).shape[0], self.shape[1]), self.dtype)
         for word in range(0, words, self.step // share):
             if self.b_panels is None and self.ahead:
@@ -90,7 +92,7 @@ class Blocked(CpuLoop):
 
     @tile.function
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
-        (height, width), share = self.shape, tile.per_word(self.a_panels.dtype)
+        (height, width), share = self.shape, per_word(self.a_panels.dtype)
         for k in tile.at_least_once(work.k, work.k_end, self.depth):
             k_end = tile.minimum(k + self.depth, work.k_end)
             words, visit = (k_end - k + share - 1) // share, k * 0
@@ -139,7 +141,7 @@ class Thin(CpuLoop):
         return tile.Descriptor(self.sums.mine + ((row - work.row) * pitch - work.col), None, None, pitch)
 
     def _left(self, work: Work, row: Index, done: Index, first: int = 0, count: int = 0) -> Tile:
-        panel, word = (row - work.row) // self.shape[0], done // tile.per_word(self.a_panels.dtype)
+        panel, word = (row - work.row) // self.shape[0], done // per_word(self.a_panels.dtype)
         return self.a_panels.read(panel, word, self.step, first, count).T
 
     @tile.function
@@ -167,10 +169,10 @@ class Thin(CpuLoop):
                     if self.ahead:
                         b.prefetch(k + done + self.ahead * _CACHE_LINE // b.dtype.itemsize, col, piece)
                     right = b.load(k + done, col, piece).T
-                    accs = [tile.fold(self._left(work, top, done, row, 1), right, accs[row]) for row in rows]
+                    accs = [fold(self._left(work, top, done, row, 1), right, accs[row]) for row in rows]
                 for row in rows:
                     column = tile.Descriptor(self._sums(work, top + row).base, None, None, 1)
-                    tile.store(column, col, 0, tile.load(column, col, 0, (piece[1], 1)) + tile.row_sum(accs[row]))
+                    tile.store(column, col, 0, tile.load(column, col, 0, (piece[1], 1)) + row_sum(accs[row]))
 
     @tile.function
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:

@@ -65,6 +65,7 @@ class Matrix(Strided):
     """A loader and a writer. With `blocks`, it meets the rules of the target's block messages."""
 
     blocks: bool = False
+    hints: Any = None
 
     @property
     def surface(self) -> tile.Descriptor:
@@ -74,8 +75,10 @@ class Matrix(Strided):
     def column_major(self) -> bool:
         return self.surface.column_major
 
-    def _hints(self, l1: str, l2: str) -> tuple[str, str] | None:
-        """XeTLA's, on 2D block messages. Other accesses could carry them only through built-ins that may change."""
+    def _hints(self, l1: str, l2: str) -> Any:
+        """Unless it has its own: XeTLA's, on 2D block messages. Others need built-ins that may change."""
+        if self.hints is not None:
+            return self.hints
         return (l1, l2) if self.blocks and tile.target().block_2d else None
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:

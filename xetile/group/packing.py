@@ -10,6 +10,7 @@ from xetile.group.operands import Loader
 from xetile.group.work import Slots
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
+from xetile.tile.products import from_vnni, per_word, to_vnni
 from xetile.tuning.kslicing import round_up
 
 _ROWS_AT_ONCE = 8  # of words, from a source whose rows are contiguous
@@ -38,12 +39,12 @@ class Panels:
         x = source.load(k, col, shape)
         if x.dtype.itemsize == self.dtype.itemsize == 1 and x.dtype != self.dtype:
             x = x ^ 0x80  # the other sign, for an instruction that wants one of each
-        tile.store(to, word, at, tile.to_vnni(x.astype(self.dtype)))
+        tile.store(to, word, at, to_vnni(x.astype(self.dtype)))
 
     @tile.function
     def fill(self, source: Loader, k: Index, k_end: Index, col: Index, col_end: Index, step: int = 1) -> None:
         """Copies a block, following the source's memory, and pads it with zeros to whole steps of K."""
-        share, lanes = tile.per_word(self.dtype), tile.target().width
+        share, lanes = per_word(self.dtype), tile.target().width
         words, panels = (round_up(k_end - k, step) + share - 1) // share, (col_end - col + self.width - 1) // self.width
         if source.column_major:
             shape = lanes * share, self.width if self.pitch else lanes
@@ -65,5 +66,5 @@ class Panels:
 
     def read(self, panel: Index, word: Index, depth: int, col: int = 0, width: int = 0) -> Tile:
         """`depth` rows of a panel, from the word at `word` on."""
-        shape = depth // tile.per_word(self.dtype), width or self.width
-        return tile.from_vnni(tile.load(self._surface(panel), word, col, shape), self.dtype)
+        shape = depth // per_word(self.dtype), width or self.width
+        return from_vnni(tile.load(self._surface(panel), word, col, shape), self.dtype)

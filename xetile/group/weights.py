@@ -9,6 +9,8 @@ from xetile.group.operands import Batch
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
+from xetile.tile.products import from_vnni, to_vnni
+from xetile.tile.shaping import interleave_rows, row_sum
 
 GRANULE = 32  # K is padded with zeros to a multiple of this, and is cut only at such multiples
 _MANTISSA, _BIAS = 23, 127  # of float32
@@ -76,13 +78,13 @@ class Packed:
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         words = self._words(row, col, shape)
-        return words if self.share == 1 else tile.from_vnni(words, self.dtype)
+        return words if self.share == 1 else from_vnni(words, self.dtype)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         self.words.prefetch(row // self.share, col, (-(-shape[0] // self.share), shape[1]))
 
     def store(self, row: Index, col: Index, x: Tile) -> None:
-        self.words.store(row // self.share, col, x if self.share == 1 else tile.to_vnni(x))
+        self.words.store(row // self.share, col, x if self.share == 1 else to_vnni(x))
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class Quantised(Packed):
         words, bits = self._words(row, col, shape), 32 // self.share
         top, exponent = _MANTISSA - bits, _BIAS + bits << _MANTISSA
         moved = (words << top - at if at < top else words >> at - top for at in range(0, 32, bits))
-        return tile.interleave_rows(*((x & 2**bits - 1 << top | exponent).view(dtypes.float32) for x in moved))
+        return interleave_rows(*((x & 2**bits - 1 << top | exponent).view(dtypes.float32) for x in moved))
 
     def _scaling(self, row: Index, col: Index, width: int) -> tuple[Tile, Any]:
         zero = self.zeros.load(row, col, width) if isinstance(self.zeros, Groups) else self.zeros
@@ -129,7 +131,7 @@ class Quantised(Packed):
             return tile.mma(left, self.load(row, col, shape), acc)
         scale, zero = self._scaling(row, col, shape[1])
         sums = tile.mma(left, self._levels(row, col, shape), tile.zeros(acc.shape, acc.dtype))
-        result: Tile = tile.multiply_add(sums - tile.row_sum(left) * zero, scale, acc)
+        result: Tile = tile.multiply_add(sums - row_sum(left) * zero, scale, acc)
         return result
 
     def store(self, row: Index, col: Index, x: Tile) -> None:

@@ -62,7 +62,7 @@ class DeviceRecord:
 
 
 _SYSTEM = "system", "sysacq"
-AVX2 = Target("cpu", 1, 8, 16 * 32, local_memory=32 << 10, dots=frozenset({"int16"}))
+AVX2 = Target("cpu", 1, 8, 16 * 32, local_memory=256 << 10, dots=frozenset({"int16"}))
 AVX512 = replace(AVX2, width=16, register_bytes=32 * 64, dots=frozenset({"bf16", "int8", "int16"}))
 PVC = Target("pvc", 16, 16, 256 * 64, 128 << 10, 32, xmx=True, tf32=True, block_2d=True, intel=True)
 BMG = replace(PVC, name="bmg", lacks=("discard", *_SYSTEM))

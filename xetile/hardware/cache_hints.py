@@ -30,6 +30,10 @@ _CODES = {
 }
 
 
+def is_legal(action: lsc_action, l1: cache_hint, l2: cache_hint) -> bool:
+    return (l1.name, l2.name) in _CODES[action]
+
+
 def get_cache_hint_code(action: lsc_action | str, l1: cache_hint | str, l2: cache_hint | str) -> int:
     """The code of the pair for `action`. ValueError lists the legal pairs if this is not one."""
     action = as_member(lsc_action, action, "action")

@@ -32,6 +32,12 @@ def as_dtype(value: Any, argument: str) -> DType:
     return ALL[ALL.index(dtype)]
 
 
+def as_real(value: Any, argument: str) -> DType:
+    if (dtype := as_dtype(value, argument)).kind == "c":
+        raise TypeError(f"{argument} is {dtype}, but tiles hold real numbers; work on the real and imaginary parts")
+    return dtype
+
+
 def short_name(dtype: DType) -> str:
     return _SHORT.get(dtype, dtype.name)
 

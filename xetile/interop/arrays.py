@@ -7,6 +7,7 @@ import dpnp.tensor
 import numpy as np
 
 from xetile.hardware import dtypes
+from xetile.layout.views import TensorView
 from xetile.linalg.copies import convert
 from xetile.runtime import devices, launch
 from xetile.runtime.array import Array, unwrap
@@ -19,6 +20,8 @@ def asarray(
     launch.check_process()
     dtype = None if dtype is None else dtypes.as_dtype(dtype, "dtype")
     place = {"device": device, "usm_type": usm_type, "sycl_queue": sycl_queue}
+    if isinstance(x, TensorView):
+        x = convert(x, x.dtype)
     if isinstance(x, Array):
         moved = Array(dpnp.asarray(x.bits, **place))
         return moved if dtype is None or dtype is dtypes.bfloat16 else convert(moved, dtype)
@@ -41,6 +44,6 @@ def asnumpy(x: Any) -> np.ndarray[Any, Any]:
     if isinstance(x, np.ndarray):
         return x
     launch.check_process()
-    array, dtype = unwrap(x, "x")
+    array, dtype = unwrap(convert(x, x.dtype) if isinstance(x, TensorView) else x, "x")
     host: np.ndarray[Any, Any] = dpnp.asnumpy(array, order="K")
     return host.view(dtype)

@@ -14,14 +14,14 @@ from typing import Any
 from tqdm import tqdm
 
 from xetile.linalg import planning
-from xetile.linalg.execution import Data
 from xetile.linalg.gemm import describe
 from xetile.linalg.keys import honour
-from xetile.linalg.machines import machine_of
 from xetile.linalg.planning import Schedule
 from xetile.linalg.steps import Steps
 from xetile.linalg.trials import Trials
+from xetile.runtime.data import Data
 from xetile.runtime.launch import SCRATCH, Launcher
+from xetile.tile.machines import machine_of
 from xetile.tuning import store
 from xetile.tuning.config import KEYS
 from xetile.tuning.keys import normalize

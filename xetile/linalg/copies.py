@@ -14,13 +14,15 @@ from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
 from xetile.linalg import surfaces
-from xetile.linalg.machines import machine_of
-from xetile.linalg.problem import SIZE_LIMIT
-from xetile.runtime import launch, memory
+from xetile.runtime import launch
 from xetile.runtime.arguments import Size
-from xetile.runtime.array import check_support, storage_type, unwrap, wrap
+from xetile.runtime.array import check_support, wrap
+from xetile.runtime.blocks import SIZE_LIMIT
+from xetile.runtime.data import Data, fresh
 from xetile.runtime.views import View, merge_axes
-from xetile.tile import Index, Launch, Shape, Tile
+from xetile.tile import Index, Shape, Tile
+from xetile.tile.launching import Launch
+from xetile.tile.machines import machine_of
 from xetile.tuning.kslicing import cdiv
 
 
@@ -86,13 +88,14 @@ def copy(source: View, out: View, values: dict[str, Any], queue: dpctl.SyclQueue
 
 
 def convert(x: Any, dtype: DType) -> Any:
-    """A copy of a device array in another type, with the order of its axes in memory."""
-    launch.check_process()
-    array, own = unwrap(x, "x")
+    """A copy of a device array or a view in another type, with the order of its axes in memory."""
+    data = Data()
+    source = data.add("x", x)
+    array, own = data.arrays["x"], source.dtype
     check_support(dtype, array.sycl_queue, "dtype")
-    if own.kind == "c":
+    if own.kind == "c" and dtype.kind != "c":
         raise TypeError(f"x is {own}, which has no {dtype} form; convert x.real and x.imag apart")
-    view = View.dense("out", dtype, array.shape, "F" if array.flags.fnc else "C")
-    out = memory.empty(view.shape, view.strides, storage_type(dtype), array.sycl_queue, array.usm_type)
-    copy(View.of("x", array, own), view, {"x": array, "out": out}, array.sycl_queue)
+    view = View.dense("out", dtype, source.shape, "F" if array.flags.fnc and source.index is None else "C")
+    out = fresh(view, array.sycl_queue, array.usm_type)
+    copy(source, view, data.values | {"out": out}, array.sycl_queue)
     return wrap(out, dtype)

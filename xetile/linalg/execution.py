@@ -1,7 +1,7 @@
 """Running a product on arrays. What follows from the geometry alone is worked out once and kept."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import dpctl
@@ -12,11 +12,11 @@ from xetile.epilogue.operation import Step
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies, planning
 from xetile.linalg.formats import Format
-from xetile.linalg.machines import machine_of
 from xetile.linalg.problem import Problem
-from xetile.runtime import devices, launch, memory
-from xetile.runtime.array import storage_type, unwrap
-from xetile.runtime.views import View, may_overlap
+from xetile.runtime import devices, launch
+from xetile.runtime.data import Data, fresh
+from xetile.runtime.views import View
+from xetile.tile.machines import machine_of
 from xetile.tuning import store
 
 
@@ -61,63 +61,6 @@ def prepare(request: Request, queue: dpctl.SyclQueue) -> Prepared:
     return _prepare(request, queue, environment())
 
 
-def fresh(view: View, queue: dpctl.SyclQueue, usm_type: str) -> dpnp.tensor.usm_ndarray:
-    return memory.empty(view.shape, view.strides, storage_type(view.dtype), queue, usm_type)
-
-
-@dataclass
-class Data:
-    """The arrays and numbers of a call, by name."""
-
-    values: dict[str, Any] = field(default_factory=dict)
-    arrays: dict[str, dpnp.tensor.usm_ndarray] = field(default_factory=dict)
-    queue: dpctl.SyclQueue = None
-
-    def add(self, name: str, x: Any, argument: str = "", error: type[Exception] = ValueError) -> View:
-        array, dtype = unwrap(x, argument or name)
-        if self.queue is None:
-            launch.check_process()
-            self.queue = array.sycl_queue
-        elif array.sycl_queue != self.queue:
-            first, argument = next(iter(self.arrays)), argument or name
-            raise error(
-                f"{argument} and {first} are on different SYCL queues; "
-                f"move one with xt.asarray({argument}, sycl_queue={first}.sycl_queue)"
-            )
-        self.values[name] = self.arrays[name] = array
-        return View.of(name, array, dtype)
-
-    def add_output(self, name: str, x: Any, shape: tuple[int, ...] | None, argument: str = "") -> View:
-        view, argument = self.add(name, x, argument, dpnp.exceptions.ExecutionPlacementError), argument or name
-        if shape is not None and view.shape != shape:
-            raise ValueError(
-                f"{argument} has shape {view.shape}, but the result has shape {shape}; pass an array of that shape"
-            )
-        if not self.arrays[name].flags.writable:
-            raise ValueError(f"{argument} is read-only; pass a writable array")
-        if view.repeats:
-            raise ValueError(f"the elements of {argument} share memory, as a broadcast's do; pass a copy")
-        return view
-
-    def clashes(self, name: str, operands: tuple[str, ...] = ()) -> str | None:
-        """An array that a write to this one could spoil. One that is read element by element may be the very same."""
-        out = self.arrays[name]
-        place = out._pointer, out.shape, out.strides, out.itemsize
-        for other, x in self.arrays.items():
-            if (
-                other != name
-                and may_overlap(out, x)
-                and (other in operands or (x._pointer, x.shape, x.strides, x.itemsize) != place)
-            ):
-                return other
-        return None
-
-    @property
-    def usm_type(self) -> str:
-        """Of a new result, as in dpnp."""
-        return str(min((x.usm_type for x in self.arrays.values()), key=("device", "shared", "host").index))
-
-
 def run(request: Request, data: Data) -> tuple[dpnp.tensor.usm_ndarray, launch.Launcher | None]:
     """Launches the product into `out`, or else a new array. Gives that, and the launch if it did all the work."""
     if request.dtype.kind == "b" and "c" in (request.a.dtype.kind, request.b.dtype.kind):
@@ -140,7 +83,7 @@ def _run_on_truths(request: Request, data: Data) -> dpnp.tensor.usm_ndarray:
     for view in request.a, request.b:
         truths = View.dense(view.name, request.dtype, view.shape)
         array = fresh(truths, data.queue, data.arrays[view.name].usm_type)
-        copies.copy(view, truths._replace(name="out"), {view.name: data.values[view.name], "out": array}, data.queue)
+        copies.copy(view, truths._replace(name="out"), data.values | {"out": array}, data.queue)
         data.values[view.name] = data.arrays[view.name] = array
         views.append(truths)
     return run(request._replace(a=views[0], b=views[1]), data)[0]
@@ -154,6 +97,8 @@ def _run_aside(request: Request, data: Data) -> dpnp.tensor.usm_ndarray:
     if request.tune:
         prepare(request, data.queue)  # checks the keys that describe `out`
     tune = tuple(item for item in request.tune if not item[0].endswith("_c"))
+    tables = {name: x for name, x in data.values.items() if name.startswith("out table")}
+    data.maps.pop("out", None)
     result, _ = run(request._replace(out=aside, tune=tune, cast=False), data)
-    copies.copy(aside._replace(name="x"), request.out, {"x": result, "out": out}, data.queue)
+    copies.copy(aside._replace(name="x"), request.out, {"x": result, "out": out} | tables, data.queue)
     return out

@@ -7,12 +7,14 @@ import numpy as np
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import BYTES
-from xetile.linalg.execution import Data, Request
+from xetile.layout.views import NullTensorView
+from xetile.linalg.execution import Request
 from xetile.linalg.problem import accumulator, result_shape
 from xetile.linalg.shortcuts import Shortcuts
 from xetile.linalg.steps import Steps, number_type, operations
 from xetile.linalg.weights import add_operands
 from xetile.runtime.array import check_support
+from xetile.runtime.data import Data
 from xetile.runtime.views import View
 from xetile.tuning.config import COL_MAJOR
 from xetile.tuning.keys import normalize
@@ -50,6 +52,7 @@ def describe(
     """Checks `gemm`'s arguments, and parts their geometry from their data."""
     if precision is not None and not (isinstance(precision, str) and precision == "tf32"):
         raise ValueError(f"precision is {precision!r}; use 'tf32' or None")
+    c = None if isinstance(c, NullTensorView) else c
     data, keys, chain = Data(), normalize(tune), operations(epilogue)
     if policy := keys.pop("epilogue_policy", ()):
         if chain:

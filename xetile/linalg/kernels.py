@@ -10,13 +10,14 @@ from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
-from xetile.linalg import loops, surfaces
+from xetile.linalg import loops
 from xetile.linalg.operands import Operands
-from xetile.linalg.problem import SIZE_LIMIT, Problem, layout_of
+from xetile.linalg.problem import Problem
 from xetile.runtime.arguments import Size
+from xetile.runtime.blocks import SIZE_LIMIT, layout_of, takes_blocks
 from xetile.runtime.devices import Machine
 from xetile.runtime.launch import COUNTERS, SCRATCH
-from xetile.tile import Launch
+from xetile.tile.launching import Launch
 from xetile.tuning import cpu_choice, xe_choice
 from xetile.tuning.config import ROW_MAJOR, STRIDED, Config, Workload
 from xetile.tuning.kslicing import KSlicing, cdiv, round_up
@@ -31,15 +32,17 @@ def _is_universal(problem: Problem, target: Target) -> bool:
     """A tiny product on the CPU uses one kernel for all types and layouts."""
     mixed = len({problem.a.dtype, problem.b.dtype, problem.out.dtype}) > 1 and problem.out.dtype != problem.acc
     size = math.prod(max(4, size) for size in problem.sizes) * math.prod(problem.batch)
-    return target.is_cpu and not (problem.weights or problem.filtered) and size <= (_TINY_MIXED if mixed else _TINY)
+    special = problem.weights or problem.filtered or problem.is_mapped
+    return target.is_cpu and not special and size <= (_TINY_MIXED if mixed else _TINY)
 
 
 def workload(problem: Problem, target: Target) -> Workload:
     (m, n, k), views = problem.sizes, (problem.a, problem.b, problem.out)
-    types, layouts = tuple(dtypes.real_part(view.dtype) for view in views[:2]), [layout_of(view) for view in views]
+    types, layouts = tuple(dtypes.real_part(view.read_as) for view in views[:2]), [layout_of(view) for view in views]
     aligned = (
-        all(surfaces.takes_blocks(view, target) for view in views[: 1 if problem.weights else 2])
+        all(takes_blocks(view, target) for view in views[: 1 if problem.weights else 2])
         and not problem.filtered
+        and problem.a.rounded is None
     )
     universal, twice = _is_universal(problem, target), 2 if problem.is_complex else 1
     if problem.tf32 or problem.dtype == dtypes.bool_:

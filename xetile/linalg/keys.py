@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from xetile.hardware import dtypes
-from xetile.linalg.problem import Problem, layout_of
+from xetile.linalg.problem import Problem
+from xetile.runtime.blocks import layout_of
 from xetile.runtime.views import View
 from xetile.tuning.config import COL_MAJOR, ROW_MAJOR
 

@@ -10,12 +10,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import execution
-from xetile.linalg.execution import Data, Request
+from xetile.linalg.execution import Request
 from xetile.linalg.problem import accumulator, result_shape
 from xetile.linalg.shortcuts import Shortcuts
 from xetile.linalg.steps import Steps
 from xetile.linalg.weights import add_operands
 from xetile.runtime.array import check_support
+from xetile.runtime.data import Data, fresh
 from xetile.runtime.views import View
 
 _CASTINGS = "no", "equiv", "safe", "same_kind", "unsafe"
@@ -116,7 +117,7 @@ def _describe(
     request = Request(a, b, view, tuple(steps.steps), compute, weights=weights, cast=cast)
     if out is None and axes is not None:  # the request's view of the result has other axes
         execution.prepare(request, data.queue)
-        data.values["out"] = data.arrays["out"] = execution.fresh(given, data.queue, data.usm_type)
+        data.values["out"] = data.arrays["out"] = fresh(given, data.queue, data.usm_type)
     return request, data
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from xetile.epilogue.operation import Broadcast, Counting, Fused, Sink, Step
 from xetile.epilogue.scaling import ALPHA, TRUTH
-from xetile.group.complex import Rotated
+from xetile.group.complex import Conjugated, Rotated
 from xetile.group.operands import Converted, Loader, NonNegative, Tf32
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
 from xetile.linalg import surfaces
 from xetile.linalg.problem import POSITIONS, Problem
-from xetile.linalg.surfaces import Cuts
 from xetile.runtime.arguments import Buffer, Stride
+from xetile.runtime.blocks import Cuts, takes_blocks
 from xetile.runtime.views import View
 from xetile.tuning.config import Config, Workload
 from xetile.tuning.kslicing import KSlicing
@@ -33,12 +33,11 @@ class Operands:
 
     def _plain(self, view: View, rows: Cuts, cols: Cuts, dtype: DType) -> Any:
         if self.problem.is_complex:
-            real = None if self.work.universal else surfaces.side_by_side(view)
-            return surfaces.matrix(real) if real else surfaces.pairs(view, dtype if self.work.universal else None)
+            return surfaces.pairs(view, dtype if self.work.universal else None)
         if self.work.universal:
             return surfaces.any_matrix(view, dtype)
         view = surfaces.real_parts(view) if view.dtype.kind == "c" else view
-        return surfaces.matrix(view, surfaces.takes_blocks(view, self.target, rows, cols))
+        return surfaces.matrix(view, takes_blocks(view, self.target, rows, cols))
 
     def _loader(self, view: View, rows: Cuts, cols: Cuts) -> tuple[Loader, bool]:
         boolean = self.problem.dtype == dtypes.bool_
@@ -47,6 +46,10 @@ class Operands:
         loader = plain = self._plain(view, rows, cols, dtypes.bool_ if boolean else self.work.acc)
         if boolean:
             loader = Converted(loader, dtypes.bool_)
+        if view.conjugate:
+            loader = Conjugated(loader)
+        if view.rounded is not None:
+            loader = Converted(loader, view.rounded)
         if view.name == self.problem.filtered:
             loader = NonNegative(loader)
         return self._rounded(loader), getattr(plain, "blocks", False)
@@ -70,7 +73,7 @@ class Operands:
             return Counting(Stride(0), surfaces.batch_strides(view), Stride(row_stride), Stride(col_stride))
         if view.name in step.written:
             return Sink(self._plain(view, self.m, self.n, view.dtype))
-        if self.problem.is_complex or (row_stride and col_stride):
+        if self.problem.is_complex or view.index is not None or (row_stride and col_stride):
             return self._plain(view, self.m, self.n, view.dtype if view.dtype.kind != "c" else self.work.acc)
         row_stride, col_stride = (stride if stride in (0, 1) else Stride(stride) for stride in (row_stride, col_stride))
         return Broadcast(Buffer(view.name, view.dtype), surfaces.batch_strides(view), row_stride, col_stride)

@@ -9,12 +9,12 @@ from xetile.group.quantising import Levels, Nibbles, Padded, Ranges, Shifted
 from xetile.hardware import dtypes
 from xetile.hardware.engines import BYTES
 from xetile.linalg import surfaces
-from xetile.linalg.execution import Data
 from xetile.linalg.formats import SCALES, WORDS, ZEROS, Format
-from xetile.linalg.machines import machine_of
 from xetile.linalg.weights import PackedWeights, QuantizedWeights
 from xetile.runtime.arguments import Buffer, Number, Size, Stride
+from xetile.runtime.data import Data
 from xetile.runtime.views import View
+from xetile.tile.machines import machine_of
 from xetile.tuning.keys import as_count
 from xetile.tuning.kslicing import cdiv
 

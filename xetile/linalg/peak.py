@@ -12,11 +12,13 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import operand_types
 from xetile.linalg import copies
-from xetile.linalg.machines import machine_of
 from xetile.linalg.problem import accumulator
 from xetile.runtime.arguments import Buffer, Size, Stride
 from xetile.runtime.views import View
-from xetile.tile import Index, Launch, Shape
+from xetile.tile import Index, Shape
+from xetile.tile.launching import Launch
+from xetile.tile.machines import machine_of
+from xetile.tile.products import from_vnni, per_word
 
 _FLOATS = 1 << 26  # more than any cache holds
 _STREAMS = 4
@@ -35,12 +37,12 @@ def _best_time(run: Callable[[], None], queue: dpctl.SyclQueue) -> float:
 @tile.function
 def _chain(memory: tile.Pointer, types: tuple[DType, DType], shape: Shape, depth: int, trips: Index) -> None:
     """Multiplies the same zeros again and again, with as many independent sums as the registers hold."""
-    share, surface = tile.per_word(types[0]), tile.Descriptor(memory, None, None, 64)
+    share, surface = per_word(types[0]), tile.Descriptor(memory, None, None, 64)
     acc = tile.zeros(shape, memory.dtype)
     for trip in range(trips):
         row = (trip & 1) * 32 if tile.target().is_cpu else 0  # the CPU has no registers to keep the operands in
-        left = tile.from_vnni(tile.load(surface, row, 0, (shape[0], depth // share)).T, types[0]).T
-        acc = tile.mma(left, tile.from_vnni(tile.load(surface, row, 0, (depth // share, shape[1])), types[1]), acc)
+        left = from_vnni(tile.load(surface, row, 0, (shape[0], depth // share)).T, types[0]).T
+        acc = tile.mma(left, from_vnni(tile.load(surface, row, 0, (depth // share, shape[1])), types[1]), acc)
     tile.store(surface, 64, 0, acc)
 
 
@@ -51,7 +53,7 @@ def compute_peak(dtype: Any, queue: dpctl.SyclQueue) -> float:
     types = operand_types(target, dtypes.uint8 if dtype == dtypes.int8 else dtype, dtype, acc)
     wide = 2 * target.width * 4 // acc.itemsize
     shape, depth = (
-        ((target.width * 3 // 4, wide), 4 * tile.per_word(types[0]))
+        ((target.width * 3 // 4, wide), 4 * per_word(types[0]))
         if target.is_cpu
         else ((16, wide), 32 // types[0].itemsize)
     )

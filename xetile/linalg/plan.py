@@ -7,6 +7,7 @@ from xetile.linalg.gemm import describe
 from xetile.linalg.shortcuts import Shortcuts
 from xetile.linalg.steps import operations
 from xetile.runtime import devices
+from xetile.runtime.data import Data
 from xetile.tuning.keys import normalize
 
 
@@ -55,7 +56,7 @@ class Plan:
         arguments = {"a": a, "b": b, "c": options["c"], "alpha": options["alpha"], "beta": options["beta"], "out": out}
         return self._shortcuts.run(arguments, options["epilogue"], (), lambda: self._describe(a, b, options))
 
-    def _describe(self, a: Any, b: Any, options: dict[str, Any]) -> tuple[execution.Request, execution.Data]:
+    def _describe(self, a: Any, b: Any, options: dict[str, Any]) -> tuple[execution.Request, Data]:
         given = options["out"] is not None
         request, data = describe(a, b, **options | {"out_dtype": None} if given else options)
         old = self._request

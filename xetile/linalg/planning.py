@@ -6,10 +6,11 @@ from typing import Any
 from xetile.hardware import dtypes
 from xetile.linalg import kernels
 from xetile.linalg.keys import honour
-from xetile.linalg.problem import Problem, layout_of
+from xetile.linalg.problem import Problem
+from xetile.runtime.blocks import layout_of
 from xetile.runtime.devices import Machine
 from xetile.runtime.launch import SCRATCH
-from xetile.tile import Launch
+from xetile.tile.launching import Launch
 from xetile.tuning import store
 from xetile.tuning.config import COL_MAJOR, KEYS, Config, turned
 from xetile.tuning.keys import normalize

@@ -11,21 +11,10 @@ from xetile.epilogue.operation import Step
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg.formats import Format
+from xetile.runtime.blocks import SIZE_LIMIT, layout_of
 from xetile.runtime.views import View, merge_axes
-from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, STRIDED
 
-SIZE_LIMIT = 2**31 - 2**24  # of M, N, K and the batch, so that 32-bit coordinates can overhang
 POSITIONS = "positions"  # names a view whose offsets are read, and not its memory
-
-
-def layout_of(view: View) -> str:
-    """Which of the last two axes is contiguous. A vector's own axis counts before the one of length 1."""
-    (rows, cols), (row_stride, col_stride) = view.shape[-2:], view.strides[-2:]
-    if col_stride == 1 and cols > 1:
-        return ROW_MAJOR
-    if row_stride == 1 and rows > 1:
-        return COL_MAJOR
-    return ROW_MAJOR if cols == 1 else STRIDED
 
 
 def result_shape(a: View, b: View) -> tuple[int, ...]:
@@ -104,6 +93,10 @@ class Problem:
         return self.dtype.kind == "c"
 
     @property
+    def is_mapped(self) -> bool:
+        return any(view.index is not None for view in (self.a, self.b, *self._outputs))
+
+    @property
     def _outputs(self) -> list[View]:
         """The views that have the result's shape."""
         return [self.out, *(view for step in self.steps for view in step.views)]
@@ -133,6 +126,8 @@ class Problem:
 
     def simplified(self) -> Self:
         """The same product with as few batch axes as possible."""
+        if self.is_mapped:
+            return self
         views = [self.a, self.b, *self._outputs]
         merged = dict(zip(views, merge_axes(views, len(self.batch)), strict=True))
         problem = replace(self._with_outputs(merged.__getitem__), a=merged[self.a], b=merged[self.b])._folded()
@@ -147,7 +142,7 @@ class Problem:
     def __str__(self) -> str:
         (m, n, k), batch = self.sizes, math.prod(self.batch)
         views = (("a", self.a), ("b", self.b), ("out", self.out))
-        parts = [f"{name} {dtypes.short_name(x.dtype)} {layout_of(x)}" for name, x in views]
+        parts = [f"{name} {dtypes.short_name(x.dtype)} {layout_of(x)}{' view' * bool(x.index)}" for name, x in views]
         parts[1] = f"b {self.weights}" if self.weights else parts[1]
         sums = f"sums in {dtypes.short_name(self.acc)}" + " of tf32 products" * self.tf32
         return f"batch {batch}, m {m}, n {n}, k {k}; {', '.join(parts)}; {sums}"

@@ -7,11 +7,12 @@ import dpnp
 
 from xetile.epilogue.operation import Operand, Operation, Position
 from xetile.linalg import execution
-from xetile.linalg.execution import Data, Request
+from xetile.linalg.execution import Request
 from xetile.linalg.weights import Weights
 from xetile.runtime import launch
 from xetile.runtime.arguments import Number
 from xetile.runtime.array import Array, wrap
+from xetile.runtime.data import Data, fresh
 from xetile.runtime.views import ALIGNMENT, View
 
 _REMEMBERED = 1024
@@ -68,7 +69,7 @@ class Shortcuts:
         if known is not None and (out is None or _is_free(values, known.operands)):
             launch.check_process()
             if out is None:
-                values["out"] = execution.fresh(known.out, *known.place)
+                values["out"] = fresh(known.out, *known.place)
             known.launcher(values)
             return wrap(values["out"], known.out.dtype) if out is None else out
         request, data = describe()

@@ -11,11 +11,11 @@ from xetile.epilogue.operation import Operand, Operation, Position, Step, workin
 from xetile.epilogue.tracing import NUMBERS
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.linalg.execution import Data
-from xetile.linalg.machines import machine_of
 from xetile.linalg.problem import POSITIONS
 from xetile.runtime.arguments import Number
+from xetile.runtime.data import Data
 from xetile.runtime.views import View
+from xetile.tile.machines import machine_of
 
 
 def operations(epilogue: Any) -> tuple[Operation, ...]:

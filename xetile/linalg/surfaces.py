@@ -1,29 +1,17 @@
 """From a view to the loader or writer that a kernel gets for it."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from xetile.group.complex import Pairs
 from xetile.group.operands import Matrix
 from xetile.hardware import dtypes
-from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
-from xetile.hardware.surfaces import Surface, broken_rule
-from xetile.linalg.problem import layout_of
 from xetile.runtime.arguments import Buffer, Stride
+from xetile.runtime.blocks import layout_of, matrix_strides
 from xetile.runtime.views import View
-from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, STRIDED
-from xetile.tuning.kslicing import round_up
-
-
-class Cuts(NamedTuple):
-    """How a kernel divides an axis: tiles start at sums of multiples of `starts`, and it is cut off at `ends`."""
-
-    starts: Iterable[int] = ()
-    ends: Iterable[int] = ()
-
-
-WHOLE = Cuts()
+from xetile.tile.mapped import Mapped
+from xetile.tuning.config import COL_MAJOR, ROW_MAJOR
 
 
 def batch_strides(view: View, scale: int = 1) -> tuple[Stride, ...]:
@@ -36,36 +24,11 @@ def _strides(view: View, scale: int = 1) -> tuple[Stride, Stride]:
     return Stride(view.strides[-2] * scale), Stride(view.strides[-1] * scale)
 
 
-def _pitch(view: View) -> int:
-    """Of a row-major view. A single row may have any, so it gets one that block messages accept."""
-    return view.strides[-2] if view.shape[-2] > 1 else int(round_up(view.shape[-1], 16))
-
-
-def takes_blocks(view: View, target: Target, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> bool:
-    """Whether every tile of every matrix meets the rules of the target's block messages."""
-    layout, size = layout_of(view), view.dtype.itemsize
-    if layout == STRIDED or not (target.block_2d or target.block_1d) or size > 4 or view.dtype == dtypes.bool_:
-        return False
-    view, rows, cols = (view.mT, cols, rows) if layout == COL_MAJOR else (view, rows, cols)
-    bases = [view.misalignment, *(stride * size for stride in view.strides[:-2])]
-    pitch, starts = _pitch(view) * size, [0, *(start * size for start in cols.starts)]
-    if target.block_1d:
-        return all(x % 4 == 0 for x in (*bases, pitch, *starts))
-    whole = Surface(0, view.shape[-1] * size, view.shape[-2], pitch, 0)
-    surfaces = [
-        *(whole._replace(base=base) for base in bases),
-        *(whole._replace(x=x) for x in starts),
-        *(whole._replace(width=min(end, view.shape[-1]) * size) for end in cols.ends),
-    ]
-    return not any(map(broken_rule, surfaces))
-
-
-def matrix(view: View, blocks: bool = False) -> Matrix:
-    """The stride of a contiguous axis is compiled in."""
-    strides: tuple[Any, Any] = _strides(view)
-    if (layout := layout_of(view)) != STRIDED:
-        strides = (Stride(_pitch(view)), 1) if layout == ROW_MAJOR else (1, Stride(_pitch(view.mT)))
-    return Matrix(Buffer(view.name, view.dtype), batch_strides(view), *strides, blocks=blocks)
+def matrix(view: View, blocks: bool = False) -> Any:
+    base = Buffer(view.name, view.dtype)
+    if view.index is not None:
+        return Mapped.of(base, view.index, view.operation, view.hints)
+    return Matrix(base, batch_strides(view), *matrix_strides(view), blocks=blocks, hints=view.hints)
 
 
 def any_matrix(view: View, dtype: DType) -> Matrix:
@@ -76,19 +39,24 @@ def any_matrix(view: View, dtype: DType) -> Matrix:
 
 
 def real_parts(view: View) -> View:
-    return view._replace(dtype=dtypes.real_part(view.dtype), strides=tuple(2 * stride for stride in view.strides))
+    real = view._replace(dtype=dtypes.real_part(view.dtype), strides=tuple(2 * stride for stride in view.strides))
+    return real if view.index is None else real.mapped(replace(view.index, offset=view.index.offset * 2))
 
 
 def side_by_side(view: View) -> View | None:
-    """A complex view as a real one of twice the columns, if its rows are contiguous."""
+    """A complex view as a real one of twice the columns, if its rows are contiguous or it has a map."""
+    if view.index is not None:
+        return view._replace(dtype=dtypes.real_part(view.dtype)).mapped(view.index.paired(1 + (view.dtype.kind == "c")))
     if view.dtype.kind != "c" or layout_of(view) != ROW_MAJOR:
         return None
     real = real_parts(view)
     return real._replace(shape=(*view.shape[:-1], 2 * view.shape[-1]), strides=(*real.strides[:-1], 1))
 
 
-def pairs(view: View, dtype: DType | None = None) -> Pairs:
-    """With `dtype`, one kernel serves every stored type."""
+def pairs(view: View, dtype: DType | None = None) -> Any:
+    """Real and imaginary parts in alternate columns. With `dtype`, one kernel serves every stored type."""
+    if dtype is None and (flat := side_by_side(view)) is not None:
+        return matrix(flat)
     parts, real = 2 if view.dtype.kind == "c" else 1, dtypes.real_part(view.dtype)
     base = Buffer(view.name, real) if dtype is None else Buffer(view.name, dtype, stored=real)
     down = dtype is None and layout_of(view) == COL_MAJOR

@@ -10,12 +10,12 @@ from xetile.group.weights import Packed
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies, surfaces
-from xetile.linalg.execution import Data, fresh
 from xetile.linalg.formats import WORDS, Format
-from xetile.linalg.machines import machine_of
 from xetile.runtime import launch
 from xetile.runtime.array import check_support, unwrap, wrap
+from xetile.runtime.data import Data, fresh
 from xetile.runtime.views import View
+from xetile.tile.machines import machine_of
 
 _ACTIVATIONS = dtypes.float32, dtypes.float16, dtypes.bfloat16
 _ROWS = 8  # move at once: whole words of any format

@@ -30,6 +30,7 @@ class Buffer:
     dtype: DType
     offset: int = 0
     stored: DType | None = None
+    read_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def flatten(tree: Any) -> tuple[str, list[Leaf]]:
         leaves.append(leaf)
         if isinstance(leaf, Buffer):
             array = arrays.setdefault(leaf.name, len(arrays))
-            return f"{leaf.dtype} in array {array}" + " of any type" * (leaf.stored is not None)
+            return f"{leaf.dtype} in array {array}" + " of any type" * (leaf.stored is not None) + "!" * leaf.read_only
         return str(type_of(leaf))
 
     return repr(substitute(tree, kind)), leaves

@@ -60,7 +60,9 @@ def to_spirv(source: str, extensions: Iterable[str], finish: Callable[[str], str
         codegen, generator = _back_end()
         library = codegen.create_library("xetile")
         library.inline_threshold = 3
-        library.add_llvm_module(binding.parse_assembly(source))
+        module = binding.parse_assembly(source)
+        module.verify()
+        library.add_llvm_module(module)
         library.finalize()
         text = finish(str(library.final_module))
         arguments = [f"--spirv-ext=+{name}" for name in sorted(extensions)]

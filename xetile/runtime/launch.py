@@ -130,14 +130,14 @@ class Launcher:
         self._block = struct.Struct("".join(kind.char + "xxxx" * (kind.itemsize == 4) for kind in types))
 
     def __call__(self, values: Mapping[str, Any]) -> None:
-        """`values` has a `usm_ndarray` for each buffer and a Python number for each number."""
+        """`values` has a `usm_ndarray` for each buffer and a Python number for each number, and may have workspaces."""
         queue, stream, scalars = self._queue, self._stream, self._scalars.copy()
         args: list[Any] = []
         for at, name, kind in self._numbers:
             scalars[at] = kind(values[name]).value
         with stream.lock:
             for at, name in enumerate(self._names):
-                if name in self._workspaces:
+                if name in self._workspaces and name not in values:
                     args.append(stream.workspace(name, self._workspaces[name]))
                 else:
                     args.append((array := values[name]).usm_data)

@@ -13,5 +13,7 @@ class Hints(NamedTuple):
 
 
 def checked_hints(action: str, pair: Any) -> Hints:
+    if pair is not None and (not isinstance(pair, tuple | list) or len(pair) != 2):
+        raise TypeError(f"hints is {pair!r}; use a pair of cache hints for L1 and L2, as ('streaming', 'cached')")
     l1, l2 = (as_member(cache_hint, hint, "hints") for hint in pair or ("none", "none"))
     return Hints(l1, l2, get_cache_hint_code(action, l1, l2))

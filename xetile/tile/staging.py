@@ -11,17 +11,20 @@ import inspect
 import linecache
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar, cast
 
 from xetile.hardware import dtypes
 from xetile.tile.context import emitter
-from xetile.tile.values import Scalar, Tile, Value, common_type, scalar
+from xetile.tile.descriptors import Descriptor
+from xetile.tile.operations import maximum, minimum
+from xetile.tile.values import Scalar, Tile, Value, as_index, common_type, facts_of, scalar
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_SIMPLE = ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Raise, ast.Pass
+_SIMPLE = ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Raise, ast.Pass, ast.FunctionDef
+_IMPORTS = ast.Import, ast.ImportFrom
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,29 @@ class _Range:
     step: Any = 1
     surely: bool = False
 
+    def __post_init__(self) -> None:
+        for bound in self.start, self.stop, self.step:
+            as_index(bound, "a bound of the range")
+
+    def __iter__(self) -> Any:
+        raise TypeError("a range over run-time values serves only as the whole of a `for` statement's iterable")
+
 
 def _range(*bounds: Any) -> Any:
     if not any(isinstance(bound, Value) for bound in bounds):
         return range(*bounds)
     return _Range(0, *bounds) if len(bounds) == 1 else _Range(*bounds)
+
+
+def _extreme(ours: Callable[[Any, Any], Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    def extreme(*items: Any, **options: Any) -> Any:
+        staged = len(items) > 1 and any(isinstance(x, Value) for x in items)
+        return functools.reduce(ours, items) if staged else theirs(*items, **options)
+
+    return extreme
+
+
+_BUILTINS = vars(builtins) | {"range": _range, "min": _extreme(minimum, min), "max": _extreme(maximum, max)}
 
 
 def at_least_once(start: Any, stop: Any, step: Any = 1) -> Any:
@@ -52,15 +73,28 @@ class _Returned:
 
 
 def _carriable(x: Any) -> bool:
-    return all(map(_carriable, x)) if isinstance(x, list | tuple) else isinstance(x, Value | int | float)
+    return all(map(_carriable, x)) if isinstance(x, list | tuple) else isinstance(x, Value | int | float | Descriptor)
 
 
 def _leaves(x: Any) -> list[Any]:
+    if isinstance(x, Descriptor):
+        return [x.row_offset, x.col_offset]
     return [leaf for item in x for leaf in _leaves(item)] if isinstance(x, list | tuple) else [x]
 
 
 def _rebuild(like: Any, leaves: list[Any]) -> Any:
-    return type(like)(_rebuild(item, leaves) for item in like) if isinstance(like, list | tuple) else leaves.pop(0)
+    if isinstance(like, Descriptor):
+        return replace(like, row_offset=leaves.pop(0), col_offset=leaves.pop(0))
+    if isinstance(like, list | tuple):
+        return getattr(like, "_make", type(like))(_rebuild(item, leaves) for item in like)
+    return leaves.pop(0)
+
+
+def _frame(x: Any) -> Any:
+    """What must be the same on every path: how a variable is built, and all of a descriptor but its offsets."""
+    if isinstance(x, Descriptor):
+        return [y if isinstance(y, int) else id(y) for name, y in vars(x).items() if not name.endswith("offset")]
+    return tuple(map(_frame, x)) if isinstance(x, list | tuple) else None
 
 
 def _kind(x: Any) -> str:
@@ -91,7 +125,7 @@ class _Frame:
         return SyntaxError(reason, (self.code.co_filename, node.lineno, 1, None))
 
     def bind(self, target: ast.expr, value: Any) -> None:
-        if isinstance(target, ast.Tuple):
+        if isinstance(target, ast.Tuple | ast.List):
             for item, part in zip(target.elts, value, strict=True):
                 self.bind(item, part)
         else:
@@ -104,12 +138,14 @@ class _Frame:
         return None
 
     def statement(self, node: ast.stmt) -> _Returned | None:
-        if isinstance(node, _SIMPLE):
+        if isinstance(node, _SIMPLE + _IMPORTS):
             self.evaluate(node)
         elif isinstance(node, ast.Return):
             return _Returned(None if node.value is None else self.evaluate(node.value))
         elif isinstance(node, ast.If):
-            if not isinstance(condition := self.evaluate(node.test), Scalar):
+            if isinstance(condition := self.evaluate(node.test), Tile):
+                raise self.refuse(node, "`if` takes one answer, and a tile has many; use tile.where, or tile.item")
+            if not isinstance(condition, Scalar):
                 return self.run(node.body if condition else node.orelse)
             self.branch(node, condition)
         elif isinstance(node, ast.While) and not node.orelse:
@@ -125,26 +161,33 @@ class _Frame:
             raise self.refuse(node, "cannot return from run-time control flow; set a variable and return after it")
 
     def assigned(self, node: ast.stmt) -> list[str]:
-        stores = (name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store))
-        return list(dict.fromkeys(stores))
+        names = []
+        for part in (part for part in ast.walk(node) if isinstance(getattr(part, "ctx", None), ast.Store)):
+            while isinstance(part, ast.Subscript):
+                part = part.value
+            names += [part.id] if isinstance(part, ast.Name) else []
+        return list(dict.fromkeys(names))
 
     def settle(self, node: ast.stmt, values: dict[str, Any]) -> None:
         """Gives the variables that `node` assigns these values, and leaves the others undefined."""
         for name in self.assigned(node):
             self.scope.pop(name, None)
-        self.scope.update(values)
+        self.scope.update({name: _rebuild(x, _leaves(x)) if type(x) is list else x for name, x in values.items()})
 
     def agree(self, node: ast.stmt, name: str, value: Any, like: Any) -> list[Value]:
         """The leaves of a variable, in the types that it has on the other path."""
         leaves, models = _leaves(value), _leaves(like)
-        if _carriable(value) and len(leaves) == len(models):
+        if _carriable(value) and _frame(value) == _frame(like):
             pairs = list(zip(leaves, models, strict=True))
             leaves = [x if isinstance(x, Value) else scalar(x, common_type(x, y)) for x, y in pairs]
             for x, y in zip(leaves, models, strict=True):
                 if isinstance(y, Value) and _kind(x) != _kind(y):
                     raise self.refuse(node, f"`{name}` is {_kind(x)} on one path and {_kind(y)} on another")
             return leaves
-        raise self.refuse(node, f"`{name}` must hold the same number of scalars and tiles on every path")
+        raise self.refuse(
+            node,
+            f"`{name}` must hold as many scalars and tiles on every path, and of a descriptor only the offsets may change",
+        )
 
     def iterate(self, node: ast.For, items: Any) -> _Returned | None:
         if not isinstance(items, _Range):
@@ -153,22 +196,27 @@ class _Frame:
                 if (returned := self.run(node.body)) is not None:
                     return returned
             return None
-        if isinstance(items.step, int) and items.step <= 0:
-            raise self.refuse(node, "a run-time range needs a positive step")
+        if isinstance(items.step, int) and not items.step:
+            raise self.refuse(node, "a range needs a step other than 0")
         counter, more = f"{node.lineno} counter", f"{node.lineno} more"
         self.scope[counter] = scalar(items.start, common_type(items.start, items.stop, items.step))
+
+        def inside() -> Any:
+            if isinstance(items.step, int):
+                return self.scope[counter] < items.stop if items.step > 0 else self.scope[counter] > items.stop
+            return (self.scope[counter] < items.stop) & (not emitter().guarded or items.step > 0)
 
         def step() -> None:
             self.bind(node.target, self.scope[counter])
             self.nested(node, node.body)
             self.scope[counter] += items.step
-            self.scope[more] = self.scope[counter] < items.stop
+            self.scope[more] = inside()
 
         if items.surely:
             self.scope[more] = True
             self.loop(node, lambda: self.scope[more], step, counter, more)
         else:
-            self.loop(node, lambda: self.scope[counter] < items.stop, step, counter)
+            self.loop(node, inside, step, counter)
         return None
 
     def loop(self, node: ast.stmt, condition: Callable[[], Any], step: Callable[[], None], *hidden: str) -> None:
@@ -179,13 +227,22 @@ class _Frame:
             self.settle(node, dict(zip(names, _rebuild(before, list(values)), strict=True)))
 
         def test(values: list[Value]) -> Scalar:
+            for place, (x, first) in enumerate(zip(values, _leaves(before), strict=True)):
+                if isinstance(x, Scalar) and emitter().guarded:
+                    x.facts = facts_of(first).meet(emitter().doubts.get((node, place), facts_of(first)))
             enter(values)
-            return scalar(condition(), dtypes.bool_)
+            if not isinstance(verdict := condition(), Scalar) and verdict:
+                raise self.refuse(node, "this loop would never end, since a kernel has no `break`; test a variable")
+            return scalar(verdict, dtypes.bool_)
 
         def body(values: list[Value]) -> list[Value]:
             step()
             likes = zip(names, _rebuild(before, list(values)), strict=True)
-            return [x for name, like in likes for x in self.agree(node, name, self.scope.get(name), like)]
+            results = [x for name, like in likes for x in self.agree(node, name, self.scope.get(name), like)]
+            for place, (assumed, found) in enumerate(zip(map(facts_of, values), map(facts_of, results), strict=True)):
+                if assumed.meet(found) != assumed:
+                    emitter().doubts[node, place] = assumed.meet(found)
+            return results
 
         enter(emitter().loop([x if isinstance(x, Value) else scalar(x) for x in _leaves(before)], test, body))
 
@@ -198,19 +255,32 @@ class _Frame:
             self.nested(node, body)
             arms.append({name: self.scope[name] for name in self.assigned(node) if _carriable(self.scope.get(name))})
 
+        def shared() -> list[str]:
+            """Two different descriptors cannot be joined, and need not be if the name is not used again."""
+            both = (name for name in arms[0] if name in arms[1])
+            return [
+                x for x in both if not isinstance(arms[0][x], Descriptor) or _frame(arms[0][x]) == _frame(arms[1][x])
+            ]
+
         def results(side: int) -> list[Value]:
-            shared = (name for name in arms[0] if name in arms[1])
-            return [x for name in shared for x in self.agree(node, name, arms[side][name], arms[1 - side][name])]
+            return [x for name in shared() for x in self.agree(node, name, arms[side][name], arms[1 - side][name])]
 
         bodies = node.body, node.orelse
         merged = emitter().branch(condition.astype(dtypes.bool_), lambda side: arm(bodies[side]), results)
-        self.settle(node, {name: _rebuild(value, merged) for name, value in arms[0].items() if name in arms[1]})
+        for x, *sides in zip(merged, *(_leaves([arm[name] for name in shared()]) for arm in arms), strict=True):
+            if isinstance(x, Scalar):
+                x.facts = facts_of(sides[0]).meet(facts_of(sides[1]))
+        self.settle(node, {name: _rebuild(arms[0][name], merged) for name in shared()})
 
 
 def function(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     """Marks a function, called from a kernel, that branches or loops on run-time values. It is inlined."""
+    if not inspect.isfunction(fn):
+        raise TypeError(f"tile.function and tile.kernel take a Python function, not a {type(fn).__name__}")
     code = fn.__code__
     lines = linecache.getlines(code.co_filename, fn.__globals__)  # read now: the file may be replaced while we run
+    if not lines or code.co_name == "<lambda>":  # with no statements to read, it runs as plain Python
+        return fn
     body = functools.cache(lambda: _parse(lines, code.co_firstlineno))
 
     @functools.wraps(fn)
@@ -219,7 +289,7 @@ def function(fn: Callable[_P, _R]) -> Callable[_P, _R]:
         bound.apply_defaults()
         closure = {name: cell.cell_contents for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True)}
         scope = {name: value for name, value in fn.__globals__.items() if name not in code.co_varnames}
-        scope |= {"__builtins__": vars(builtins) | {"range": _range}} | closure | bound.arguments
+        scope |= {"__builtins__": _BUILTINS} | closure | bound.arguments
         returned = _Frame(code, scope).run(body())
         return None if returned is None else returned.value
 

@@ -1,23 +1,35 @@
-"""Where a sub-group is, and how it meets the others: barriers, fences and atomics."""
+"""Where a sub-group is, and how it meets the others: barriers and fences."""
 
 from typing import Any
 
 from xetile.hardware import dtypes
-from xetile.hardware.enums import as_member, atomic_op, fence_op, fence_scope, memory_kind
+from xetile.hardware.arguments import in_range
+from xetile.hardware.enums import as_member, fence_op, fence_scope, memory_kind
 from xetile.tile.context import emitter
-from xetile.tile.hints import checked_hints
-from xetile.tile.memory import Pointer
-from xetile.tile.values import Scalar, scalar
-
-_OPERAND_COUNTS = {"iinc": 0, "idec": 0, "load": 0, "cmpxchg": 2, "fcmpxchg": 2}
+from xetile.tile.facts import NATURAL
+from xetile.tile.values import Index, Scalar
 
 
-def group_id() -> Scalar:
-    return Scalar(dtypes.int32, emitter().builtins.group_id())
+def num_groups(axis: int = 0) -> Index:
+    """The grid's extent along an axis."""
+    return emitter().grid[in_range(axis, "axis", 0, len(emitter().grid) - 1)]
+
+
+def group_id(axis: int = 0) -> Scalar:
+    """This work-group's place along an axis of the grid. Neighbours along the last axis are launched together."""
+    place, grid = Scalar(dtypes.int32, emitter().builtins.group_id(), NATURAL), emitter().grid
+    for extent in grid[in_range(axis, "axis", 0, len(grid) - 1) + 1 :]:
+        place //= extent
+    return place % grid[axis] if axis else place
+
+
+def num_sub_groups() -> int:
+    """In a work-group: a constant."""
+    return emitter().sub_groups
 
 
 def sub_group_id() -> Scalar:
-    return Scalar(dtypes.int32, emitter().builtins.sub_group_id())
+    return Scalar(dtypes.int32, emitter().builtins.sub_group_id(), NATURAL)
 
 
 def barrier() -> None:
@@ -45,20 +57,3 @@ def fence(kind: Any = "untyped_global", op: Any = None, scope: Any = "gpu") -> N
         raise ValueError(f"{target.name} has no fence with {missing.pop()}; leave `op` out, or use another one")
     emitter().builtins.fence(kind, op, scope)
     emitter().memory_changed()
-
-
-def atomic(op: Any, pointer: Pointer, *operands: Any, hints: Any = None) -> Scalar:
-    """Updates one 32-bit element, once for the sub-group, and gives its old value. It orders no other access.
-
-    A compare-and-exchange takes the expected value and then the new one.
-    """
-    op = as_member(atomic_op, op, "op")
-    allowed = (dtypes.float32,) if op.name.startswith("f") else (dtypes.int32, dtypes.uint32)
-    if pointer.dtype not in allowed:
-        raise TypeError(f"atomic {op.name} works on {' or '.join(map(str, allowed))}, not on {pointer.dtype}")
-    if len(operands) != (count := _OPERAND_COUNTS.get(op.name, 1)):
-        raise TypeError(f"atomic {op.name} takes {count} operands, not {len(operands)}")
-    registers = [scalar(x, pointer.dtype).register for x in operands]
-    old = emitter().atomic(op, pointer.register, registers, checked_hints("atomic", hints))
-    emitter().memory_changed()
-    return Scalar(pointer.dtype, old)

@@ -2,20 +2,20 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from xetile.hardware.architectures import Target
-from xetile.runtime import dpex
 from xetile.runtime.arguments import Buffer, Leaf, Parameters, flatten, substitute, type_of
 from xetile.runtime.launch import ENTRY
 from xetile.tile import context
+from xetile.tile.descriptors import Pointer
+from xetile.tile.facts import Facts
 from xetile.tile.lowering.code import GLOBAL, I8, I32, I64, VOID, Code
 from xetile.tile.lowering.cpu import Cpu
 from xetile.tile.lowering.emitter import Emitter
 from xetile.tile.lowering.xe import Xe
-from xetile.tile.memory import Pointer
 from xetile.tile.values import Scalar
 
 _LAYOUT = "e-i64:64-v16:16-v24:32-v32:32-v48:64-v96:128-v192:256-v256:256-v512:512-v1024:1024"
@@ -48,11 +48,32 @@ def _entry(parameters: Parameters, target: Target) -> Any:
     return entry
 
 
-def lower(kernel: Callable[..., None], arguments: tuple[Any, ...], target: Target) -> bytes:
+class Staged(NamedTuple):
+    """A kernel as LLVM's text."""
+
+    source: str
+    emitter: Emitter
+
+    def spirv(self) -> bytes:
+        from xetile.runtime import dpex
+
+        return dpex.to_spirv(self.source, self.emitter.builtins.extensions, self.emitter.builtins.finish)
+
+
+def stage(kernel: Callable[..., None], arguments: tuple[Any, ...], target: Target) -> Staged:
+    """Runs the kernel's Python, and again for as long as a loop turns out to have assumed too much."""
+    doubts: dict[Any, Facts] = {}
+    while (staged := _stage(kernel, arguments, target, dict(doubts))).emitter.doubts != doubts:
+        doubts = staged.emitter.doubts
+    return staged
+
+
+def _stage(kernel: Callable[..., None], arguments: tuple[Any, ...], target: Target, doubts: dict[Any, Facts]) -> Staged:
     parameters = Parameters.of(flatten(arguments)[1])
     entry = _entry(parameters, target)
     code = Code(entry.append_basic_block("entry"))
     emitter: Emitter = (Cpu if target.is_cpu else Xe)(target, code)
+    emitter.doubts = doubts
     slots, types = code.as_pointer_to(entry.args[-1], I64), map(type_of, parameters.scalars)
     scalars = (Scalar(kind, code.read(emitter.retype(code.at(slots, at), kind))) for at, kind in enumerate(types))
     arrays = {name: code.at(x, next(scalars).register) for name, x in zip(parameters.arrays, entry.args, strict=False)}
@@ -61,7 +82,8 @@ def lower(kernel: Callable[..., None], arguments: tuple[Any, ...], target: Targe
         if not isinstance(leaf, Buffer):
             return next(scalars)
         address = emitter.retype(code.at(arrays[leaf.name], next(scalars).register), leaf.dtype)
-        return Pointer(leaf.dtype, address, None if leaf.stored is None else (next(scalars), next(scalars)))
+        stored = None if leaf.stored is None else (next(scalars), next(scalars))
+        return Pointer(leaf.dtype, address, stored, read_only=leaf.read_only)
 
     token = context.active.set(emitter)
     try:
@@ -71,5 +93,5 @@ def lower(kernel: Callable[..., None], arguments: tuple[Any, ...], target: Targe
     emitter.close()
     source = str(entry.module)
     if not target.fp64 and re.search(r"\bdouble\b", source):
-        raise TypeError(f"{kernel.__name__} computes in float64, which this device lacks (fp64); use float32")
-    return dpex.to_spirv(source, emitter.builtins.extensions, emitter.builtins.finish)
+        raise TypeError("the kernel computes in float64, which this device lacks (fp64); use float32")
+    return Staged(source, emitter)

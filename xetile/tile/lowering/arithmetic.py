@@ -7,11 +7,13 @@ from llvmlite import ir
 
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.tile.lowering.code import F16, F32, I16, I32, I64, Code, register_type, shaped_like
+from xetile.tile.lowering.code import F16, F32, I16, I32, I64, Code, element_of, register_type, shaped_like
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTEGER_INSTRUCTIONS = {"and": "and_", "or": "or_", "not": "not_"}
 _HALVES = dtypes.bfloat16, dtypes.float16
+_ROUNDER = 1.5 * 2**23 + 127  # a sum with it is whole, and its low bits are a biased exponent
+_EXP2 = 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0  # least relative error on [-0.5, 0.5]
 
 
 class Arithmetic:
@@ -46,7 +48,21 @@ class Arithmetic:
             return code.select(keep, x, *more)
         if not name.isalpha():
             return (code.fcmp_unordered if name == "!=" else code.fcmp_ordered)(name, x, *more)
+        if name == "exp2" and element_of(x) == F32:
+            return self._exp2(x)
         return code.pure("fabs" if name == "abs" else name, x.type, x, *more)
+
+    def _exp2(self, x: Any) -> Any:
+        """In line, since a call would cost every register. The nearest integer goes to the exponent's bits."""
+        code = self.code
+        x = code.select(code.fcmp_ordered("<", x, x.type(-127.0)), x.type(-127.0), x)
+        x = code.select(code.fcmp_ordered(">", x, x.type(128.0)), x.type(128.0), x)
+        shifted = code.fadd(x, x.type(_ROUNDER))
+        rest, power = code.fsub(x, code.fsub(shifted, x.type(_ROUNDER))), x.type(_EXP2[0])
+        for coefficient in _EXP2[1:]:
+            power = self._float("fma", power, rest, x.type(coefficient))
+        bits = code.bitcast(shifted, shaped_like(x, I32))
+        return code.fmul(power, code.bitcast(code.shl(bits, bits.type(23)), x.type))
 
     def _integer(self, name: str, signed: bool, x: Any, *more: Any) -> Any:
         code = self.code

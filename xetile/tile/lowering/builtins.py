@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from xetile.hardware.enums import atomic_op, fence_op, fence_scope, memory_kind
+from xetile.hardware.enums import atomic_op, fence_op, fence_scope, memory_kind, reduce_op
 from xetile.tile.hints import Hints
-from xetile.tile.lowering.code import F32, I32, I64, LOCAL, VOID, Code, letters, mangle
+from xetile.tile.lowering.code import I32, I64, LOCAL, VOID, Code, letters, mangle, size_of
 
 SYSTEM, DEVICE, WORK_GROUP = 0, 1, 2  # SPIR-V's scopes
 ACQUIRE, RELEASE, ACQUIRE_RELEASE, LOCAL_MEMORY, GLOBAL_MEMORY = 0x2, 0x4, 0x8, 0x100, 0x200  # and its semantics
@@ -42,6 +42,10 @@ class Builtins:
         self.extensions.add("SPV_INTEL_subgroups")
         return self.code.external(mangle("intel_sub_group_shuffle", letters(x.type), "j"), x.type, x, lane)
 
+    def reduce(self, op: reduce_op, x: Any) -> Any:
+        """The least or the greatest float of the lanes, not counting NaN."""
+        return self.code.external(mangle(f"sub_group_reduce_{op.name}", letters(x.type)), x.type, x)
+
     def read(self, pointer: Any, hints: Hints) -> Any:
         """Each lane's own element."""
         return self.code.read(pointer)
@@ -74,8 +78,9 @@ class Builtins:
         if op == atomic_op.fsub:
             return self.atomic(atomic_op.fadd, pointer, [code.fneg(operands[0])], hints)
         if op == atomic_op.fcmpxchg:
-            bits = [code.bitcast(x, I32) for x in operands]
-            return code.bitcast(self.atomic(atomic_op.cmpxchg, code.as_pointer_to(pointer, I32), bits, hints), F32)
+            word = I32 if size_of(kind) == 4 else I64
+            bits = [code.bitcast(x, word) for x in operands]
+            return code.bitcast(self.atomic(atomic_op.cmpxchg, code.as_pointer_to(pointer, word), bits, hints), kind)
         scope, memory = (WORK_GROUP, LOCAL_MEMORY) if space == LOCAL else (DEVICE, GLOBAL_MEMORY)
         args = [I32(scope), *[I32(memory)] * max(1, len(operands)), *reversed(operands)]
         symbol = mangle(

@@ -102,6 +102,18 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
     def write(self, pointer: Any, value: Any) -> None:
         self.store(value, self.as_pointer_to(pointer, value.type), align=size_of(pointer.type.pointee))
 
+    def write_past_caches(self, pointer: Any, vector: Any) -> None:
+        """As `write`. Where the address allows it, the line is not read first, and is not kept."""
+        size = min(64, vector.type.count * size_of(vector.type.element))
+        with self.if_else(
+            self.icmp_unsigned("==", self.and_(self.ptrtoint(pointer, I64), I64(size - 1)), I64(0))
+        ) as arms:
+            with arms[0]:
+                store = self.store(vector, self.as_pointer_to(pointer, vector.type), align=size)
+                store.set_metadata("nontemporal", self.module.add_metadata([I32(1)]))
+            with arms[1]:
+                self.write(pointer, vector)
+
     def shuffle(self, x: Any, order: Iterable[int], y: Any = None) -> Any:
         indices = list(order)
         return self.shuffle_vector(x, x.type(ir.Undefined) if y is None else y, Vector(I32, len(indices))(indices))
@@ -148,6 +160,20 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         index.add_incoming(self.add(index, start.type(step)), self.block)
         self.keep_rolled(self.branch(head))
         self.position_at_end(after)
+
+    def folding(self, stop: int, step: int, values: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
+        """`values = body(index, values)` for each index of `range(0, stop, step)`, which is not empty."""
+        before, inside, after = self.block, self.append_basic_block(), self.append_basic_block()
+        self.branch(inside)
+        self.position_at_end(inside)
+        index, *carried = phis = [self.phi(x.type) for x in (I64(0), *values)]
+        results, following = body(index, carried), self.add(index, I64(step))
+        for phi, first, later in zip(phis, (I64(0), *values), (following, *results), strict=True):
+            phi.add_incoming(first, before)
+            phi.add_incoming(later, self.block)
+        self.keep_rolled(self.cbranch(self.icmp_signed("<", following, I64(stop)), inside, after))
+        self.position_at_end(after)
+        return results
 
 
 def size_of(element: Any) -> int:

@@ -1,26 +1,34 @@
 """The CPU: a sub-group is one work-item, and a register is a vector of one row's columns."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import operand_types
-from xetile.hardware.enums import cache_hint
-from xetile.tile.lowering import cpu_edges, x86
+from xetile.hardware.enums import atomic_op, cache_hint
+from xetile.tile.descriptors import Pointer
+from xetile.tile.hints import Hints
+from xetile.tile.lowering import cpu_edges, cpu_elements, cpu_large, x86
 from xetile.tile.lowering.arithmetic import Arithmetic
 from xetile.tile.lowering.builtins import Builtins
 from xetile.tile.lowering.code import GENERIC, I1, I32, I64, Code, Vector, register_type, stored_type
+from xetile.tile.lowering.cpu_large import Address, addressing
 from xetile.tile.lowering.elements import from_memory, to_memory
 from xetile.tile.lowering.emitter import Emitter, settled
-from xetile.tile.memory import Pointer, Window
-from xetile.tile.operations import per_word, to_vnni
+from xetile.tile.products import per_word, to_vnni
 from xetile.tile.values import Register, Tile
+from xetile.tile.windows import Window
 
 _CACHE_LINE = 64
 _UNBOUNDED = 1 << 62
+_LONGEST = 512  # instructions of an unrolled mma
+
+
+def _streams(hints: Hints) -> bool:
+    return hints.l2 == cache_hint.uncached and hints.l1 in (cache_hint.uncached, cache_hint.streaming)
 
 
 class Cpu(Emitter):
@@ -28,6 +36,7 @@ class Cpu(Emitter):
         super().__init__(target, code)
         self.math, self.builtins, self.width = Arithmetic(code), Builtins(code, 1), target.width
         self.builtins.extensions.add(x86.EXTENSION)
+        self._carried: list[Register] = []
 
     # Moving data between registers
 
@@ -39,6 +48,28 @@ class Cpu(Emitter):
 
     def exchange(self, x: Register, mask: int) -> Register:
         return self.code.shuffle(x, (lane ^ mask for lane in range(self.width)))
+
+    def permute(self, x: Register, first: int, step: int) -> Register:
+        return self.code.shuffle(x, ((first + lane * step) % self.width for lane in range(self.width)))
+
+    def _flatten(self, values: Sequence[Any]) -> list[list[Register]]:
+        """A large tile crosses control flow as a copy. All are read before any copy is written, which may be a source."""
+        large = [isinstance(x, Tile) and cpu_large.is_large(self, x) for x in values]
+        sources = [
+            self._apart(x) if big else super(Cpu, self)._flatten([x])[0] for x, big in zip(values, large, strict=True)
+        ]
+        return [[cpu_large.copy(self, y, x)] if big else y for x, y, big in zip(values, sources, large, strict=True)]
+
+    def _apart(self, x: Tile) -> Any:
+        address = cpu_large.private_address(self, x)
+        carried = x.stowed is not None and x.stowed in self._carried
+        return cpu_large.private_address(self, x, cpu_large.copy(self, address, x)) if carried else address
+
+    def from_registers(self, like: Tile, registers: list[Register]) -> Tile:
+        if not cpu_large.is_large(self, like):
+            return super().from_registers(like, registers)
+        self._carried.append(registers[0])
+        return cpu_large.stowed_in(self, like, registers[0])
 
     def _padded(self, x: Tile, row: int, block: int) -> Register:
         inside = (row < x.shape[0] or x.shape[0] == 1) and block < x.blocks
@@ -102,15 +133,11 @@ class Cpu(Emitter):
         start = code.add(code.mul(self.wide(window.row), self.wide(surface.row_stride)), self.wide(window.col))
         return code.at(surface.base.register, start)
 
-    def _locate(self, window: Window, reading: bool) -> tuple[Callable[[int, int], Register], Callable[[], None]]:
+    def _locate(self, window: Window, reading: bool) -> tuple[Address, Callable[[], None]]:
         """The address of each element, and a copy to run before reading them or after writing them."""
         code, surface, (height, width) = self.code, window.surface, window.shape
-
-        def addressing(first: Register, pitch: Register) -> Callable[[int, int], Register]:
-            return lambda row, col: code.at(code.at(first, code.mul(pitch, I64(row))), col)
-
         if surface.row_major and surface.rows is None and surface.cols is None:
-            return addressing(self._address(window), self.wide(surface.row_stride)), lambda: None
+            return addressing(code, self._address(window), self.wide(surface.row_stride)), lambda: None
         private = code.private(stored_type(window.dtype), -(-height * width // cpu_edges.CHUNK) * cpu_edges.CHUNK)
         extents = [_UNBOUNDED if extent is None else extent for extent in (surface.rows, surface.cols)]
         sizes = window.row, window.col, height, width, *extents, surface.row_stride, surface.col_stride
@@ -126,16 +153,19 @@ class Cpu(Emitter):
                 cpu_edges.copy(code, elements, private, geometry, reading=reading, dense=surface.row_major)
 
         if not surface.row_major:
-            return addressing(private, I64(width)), copy
+            return addressing(code, private, I64(width)), copy
         generic = private.type.pointee.as_pointer(GENERIC)
         places = (code.addrspacecast(pointer, generic) for pointer in (private, self._address(window)))
-        return addressing(code.select(edge, *places), code.select(edge, I64(width), geometry[6])), copy
+        return addressing(code, code.select(edge, *places), code.select(edge, I64(width), geometry[6])), copy
 
-    def _readable(self, window: Window) -> Callable[[int, int], Register]:
-        def locate() -> Callable[[int, int], Register]:
+    def _readable(self, window: Window) -> Address:
+        def locate() -> Address:
             address, fill = self._locate(window, reading=True)
             fill()
             return address
+
+        address: Address = window.read("address", locate)
+        return address
 
         address: Callable[[int, int], Register] = window.read("address", locate)
         return address
@@ -145,13 +175,8 @@ class Cpu(Emitter):
             return self.load(window.T).T
 
         def read(row: int, block: int) -> Register:
-            first, count = self._readable(window)(row, block * self.width), window.shape[1] - block * self.width
-            if count >= self.width:
-                value = self.code.read(first, self.width)
-            else:
-                parts = [self.code.read(self.code.at(first, col)) for col in range(count)]
-                value = self.code.bundle(parts + parts[-1:] * (self.width - count))
-            return from_memory(self.code, value, window.dtype)
+            first, count = self._readable(window)(I64(row), block * self.width), window.shape[1] - block * self.width
+            return from_memory(self.code, cpu_elements.read_run(self, first, count), window.dtype)
 
         x = Tile(window.shape, window.dtype, lambda *cell: window.read(cell, lambda: read(*cell)))
         x.window = window
@@ -160,16 +185,24 @@ class Cpu(Emitter):
     def store(self, window: Window, x: Tile) -> None:
         if window.surface.column_major:
             return self.store(window.T, x.T)
+        if cpu_large.is_large(self, x) and x.stowed is None and x.shape[0] * x.blocks > _LONGEST // 8:
+            x = cpu_large.stowed_in(self, x, cpu_elements.in_private(self, x))
+        if x.stowed is not None and x.shape[1] % self.width == 0:
+            return self._store_rows(window, x)
         registers = {cell: to_memory(self.code, x(*cell)) for cell in x.cells}
         address, drain = self._locate(window, reading=False)
         for (row, block), register in registers.items():
-            first, count = block * self.width, x.shape[1] - block * self.width
-            if count >= self.width:
-                self.code.write(address(row, first), register)
-            else:
-                for col in range(count):
-                    self.code.write(address(row, first + col), self.code.part(register, col))
+            first, count = address(I64(row), block * self.width), x.shape[1] - block * self.width
+            cpu_elements.write_run(self, first, register, count, _streams(window.hints))
         return drain()
+
+    def _store_rows(self, window: Window, x: Tile) -> None:
+        source, (address, drain) = cpu_large.private_address(self, x), self._locate(window, reading=False)
+        with self.code.counting(I64(0), I64(x.shape[0])) as row:
+            for col in range(0, x.shape[1], self.width):
+                register = self.code.read(source(row, col), self.width)
+                cpu_elements.write_run(self, address(row, col), register, self.width, _streams(window.hints))
+        drain()
 
     def prefetch(self, window: Window) -> None:
         """x86 ignores a prefetch of a bad address, so there are no edges."""
@@ -182,41 +215,41 @@ class Cpu(Emitter):
                     address = code.at(code.at(first, code.mul(pitch, I64(row))), col)
                     x86.prefetch(code, address, window.hints.l1 != cache_hint.uncached)
 
-    def _in_private(self, x: Tile) -> Register:
-        memory = self.code.private(stored_type(x.dtype), len(x.cells) * self.width)
-        for index, cell in enumerate(x.cells):
-            self.code.write(self.code.at(memory, index * self.width), to_memory(self.code, x(*cell)))
-        return memory
+    def gather(self, base: Pointer, offsets: Tile, mask: Tile, hints: Hints) -> Tile:
+        return cpu_elements.gather(self, base, offsets, mask)
 
-    def _each_element(self, offsets: Tile, mask: Tile, move: Callable[[Register, Register], None]) -> None:
-        code = self.code
-        places, wanted = self._in_private(offsets), self._in_private(mask)
-        with (
-            code.counting(I64(0), I64(len(offsets.cells) * self.width)) as index,
-            code.if_then(from_memory(code, code.read(code.at(wanted, index)), dtypes.bool_)),
-        ):
-            move(index, code.read(code.at(places, index)))
+    def scatter(self, base: Pointer, offsets: Tile, mask: Tile, x: Tile, hints: Hints) -> None:
+        cpu_elements.scatter(self, base, offsets, mask, x)
 
-    def gather(self, base: Pointer, offsets: Tile, mask: Tile) -> Tile:
-        code, elements = self.code, self.elements(base)
-        like = Tile(offsets.shape, base.dtype, lambda *_: Vector(register_type(base.dtype), self.width)(None))
-        values = self._in_private(like)
-        self._each_element(offsets, mask, lambda i, offset: code.write(code.at(values, i), elements.read(code, offset)))
-        rows = (code.read(code.at(values, index * self.width), self.width) for index in range(len(like.cells)))
-        return self.from_registers(like, [from_memory(code, register, base.dtype) for register in rows])
+    def atomic_scatter(
+        self, op: atomic_op, base: Pointer, offsets: Tile, mask: Tile, operands: list[Tile], hints: Hints
+    ) -> Tile:
+        def update(offset: Register, *values: Register) -> Register:
+            return self.atomic(op, base.dtype, self.code.at(base.register, offset), list(values), hints)
 
-    def scatter(self, base: Pointer, offsets: Tile, mask: Tile, x: Tile) -> None:
-        code, elements, values = self.code, self.elements(base), self._in_private(x)
-        self._each_element(offsets, mask, lambda i, offset: elements.write(code, offset, code.read(code.at(values, i))))
+        olds = cpu_elements.each_element(self, base, offsets, mask, operands, update)
+        return (
+            olds if olds.shape[1] > 1 else Tile(olds.shape, olds.dtype, lambda *cell: self.permute(olds(*cell), 0, 0))
+        )
+
+    def load_runs(self, runs: cpu_elements.Runs, count: int) -> Tile:
+        return cpu_elements.load_runs(self, runs, count)
+
+    def store_runs(self, runs: cpu_elements.Runs, x: Tile, hints: Hints) -> None:
+        cpu_elements.store_runs(self, runs, x, _streams(hints))
+        self.memory_changed()
 
     # Products
 
-    def _element(self, x: Tile, row: int, col: int) -> Register:
+    def depth(self, a: DType, b: DType, acc: DType, engine: str) -> int:
+        return per_word(operand_types(self.target, a, b, acc)[0])
+
+    def element(self, x: Tile, row: int, col: int) -> Register:
         """One element, read straight from memory where that is still possible: a broadcast from memory is free."""
         if x.flipped is not None:
-            return self._element(x.flipped, col, row)
+            return self.element(x.flipped, col, row)
         if x.window is not None and self.is_fresh(x.window):
-            return self.code.read(self._readable(x.window)(row, col))
+            return from_memory(self.code, self.code.read(self._readable(x.window)(I64(row), col)), x.dtype)
         return self.code.part(x(row, col // self.width), col % self.width)
 
     def _dot(self, types: tuple[DType, DType], acc_type: DType, a: Register, b: Register, acc: Register) -> Register:
@@ -234,14 +267,31 @@ class Cpu(Emitter):
         types = operand_types(self.target, a.dtype, b.dtype, acc.dtype)
         return a.astype(types[0]), b.astype(types[1]), functools.partial(self._dot, types, acc.dtype)
 
+    def _addressed(self, x: Tile) -> Address:
+        """Where a loop can read the elements: in place, if memory still has them."""
+        if x.window is not None and self.is_fresh(x.window):
+            return self._readable(x.window)
+        if x.flipped is not None and (x.flipped.window is not None or x.flipped.stowed is not None):
+            turned = self._addressed(x.flipped)
+            return lambda row, col: turned(col, row)
+        return cpu_large.private_address(self, x)
+
+    def _packed(self, x: Tile) -> Address:
+        """Rows that lie far apart would evict one another."""
+        if x.window is not None and self.is_fresh(x.window) and x.shape[1] % self.width == 0:
+            return cpu_large.private_address(self, x, cpu_large.copy(self, self._readable(x.window), x))
+        return cpu_large.private_address(self, x)
+
     def mma(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile:
         a, b, dot = self._operands(a, b, acc)
         a, b = to_vnni(a.T).T, to_vnni(b)
+        if cpu_large.is_large(self, acc) or len(acc.cells) * b.shape[0] > _LONGEST:
+            return cpu_large.multiply(self, self._addressed(a), self._packed(b), b.shape[0], acc, dot)
         sums = {cell: acc(*cell) for cell in acc.cells}
         for k in range(b.shape[0]):
             row_of_b = [b(k, block) for block in range(acc.blocks)]
             for row in range(acc.shape[0]):
-                x = self.splat(self._element(a, row, k))
+                x = self.splat(self.element(a, row, k))
                 for block, y in enumerate(row_of_b):
                     sums[row, block] = dot(x, y, sums[row, block])
         return settled(acc, sums)

@@ -13,13 +13,16 @@ from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op
+from xetile.tile.descriptors import Pointer
+from xetile.tile.facts import Facts
 from xetile.tile.hints import Hints
+from xetile.tile.lowering import atomics
 from xetile.tile.lowering.arithmetic import Arithmetic
 from xetile.tile.lowering.builtins import Builtins
 from xetile.tile.lowering.code import LOCAL, Code, stored_type
 from xetile.tile.lowering.elements import Elements
-from xetile.tile.memory import Pointer, Window
 from xetile.tile.values import Index, Register, Scalar, Tile, Value, scalar
+from xetile.tile.windows import Window
 
 
 @dataclass
@@ -42,6 +45,9 @@ class _Moment:
 class Emitter(ABC):
     math: Arithmetic
     builtins: Builtins
+    grid: tuple[Index, ...] = (None,)
+    sub_groups = 1
+    guarded = False  # the kernel is a user's, who vouches for nothing
 
     def __init__(self, target: Target, code: Code) -> None:
         self.target, self.code = target, code
@@ -50,6 +56,7 @@ class Emitter(ABC):
         self._epoch = self._local_bytes = 0
         self._moments: list[_Moment] = []
         self._replaying = False
+        self.doubts: dict[Any, Facts] = {}  # what stays true of loops' variables that lose facts on the way round
 
     # Lazy evaluation
 
@@ -110,6 +117,10 @@ class Emitter(ABC):
 
     def from_registers(self, like: Tile, registers: list[Register]) -> Tile:
         return Tile(like.shape, like.dtype, lambda row, block: registers[row * like.blocks + block])
+
+    def settle(self, x: Tile) -> Tile:
+        """The tile, with its registers emitted here, so that the branches that follow share them."""
+        return settled(x, {cell: x(*cell) for cell in x.cells})
 
     def _flatten(self, values: Sequence[Any]) -> list[list[Register]]:
         return [self.registers(x) if isinstance(x, Tile) else [x.register] for x in values]
@@ -179,6 +190,12 @@ class Emitter(ABC):
     def retype(self, pointer: Register, dtype: DType) -> Register:
         return self.code.as_pointer_to(pointer, stored_type(dtype))
 
+    def is_local(self, pointer: Register) -> bool:
+        return bool(pointer.type.addrspace == LOCAL)
+
+    def private_memory(self, count: int, dtype: DType) -> Register:
+        return self.code.private(stored_type(dtype), count)
+
     def local_memory(self, count: int, dtype: DType) -> Register:
         self._local_bytes += count * dtype.itemsize
         if self._local_bytes > self.target.local_memory:
@@ -191,7 +208,9 @@ class Emitter(ABC):
         memory.linkage, memory.initializer, memory.align = "internal", kind(ir.Undefined), 64
         return self.retype(memory, dtype)
 
-    def atomic(self, op: atomic_op, pointer: Register, operands: list[Register], hints: Hints) -> Register:
+    def atomic(self, op: atomic_op, dtype: DType, pointer: Register, operands: list[Register], hints: Hints) -> Any:
+        if dtype.itemsize == 2:
+            return atomics.on_half(self.builtins, self.math, op, dtype, pointer, operands, hints)
         return self.builtins.atomic(op, pointer, operands, hints)
 
     # What each target defines
@@ -206,6 +225,13 @@ class Emitter(ABC):
 
     @abstractmethod
     def exchange(self, x: Register, mask: int) -> Register: ...
+
+    @abstractmethod
+    def permute(self, x: Register, first: int, step: int) -> Register:
+        """Column j gets column `first + j * step`, round the register."""
+
+    @abstractmethod
+    def element(self, x: Tile, row: int, col: int) -> Register: ...
 
     @abstractmethod
     def transpose(self, x: Tile) -> Callable[[int, int], Register]: ...
@@ -226,16 +252,34 @@ class Emitter(ABC):
     def prefetch(self, window: Window) -> None: ...
 
     @abstractmethod
-    def gather(self, base: Pointer, offsets: Tile, mask: Tile) -> Tile: ...
+    def gather(self, base: Pointer, offsets: Tile, mask: Tile, hints: Hints) -> Tile: ...
 
     @abstractmethod
-    def scatter(self, base: Pointer, offsets: Tile, mask: Tile, x: Tile) -> None: ...
+    def scatter(self, base: Pointer, offsets: Tile, mask: Tile, x: Tile, hints: Hints) -> None: ...
+
+    @abstractmethod
+    def atomic_scatter(
+        self, op: atomic_op, base: Pointer, offsets: Tile, mask: Tile, operands: list[Tile], hints: Hints
+    ) -> Tile: ...
+
+    @abstractmethod
+    def depth(self, a: DType, b: DType, acc: DType, engine: str) -> int:
+        """Of K, in one instruction."""
 
     @abstractmethod
     def mma(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile: ...
 
+    # What the CPU alone defines
+
     def fold(self, a: Tile, b: Tile, acc: Tile) -> Tile:
         raise TypeError(f"fold serves the CPU's dot products; on {self.target.name}, use mma")
+
+    def load_runs(self, runs: list[tuple[Pointer, Any]], count: int) -> Tile:
+        """A row of `count` neighbours from each pointer, or zeros if it is not valid."""
+        raise TypeError(f"runs serve the CPU's vectors; on {self.target.name}, use gather")
+
+    def store_runs(self, runs: list[tuple[Pointer, Any]], x: Tile, hints: Hints) -> None:
+        raise TypeError(f"runs serve the CPU's vectors; on {self.target.name}, use scatter")
 
 
 def settled(like: Tile, registers: dict[tuple[int, int], Register]) -> Tile:

@@ -12,6 +12,7 @@ from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS, operand_types, uses_dpas
 from xetile.hardware.enums import atomic_op
+from xetile.tile.descriptors import Pointer
 from xetile.tile.hints import Hints
 from xetile.tile.lowering.builtins import Builtins
 from xetile.tile.lowering.code import F32, I32, I64, Code, stored_type, vector_of
@@ -20,9 +21,10 @@ from xetile.tile.lowering.emitter import Emitter, settled
 from xetile.tile.lowering.xe_builtins import Tf32Arithmetic, XeArithmetic, XeBuiltins, XmxArithmetic
 from xetile.tile.lowering.xe_memory import Recipe, XeMemory
 from xetile.tile.lowering.xe_model import XeModel
-from xetile.tile.memory import Pointer, Window
-from xetile.tile.operations import per_word, to_tf32, to_vnni
+from xetile.tile.operations import to_tf32
+from xetile.tile.products import per_word, to_vnni
 from xetile.tile.values import Register, Tile
+from xetile.tile.windows import Window
 
 
 class Xe(Emitter):
@@ -65,16 +67,21 @@ class Xe(Emitter):
         lane = self.code.xor(self.builtins.lane(), I32(mask))
         return self._across_lanes(x, lambda value: self.builtins.shuffle(value, lane))
 
-    def _element(self, x: Tile, row: int, col: int) -> Register:
-        register = x(row, col // self.lanes)
-        return self._across_lanes(register, lambda value: self.builtins.broadcast(value, col % self.lanes))
+    def permute(self, x: Register, first: int, step: int) -> Register:
+        if not step:
+            return self._across_lanes(x, lambda value: self.builtins.broadcast(value, first % self.lanes))
+        lane = self.code.add(self.code.mul(self.builtins.lane(), I32(step)), I32(first))
+        return self._across_lanes(x, lambda y: self.builtins.shuffle(y, self.code.and_(lane, I32(self.lanes - 1))))
+
+    def element(self, x: Tile, row: int, col: int) -> Register:
+        return self.permute(x(row, col // self.lanes), col, 0)
 
     def transpose(self, x: Tile) -> Recipe:
         def recipe(row: int, block: int) -> Register:
-            register = self._element(x, block * self.lanes, row)
+            register = self.element(x, block * self.lanes, row)
             for col in range(block * self.lanes + 1, min((block + 1) * self.lanes, x.shape[0])):
                 here = self.code.icmp_signed("==", self.columns(block), I32(col))
-                register = self.code.select(here, self._element(x, col, row), register)
+                register = self.code.select(here, self.element(x, col, row), register)
             return register
 
         return recipe
@@ -116,31 +123,52 @@ class Xe(Emitter):
     def prefetch(self, window: Window) -> None:
         self.memory.prefetch(window)
 
-    def gather(self, base: Pointer, offsets: Tile, mask: Tile) -> Tile:
-        code, elements, values = self.code, self.elements(base), {}
+    def gather(self, base: Pointer, offsets: Tile, mask: Tile, hints: Hints) -> Tile:
+        code, values = self.code, {}
         for cell in offsets.cells:
             wanted = mask(*cell)
-            value = elements.read(code, code.select(wanted, offsets(*cell), I64(0)))
+            value = self.builtins.read(code.at(base.register, code.select(wanted, offsets(*cell), I64(0))), hints)
             values[cell] = from_memory(code, code.select(wanted, value, value.type(None)), base.dtype)
-        return Tile(offsets.shape, base.dtype, lambda row, block: values[row, block])
+        return self._from_first_lane(Tile(offsets.shape, base.dtype, lambda row, block: values[row, block]))
 
-    def scatter(self, base: Pointer, offsets: Tile, mask: Tile, x: Tile) -> None:
+    def _from_first_lane(self, x: Tile) -> Tile:
+        """Only lane 0 reaches memory for a tile of one column, and all lanes must hold its value."""
+        return self.settle(Tile(x.shape, x.dtype, lambda row, _: self.element(x, row, 0))) if x.shape[1] == 1 else x
+
+    def scatter(self, base: Pointer, offsets: Tile, mask: Tile, x: Tile, hints: Hints) -> None:
         items = [(mask(*cell), offsets(*cell), to_memory(self.code, x(*cell))) for cell in x.cells]
         for wanted, offset, value in items:
             with self.code.if_then(wanted):
-                self.elements(base).write(self.code, offset, value)
+                self.builtins.write(self.code.at(base.register, offset), value, hints)
 
-    def atomic(self, op: atomic_op, pointer: Register, operands: list[Register], hints: Hints) -> Register:
-        code, before, lane = self.code, self.code.block, self.builtins.lane()
-        # A driver that saw `lane == 0` twice would copy the last broadcast into both arms, and so split the lanes.
-        with code.if_then(code.icmp_signed("==", lane, self.builtins.broadcast(lane, 0))):
-            old, inside = super().atomic(op, pointer, operands, hints), code.block
+    def _atomic_if(self, wanted: Register, *arguments: Any) -> Register:
+        code, before = self.code, self.code.block
+        with code.if_then(wanted):
+            old, inside = super().atomic(*arguments), code.block
         merged = code.phi(old.type)
         merged.add_incoming(old, inside)
         merged.add_incoming(old.type(None), before)
-        return self.builtins.broadcast(merged, 0)
+        return merged
+
+    def atomic(self, op: atomic_op, dtype: DType, pointer: Register, operands: list[Register], hints: Hints) -> Any:
+        # A driver that saw `lane == 0` twice would copy the last broadcast into both arms, and so split the lanes.
+        first = self.code.icmp_signed("==", lane := self.builtins.lane(), self.builtins.broadcast(lane, 0))
+        return self.permute(self._atomic_if(first, op, dtype, pointer, operands, hints), 0, 0)
+
+    def atomic_scatter(
+        self, op: atomic_op, base: Pointer, offsets: Tile, mask: Tile, operands: list[Tile], hints: Hints
+    ) -> Tile:
+        olds = {}
+        for cell in offsets.cells:
+            address, values = self.code.at(base.register, offsets(*cell)), [x(*cell) for x in operands]
+            olds[cell] = self._atomic_if(mask(*cell), op, base.dtype, address, values, hints)
+        return self._from_first_lane(Tile(offsets.shape, base.dtype, lambda row, block: olds[row, block]))
 
     # Products
+
+    def depth(self, a: DType, b: DType, acc: DType, engine: str) -> int:
+        size = operand_types(self.target, a, b, acc, engine)[0].itemsize
+        return DPAS_DEPTH_BYTES // size if uses_dpas(self.target, a, b, acc, engine) else 1
 
     def mma(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile:
         if uses_dpas(self.target, a.dtype, b.dtype, acc.dtype, engine):
@@ -150,7 +178,7 @@ class Xe(Emitter):
         sums = {cell: acc(*cell) for cell in acc.cells}
         for k in range(a.shape[1]):
             for row in range(acc.shape[0]):
-                x = self._element(a, row, k)
+                x = self.element(a, row, k)
                 for block in range(acc.blocks):
                     sums[row, block] = self.math.apply("fma", acc.dtype, x, b(k, block), sums[row, block])
         return settled(acc, sums)
@@ -186,8 +214,6 @@ class Xe(Emitter):
 
     def _dpas(self, a: Tile, b: Tile, acc: Tile) -> Tile:
         code, height, depth = self.code, acc.shape[0], DPAS_DEPTH_BYTES // a.dtype.itemsize
-        if a.shape[1] % depth:
-            raise ValueError(f"DPAS multiplies {a.dtype} in steps of {depth} along k, not {a.shape[1]}")
         types, (left, b) = (a.dtype, b.dtype), self._left_operand(a, b)
         right, packed = to_vnni(b), 2 if a.dtype == dtypes.float32 else 1
 

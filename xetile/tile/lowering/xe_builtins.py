@@ -64,6 +64,9 @@ class Message(NamedTuple):
 
 
 class XeArithmetic(Arithmetic):
+    def _exp2(self, x: Any) -> Any:
+        return self.code.pure("native_exp2", F32, x)
+
     def quotient(self, x: Any, y: Any, signed: bool) -> Any:
         """Intel's compiler would divide in float64. A float32 reciprocal, refined once, is short by at most two."""
         if x.type != I32 or isinstance(y, ir.Constant):
@@ -190,7 +193,8 @@ class XeBuiltins(Builtins):
 
     def atomic(self, op: atomic_op, pointer: Any, operands: list[Any], hints: Hints) -> Any:
         """The compiler's own names promise no stability, so they serve only for what SPIR-V cannot say."""
-        if pointer.type.addrspace != GLOBAL or (op.name in _EXACT_ATOMICS and not hints.code):
+        plain = pointer.type.addrspace != GLOBAL or size_of(pointer.type.pointee) == 8
+        if plain or (op.name in _EXACT_ATOMICS and not hints.code):
             return super().atomic(op, pointer, operands, hints)
         kind = "float" if op.name[0] == "f" else "int" if op.name in ("smin", "smax") else "uint"
         name = f"__builtin_IB_lsc_atomic_{_ATOMIC_PREFIX.sub('', op.name)}_global_{kind}"

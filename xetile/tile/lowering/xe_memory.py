@@ -11,9 +11,9 @@ from xetile.tile.lowering.code import I1, I8, I32, I64, Code, register_type, sto
 from xetile.tile.lowering.elements import from_memory, to_memory
 from xetile.tile.lowering.emitter import Emitter
 from xetile.tile.lowering.xe_builtins import Message, XeBuiltins
-from xetile.tile.memory import Window
-from xetile.tile.operations import from_vnni, per_word
+from xetile.tile.products import from_vnni, per_word
 from xetile.tile.values import Index, Register, Tile, scalar
+from xetile.tile.windows import Window
 
 _CACHE_LINE = 64
 Recipe = Callable[[int, int], Register]

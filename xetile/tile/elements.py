@@ -1,0 +1,79 @@
+"""Accesses with an address for each element: gathers, scatters and atomics."""
+
+from typing import Any
+
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.hardware.enums import as_member, atomic_op
+from xetile.tile.context import emitter
+from xetile.tile.descriptors import Pointer
+from xetile.tile.hints import checked_hints
+from xetile.tile.operations import indices
+from xetile.tile.values import Scalar, Tile, Value, as_tile, broadcast_shape, cast, full, scalar
+
+_OPERAND_COUNTS = {"iinc": 0, "idec": 0, "load": 0, "cmpxchg": 2, "fcmpxchg": 2}
+_WORDS = dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64
+
+
+def _pointer(base: Any) -> Pointer:
+    if not isinstance(base, Pointer):
+        raise TypeError(f"expected a pointer, not a {type(base).__name__}; a descriptor's is its `.base`")
+    return base
+
+
+def writable(base: Any) -> Pointer:
+    if _pointer(base).read_only:
+        raise ValueError("this array is read-only; pass a writable one")
+    return _pointer(base)
+
+
+def _spread(offsets: Tile, mask: Any, *more: Any) -> list[Tile]:
+    """The values in one shape, with the mask also hiding the columns that a last register has to spare."""
+    if as_tile(offsets, "offsets").dtype.kind not in "iu":
+        raise TypeError(f"offsets is a tile of {offsets.dtype}; use integers")
+    mask = cast(True if mask is None else mask, dtypes.bool_)
+    shape = broadcast_shape(x for x in (offsets, mask, *more) if isinstance(x, Tile))
+    real = indices((1, max(2, shape[1])))[1] < shape[1]
+    return [full(shape, x) for x in (offsets.astype(dtypes.int64), mask & real, *more)]
+
+
+def gather(base: Pointer, offsets: Tile, mask: Any = None, hints: Any = None) -> Tile:
+    """`base[offsets]` where the mask is true, and zero elsewhere. There `base[0]` may be read in its place."""
+    return emitter().gather(_pointer(base), *_spread(offsets, mask), checked_hints("load", hints))
+
+
+def scatter(base: Pointer, offsets: Tile, mask: Any, x: Any, hints: Any = None) -> None:
+    """`base[offsets] = x` where the mask is true."""
+    emitter().scatter(base, *_spread(offsets, mask, cast(x, writable(base).dtype)), checked_hints("store", hints))
+    emitter().memory_changed()
+
+
+def _checked(op: Any, dtype: DType, operands: tuple[Any, ...]) -> tuple[atomic_op, list[Value]]:
+    op = as_member(atomic_op, op, "op")
+    allowed = dtypes.FLOATS if op.name.startswith("f") else _WORDS
+    if dtype not in allowed:
+        raise TypeError(f"atomic {op.name} works on {', '.join(map(str, allowed))}, not on {dtype}")
+    if len(operands) != (count := _OPERAND_COUNTS.get(op.name, 1)):
+        raise TypeError(f"atomic {op.name} takes {count} operands, not {len(operands)}")
+    return op, [cast(x, dtype) for x in operands]
+
+
+def atomic(op: Any, pointer: Pointer, *operands: Any, hints: Any = None) -> Scalar:
+    """Updates one element, once for the sub-group, and gives its old value. It orders no other access.
+
+    A compare-and-exchange takes the expected value and then the new one.
+    """
+    op, values = _checked(op, writable(pointer).dtype, operands)
+    registers = [scalar(x).register for x in values]
+    old = emitter().atomic(op, pointer.dtype, pointer.register, registers, checked_hints("atomic", hints))
+    emitter().memory_changed()
+    return Scalar(pointer.dtype, old)
+
+
+def atomic_scatter(op: Any, base: Pointer, offsets: Tile, mask: Any, *operands: Any, hints: Any = None) -> Tile:
+    """`atomic` on `base[offsets]` where the mask is true. It gives the old values there, and zero elsewhere."""
+    op, values = _checked(op, writable(base).dtype, operands)
+    offsets, mask, *tiles = _spread(offsets, mask, *values)
+    old = emitter().atomic_scatter(op, base, offsets, mask, tiles, checked_hints("atomic", hints))
+    emitter().memory_changed()
+    return old

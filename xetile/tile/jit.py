@@ -1,0 +1,128 @@
+"""`@tile.kernel`: a function over tiles that is launched on arrays."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, overload
+
+import dpctl
+
+from xetile.hardware.architectures import GPUS, Target
+from xetile.hardware.arguments import in_range
+from xetile.runtime import launch, offline
+from xetile.runtime.arguments import Size
+from xetile.runtime.blocks import SIZE_LIMIT
+from xetile.runtime.data import Data
+from xetile.tile import binding
+from xetile.tile.context import emitter
+from xetile.tile.errors import explained
+from xetile.tile.facts import NATURAL
+from xetile.tile.launching import Launch
+from xetile.tile.machines import machine_of
+from xetile.tile.staging import function
+
+Constant = Annotated[Any, "tile.Constant"]
+_CPU_SUB_GROUPS = 64  # as many as any GPU has
+_REMEMBERED = 256
+
+
+def _entry(call: Callable[..., Any], grid: tuple[Any, ...], sub_groups: int, *arguments: Any) -> None:
+    for extent in grid:
+        extent.facts = NATURAL
+    emit = emitter()
+    emit.grid, emit.sub_groups, emit.guarded = grid, sub_groups, True
+    if call(*map(binding.received, arguments)) is not None:
+        raise TypeError("a kernel returns nothing; store its results in an array")
+
+
+def _grid(grid: Any) -> tuple[int, ...]:
+    extents = tuple(grid) if isinstance(grid, tuple | list) else (grid,)
+    extents = tuple(in_range(extent, f"grid[{axis}]", 0, SIZE_LIMIT) for axis, extent in enumerate(extents))
+    if not extents or math.prod(extents) > SIZE_LIMIT:
+        raise ValueError(f"grid is {grid!r}; give one or more extents, with at most {SIZE_LIMIT:,} work-groups in all")
+    return extents
+
+
+class Kernel:
+    """Made by `kernel`. `kernel[grid](*arguments)` launches it, and does not wait."""
+
+    def __init__(self, fn: Callable[..., None], sub_groups: int) -> None:
+        self._staged, self._fn, self._signature = function(fn), inspect.unwrap(fn), inspect.signature(fn)
+        self._sub_groups = in_range(sub_groups, "sub_groups", 1, _CPU_SUB_GROUPS)
+        for name, x in self._signature.parameters.items():
+            if x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) or name == "sub_groups":
+                raise TypeError(
+                    f"kernel {fn.__name__} cannot have the parameter {x}; give each a plain name of its own"
+                )
+        self._constants = {name for name, x in self._signature.parameters.items() if "Constant" in str(x.annotation)}
+        self._launcher = functools.lru_cache(_REMEMBERED)(self._prepare)
+        self._built: dict[Any, str] = {}
+        functools.update_wrapper(self, fn, updated=())
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        raise TypeError(f"a kernel needs a grid: call {self._fn.__name__}[grid](...), or mark it @tile.function")
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return functools.partial(self._run, _grid(grid))
+
+    def _describe(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[tuple[Any, ...], Data]:
+        try:
+            bound = self._signature.bind(*args, **options)
+        except TypeError as error:
+            raise TypeError(f"kernel {self._fn.__name__}{self._signature}: {error}") from None
+        bound.apply_defaults()
+        data = Data()
+        described = tuple(
+            binding.Fixed.of(name, x) if name in self._constants else binding.describe(name, x, data)
+            for name, x in bound.arguments.items()
+        )
+        if data.queue is None:
+            raise TypeError(f"kernel {self._fn.__name__} has no array to tell its device; pass at least one")
+        return described, data
+
+    def _call(self, *values: Any) -> Any:
+        bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=True)))  # type: ignore[arg-type]
+        return self._staged(*bound.args, **bound.kwargs)
+
+    def _launch(self, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any, target: Target) -> Launch:
+        most = _CPU_SUB_GROUPS if target.is_cpu else target.max_sub_groups
+        sub_groups = in_range(self._sub_groups if sub_groups is None else sub_groups, "sub_groups", 1, most)
+        arguments = self._call, tuple(map(Size, grid)), sub_groups, *binding.arguments(described, target)
+        work = Launch(_entry, arguments, target, math.prod(grid), sub_groups, names=self._built)
+        try:
+            work.spirv()
+        except Exception as error:
+            raise explained(self._fn, error) from None
+        return work
+
+    def _prepare(self, queue: dpctl.SyclQueue, *launch_of: Any) -> launch.Launcher:
+        return self._launch(*launch_of).prepare(queue)
+
+    def _run(self, grid: tuple[int, ...], /, *args: Any, sub_groups: int | None = None, **options: Any) -> None:
+        described, data = self._describe(args, options)
+        launcher = self._launcher(data.queue, described, grid, sub_groups, machine_of(data.queue).target)
+        if all(grid):
+            launcher(data.values)
+
+    def compile(
+        self, arch: str, grid: Any, /, *args: Any, sub_groups: int | None = None, **options: Any
+    ) -> offline.Report:
+        """What Intel's offline compiler makes of such a launch for the GPU `arch`. Nothing runs."""
+        if not isinstance(arch, str) or arch not in GPUS:
+            raise ValueError(f"arch is {arch!r}; use one of {', '.join(GPUS)}")
+        work = self._launch(self._describe(args, options)[0], _grid(grid), sub_groups, GPUS[arch])
+        return offline.compile_offline(work.spirv(), launch.ENTRY, arch, launch.build_options(work.target))
+
+
+@overload
+def kernel(fn: Callable[..., None], /) -> Kernel: ...
+@overload
+def kernel(*, sub_groups: int = 1) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(fn: Any = None, /, *, sub_groups: int = 1) -> Any:
+    """Marks a kernel: a function that each sub-group of each work-group runs.
+
+    Arrays arrive as descriptors, and numbers as run-time scalars. Parameters marked `tile.Constant`, and all other
+    values, are compiled in. So are the globals that it reads, as they are at its first launch with such arguments.
+    """
+    return functools.partial(Kernel, sub_groups=sub_groups) if fn is None else Kernel(fn, sub_groups)

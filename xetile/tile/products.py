@@ -1,0 +1,62 @@
+"""Products of tiles, and the VNNI words in which matrix engines take them."""
+
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.tile.context import emitter
+from xetile.tile.operations import to_tf32
+from xetile.tile.shaping import pad
+from xetile.tile.values import Tile, as_tile
+
+_SUMS = dtypes.float32, dtypes.float64, dtypes.int32, dtypes.int64
+_ENGINES = "xmx", "fpu", "tf32"
+
+
+def per_word(dtype: DType) -> int:
+    """How many elements share a 32-bit word."""
+    return max(1, 4 // dtype.itemsize)
+
+
+def to_vnni(x: Tile) -> Tile:
+    """Packs consecutive rows of 8- or 16-bit elements into 32-bit words, the first row in the lowest bits."""
+    if per_word(x.dtype) == 1:
+        return x
+    if x.shape[0] % per_word(x.dtype):
+        raise ValueError(f"{x.shape[0]} rows of {x.dtype} do not fill whole words")
+    return emitter().to_vnni(x) if x.words is None else x.words
+
+
+def from_vnni(words: Tile, dtype: DType) -> Tile:
+    """The inverse of `to_vnni`."""
+    count = per_word(dtype)
+    if count == 1:
+        return words
+    result = Tile(
+        (words.shape[0] * count, words.shape[1]),
+        dtype,
+        lambda row, block: emitter().unpack(words(row // count, block), row % count, dtype),
+    )
+    result.words = words
+    return result
+
+
+def mma(a: Tile, b: Tile, acc: Tile, engine: str = "xmx") -> Tile:
+    """`acc + a @ b`, on the matrix engine if the target has one for these types and `engine` is not "fpu".
+
+    float32 operands stay float32 unless `engine` is "tf32".
+    """
+    a, b, acc = as_tile(a, "a"), as_tile(b, "b"), as_tile(acc, "acc")
+    if (a.shape[0], a.shape[1], b.shape[1]) != (acc.shape[0], b.shape[0], acc.shape[1]):
+        raise ValueError(f"mma cannot add the product of {a.shape} and {b.shape} to {acc.shape}")
+    if acc.dtype not in _SUMS or (acc.dtype.kind == "i" and (dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype))):
+        raise TypeError(f"mma cannot sum {a.dtype} times {b.dtype} in {acc.dtype}; use float32, or int32 for integers")
+    if (engine := getattr(engine, "name", engine)) not in _ENGINES or (engine == "tf32" and acc.dtype != _SUMS[0]):
+        raise ValueError(f"engine is {engine!r}; use 'xmx', 'fpu', or 'tf32' with float32 sums")
+    if engine == "tf32" and not emitter().target.tf32:
+        a, b, engine = to_tf32(a), to_tf32(b), "fpu"
+    depth = a.shape[1] + -a.shape[1] % emitter().depth(a.dtype, b.dtype, acc.dtype, engine)
+    return emitter().mma(pad(a, a.shape[0], depth), pad(b, depth, b.shape[1]), acc, engine)
+
+
+def fold(a: Tile, b: Tile, acc: Tile) -> Tile:
+    """Adds the products `a * b` to `acc`, each to some column of its own row. `row_sum` then gives the dot products."""
+    return emitter().fold(a, b, acc)

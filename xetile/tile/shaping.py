@@ -1,0 +1,129 @@
+"""Operations that move a tile's elements: joining, exchanging and reducing."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xetile.hardware import dtypes
+from xetile.hardware.arguments import in_range
+from xetile.hardware.dtypes import DType
+from xetile.hardware.enums import as_member, reduce_op
+from xetile.tile.context import emitter
+from xetile.tile.operations import fmax, fmin, indices, maximum, minimum, where
+from xetile.tile.values import Register, Scalar, Tile, as_tile, indices_of_lanes, scalar
+
+_COMBINE: dict[reduce_op, Callable[[Any, Any], Any]] = {
+    reduce_op.sum: operator.add,
+    reduce_op.prod: operator.mul,
+    reduce_op.min: minimum,
+    reduce_op.max: maximum,
+}
+
+
+def item(x: Tile) -> Scalar:
+    """The one element of a (1, 1) tile."""
+    if as_tile(x, "x").shape != (1, 1):
+        raise ValueError(f"x has shape {x.shape}; take one element first, as x[0, 0]")
+    return Scalar(x.dtype, emitter().element(x, 0, 0))
+
+
+def _alike(tiles: Sequence[Tile], axis: int) -> list[int]:
+    """Where each tile starts along `axis`, and where the last ends."""
+    kinds = {(as_tile(x, "each of tiles").shape[1 - axis], x.dtype) for x in tiles}
+    if len(kinds) != 1:
+        raise ValueError(
+            f"tiles is {list(tiles)}; give one or more of one type, and with as many {('columns', 'rows')[axis]}"
+        )
+    return [0, *itertools.accumulate(x.shape[axis] for x in tiles)]
+
+
+def interleave_rows(*tiles: Tile) -> Tile:
+    """Row 0 of each tile, then row 1 of each, and so on."""
+    (rows, cols), count = tiles[0].shape, len(tiles)
+    return Tile((rows * count, cols), tiles[0].dtype, lambda row, block: tiles[row % count](row // count, block))
+
+
+def concatenate_rows(tiles: Sequence[Tile]) -> Tile:
+    """Tiles, one below another."""
+    height, rows = _alike(tiles, 0)[-1], [(x, row) for x in tiles for row in range(x.shape[0])]
+    return Tile((height, tiles[0].shape[1]), tiles[0].dtype, lambda row, block: rows[row][0](rows[row][1], block))
+
+
+def concatenate_columns(tiles: Sequence[Tile]) -> Tile:
+    """Tiles, side by side."""
+    starts, emit, width = _alike(tiles, 1), emitter(), emitter().target.width
+
+    def recipe(row: int, block: int) -> Register:
+        register, left = None, block * width
+        for x, start in zip(tiles, starts, strict=False):
+            for part, first in enumerate(range(start, start + x.shape[1], width)):
+                if first < left + width and min(first + width, start + x.shape[1]) > left:
+                    moved = x(row, part) if first == left else emit.permute(x(row, part), left - first, 1)
+                    here = indices_of_lanes() >= first - left
+                    register = moved if register is None else emit.math.select(here(0, 0), moved, register)
+        return register
+
+    return tiles[0] if len(tiles) == 1 else Tile((tiles[0].shape[0], starts[-1]), tiles[0].dtype, recipe)
+
+
+def pad(x: Tile, rows: int, cols: int, fill: Any = 0) -> Tile:
+    """`x` as the corner of a larger tile."""
+    if x.shape == (rows, cols):
+        return x
+    fill = scalar(fill, x.dtype)
+
+    def recipe(row: int, block: int) -> Register:
+        return x(row, block) if row < x.shape[0] and block < x.blocks else emitter().splat(fill.register)
+
+    grown = Tile((rows, cols), x.dtype, recipe)
+    return grown if cols == x.shape[1] else where(indices((1, cols))[1] < x.shape[1], grown, fill)
+
+
+def exchange_columns(x: Tile, mask: int) -> Tile:
+    """Column j takes the place of column `j ^ mask`, within a register."""
+    return Tile(x.shape, x.dtype, lambda row, block: emitter().exchange(x(row, block), mask))
+
+
+def _in_pairs(combine: Callable[[Any, Any], Any], items: list[Tile]) -> Tile:
+    half = len(items) // 2
+    return combine(_in_pairs(combine, items[:half]), _in_pairs(combine, items[half:])) if half else items[0]
+
+
+def identity(op: reduce_op, dtype: DType) -> Any:
+    """The value that a reduction ignores."""
+    if op in (reduce_op.sum, reduce_op.prod):
+        return int(op == reduce_op.prod)
+    if dtype == dtypes.bool_:
+        return op == reduce_op.min
+    ends = (-math.inf, math.inf) if dtypes.is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return ends[op == reduce_op.min]
+
+
+def reduce(x: Tile, op: Any, axis: int, skip_nan: bool = False) -> Tile:
+    """Each column's (axis 0) or row's (axis 1) sum, prod, min or max, with that axis kept.
+
+    min and max give NaN if there is one, unless `skip_nan`, which is faster on Xe.
+    """
+    x, op, width = as_tile(x, "x"), as_member(reduce_op, op, "op"), emitter().target.width
+    combine = _COMBINE[op]
+    if skip_nan and dtypes.is_float(x.dtype):
+        combine = {minimum: fmin, maximum: fmax}.get(combine, combine)
+    if in_range(axis, "axis", -2, 1) % 2 == 0:
+        return _in_pairs(combine, [x[row] for row in range(x.shape[0])])
+    if x.shape[1] == 1:
+        return x
+    whole = pad(x, x.shape[0], x.blocks * width, identity(op, x.dtype))
+    total = _in_pairs(combine, [whole[:, left : left + width] for left in range(0, whole.shape[1], width)])
+    if combine in (fmin, fmax) and not emitter().target.is_cpu:
+        return Tile((x.shape[0], 1), total.dtype, lambda row, _: emitter().builtins.reduce(op, total(row, 0)))
+    for step in reversed(range(width.bit_length() - 1)):
+        total = combine(total, exchange_columns(total, 1 << step))
+    return Tile((x.shape[0], 1), total.dtype, total)
+
+
+def row_sum(x: Tile) -> Tile:
+    return reduce(x, reduce_op.sum, 1)
