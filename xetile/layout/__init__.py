@@ -1,0 +1,1 @@
+"""Views, layouts and tensor maps. They need no device."""
