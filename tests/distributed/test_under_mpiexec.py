@@ -1,0 +1,70 @@
+"""One `mpiexec` for each number of ranks, which runs the checks of rank_checks.py."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+SCRIPT = HERE / "rank_checks.py"
+CHECKS = re.findall(r"(?m)^def check_(\w+)", SCRIPT.read_text())
+
+# Every rank builds each kernel for itself, so the checks that need many run with two ranks only, except in slow runs.
+COSTLY = [
+    "types",
+    "epilogues_apply_once",
+    "seeded_dropout_matches_one_device",
+    "a_slow_device_changes_no_bit",
+    "larger_products",
+]
+
+
+def mpiexec(ranks, *arguments):
+    program = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    assert program, "mpiexec is missing; install the dev extra"
+    paths = os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [program, "-n", str(ranks), sys.executable, "-m", "mpi4py", *arguments]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": paths}, text=True, **pipes) as process:
+        try:
+            output = process.communicate(timeout=300)[0]
+        except subprocess.TimeoutExpired:
+            process.terminate()  # mpiexec passes this on to its ranks
+            output = process.communicate()[0] + "\nThe ranks hung."
+    return process.returncode, output
+
+
+def run_checks(ranks, names, folder):
+    status, output = mpiexec(ranks, SCRIPT, folder, *names)
+    reports = {path.stem: json.loads(path.read_text() or "{}") for path in folder.glob("*.json")}
+    failures = [f"rank {rank}: {text}" for rank, report in reports.items() for text in report.values() if text]
+    assert not failures, "\n".join(failures)
+    assert {rank: list(report) for rank, report in reports.items()} == {str(i): names for i in range(ranks)}, output
+    assert (status, output) == (0, "")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_the_checks_pass_on_every_rank(ranks, tmp_path):
+    run_checks(ranks, [name for name in CHECKS if ranks == 2 or name not in COSTLY], tmp_path)
+
+
+@pytest.mark.slow
+def test_the_costly_checks_pass_on_a_square_grid(tmp_path):
+    run_checks(4, COSTLY, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_example_runs():
+    status, output = mpiexec(2, HERE.parents[1] / "examples" / "summa.py")
+    assert status == 0 and "SUMMA" in output and "MLP" in output, output
+
+
+def test_the_import_names_the_extra():
+    script = "import sys; sys.modules['mpi4py'] = None; import xetile.distributed"
+    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "ImportError: xetile.distributed needs mpi4py" in errors and "pip install 'xetile[mpi]'" in errors

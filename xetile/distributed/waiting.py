@@ -1,0 +1,45 @@
+"""Waiting without spinning: on a CPU device, a rank that spins takes the core from its own kernel."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import dpctl
+import dpctl.utils
+from mpi4py import MPI
+
+_SHORTEST_NAP, _LONGEST_NAP = 2e-5, 4e-3
+_BUSY = 1e-4  # seconds of processor time; a poll that takes longer has moved data, and more is likely to follow
+
+
+def _poll(done: Callable[[], bool]) -> None:
+    nap = _SHORTEST_NAP
+    while True:
+        start = time.thread_time()
+        if done():
+            return
+        if time.thread_time() - start > _BUSY:
+            nap = max(nap / 2, _SHORTEST_NAP)
+        else:
+            time.sleep(nap)
+            nap = min(1.2 * nap, _LONGEST_NAP)
+
+
+def complete(requests: Sequence[MPI.Request]) -> None:
+    """MPI moves data only inside its calls, so this is what drives a transfer while a kernel runs."""
+    _poll(lambda: MPI.Request.Testall(requests))
+
+
+def mark(queue: dpctl.SyclQueue) -> list[dpctl.SyclEvent]:
+    """The work that is on the queue now."""
+    return list(dpctl.utils.SequentialOrderManager[queue].submitted_events)
+
+
+def reach(events: Sequence[dpctl.SyclEvent]) -> None:
+    """Waits for the work up to a mark, and not for what was submitted after it."""
+    _poll(lambda: all(event.execution_status == dpctl.event_status_type.complete for event in events))
+
+
+def drain(queue: dpctl.SyclQueue) -> None:
+    """Waits for all of the queue's work."""
+    reach(mark(queue))
+    queue.wait()
