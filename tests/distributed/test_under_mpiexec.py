@@ -14,14 +14,10 @@ HERE = Path(__file__).parent
 SCRIPT = HERE / "rank_checks.py"
 CHECKS = re.findall(r"(?m)^def check_(\w+)", SCRIPT.read_text())
 
-# Every rank builds each kernel for itself, so the checks that need many run with two ranks only, except in slow runs.
-COSTLY = [
-    "types",
-    "epilogues_apply_once",
-    "seeded_dropout_matches_one_device",
-    "a_slow_device_changes_no_bit",
-    "larger_products",
-]
+# Every rank builds each kernel for itself, so only two ranks run every check, except in the slow tests.
+BASIC = ["ragged_products", "bytes_follow_the_formula", "memory_is_two_panels", "transfers_overlap_products"]
+BASIC += ["a_failure_on_one_rank_raises_on_all"]
+QUICK = {1: BASIC, 2: CHECKS, 3: BASIC, 4: [*BASIC, "own_blocks_of_any_size", "ranks_that_differ_raise_on_all"]}
 
 
 def mpiexec(ranks, *arguments):
@@ -50,12 +46,12 @@ def run_checks(ranks, names, folder):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_the_checks_pass_on_every_rank(ranks, tmp_path):
-    run_checks(ranks, [name for name in CHECKS if ranks == 2 or name not in COSTLY], tmp_path)
+    run_checks(ranks, QUICK[ranks], tmp_path)
 
 
 @pytest.mark.slow
-def test_the_costly_checks_pass_on_a_square_grid(tmp_path):
-    run_checks(4, COSTLY, tmp_path)
+def test_the_other_checks_pass_on_a_square_grid(tmp_path):
+    run_checks(4, [name for name in CHECKS if name not in QUICK[4]], tmp_path)
 
 
 @pytest.mark.slow
