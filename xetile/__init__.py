@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from xetile.linalg.plan import Plan, plan_gemm
     from xetile.linalg.weights import PackedWeights, QuantizedWeights
     from xetile.runtime.array import Array
+    from xetile.tensor.einsum import einsum, permute, tensordot
 
 __all__ = [
     "Array",
@@ -25,12 +26,15 @@ __all__ = [
     "asnumpy",
     "autotune",
     "bfloat16",
+    "einsum",
     "gemm",
     "matmul",
     "pack",
     "patch_dpnp",
+    "permute",
     "plan_gemm",
     "quantize",
+    "tensordot",
 ]
 
 _HOMES = {
@@ -44,6 +48,9 @@ _HOMES = {
     "asnumpy": "xetile.interop.arrays",
     "autotune": "xetile.linalg.autotune",
     "bfloat16": "ml_dtypes",
+    "einsum": "xetile.tensor.einsum",
+    "permute": "xetile.tensor.einsum",
+    "tensordot": "xetile.tensor.einsum",
     "gemm": "xetile.linalg.gemm",
     "matmul": "xetile.linalg.matmul",
     "patch_dpnp": "xetile.interop.patch",

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernels import assert_clean, compile_kernel, disassemble
 from support import GPUS as ARCHES
+from xetile.linalg.machines import machine_of
 
 import xetile as xt
 from xetile import tile
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import GPUS
 from xetile.layout.tensor_map import encode_im2col, encode_tiled, from_array
-from xetile.linalg.machines import machine_of
 from xetile.runtime import launch
 from xetile.runtime.arguments import Buffer, Stride
 from xetile.tensor import load_box, store_box

@@ -15,13 +15,13 @@ _PHILOX_MULTIPLIERS, _PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 
 Store = Callable[[Tile], None]
 
 
-def _finite_below(x: Tile) -> Any:
+def finite_below(x: Tile) -> Any:
     """So that -inf times a share of 0 is 0."""
     return tile.where(x < -_FAR, -_FAR, x)
 
 
 def _near(x: Tile) -> Any:
-    return tile.where(x > _FAR, _FAR, _finite_below(x))
+    return tile.where(x > _FAR, _FAR, finite_below(x))
 
 
 def sigmoid(x: Tile) -> Any:
@@ -29,7 +29,7 @@ def sigmoid(x: Tile) -> Any:
 
 
 def silu(x: Tile) -> Any:
-    return _finite_below(x) / (1 + tile.exp(-x))
+    return finite_below(x) / (1 + tile.exp(-x))
 
 
 def _gelu_argument(x: Tile) -> Any:
@@ -38,7 +38,7 @@ def _gelu_argument(x: Tile) -> Any:
 
 
 def gelu(x: Tile) -> Any:
-    return _finite_below(x) / (1 + tile.exp(-_gelu_argument(x)))
+    return finite_below(x) / (1 + tile.exp(-_gelu_argument(x)))
 
 
 def gelu_slope(x: Tile) -> Any:
@@ -52,7 +52,7 @@ def _normal_share(x: Tile) -> Any:
 
 
 def exact_gelu(x: Tile) -> Any:
-    return _finite_below(x) * _normal_share(x)
+    return finite_below(x) * _normal_share(x)
 
 
 def exact_gelu_slope(x: Tile) -> Any:

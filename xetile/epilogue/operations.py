@@ -23,8 +23,8 @@ _GELUS = {"tanh": (formulas.gelu, formulas.gelu_slope), "none": (formulas.exact_
 def _array(label: str, argument: str, x: Any, by: str = "column", written: bool = False) -> Operand:
     if not isinstance(by, str) or by not in ("column", "row"):
         raise ValueError(f"ep.{label}: by is {by!r}; use 'column' or 'row'")
-    try:
-        unwrap(x.buffer if isinstance(x, TensorView) else x, argument)
+    try:  # a distributed matrix has its array as `local`
+        unwrap(x.buffer if isinstance(x, TensorView) else getattr(x, "local", x), argument)
     except TypeError as error:
         raise TypeError(f"ep.{label}: {error}") from None
     return Operand(argument, x, by == "row", written)

@@ -13,12 +13,12 @@ from xetile.hardware.dtypes import DType
 from xetile.tile import Tile
 
 
-def _times(x: Tile, real: Any, imaginary: Any = None) -> Any:
+def times(x: Tile, real: Any, imaginary: Any = None) -> Any:
     return x * real if imaginary is None else x * real + times_i(x) * imaginary
 
 
-ALPHA = Formula("alpha", _times, exact=True)
-BETA = Formula("beta", lambda x, c, *beta: x + _times(c, *beta), exact=True)
+ALPHA = Formula("alpha", times, exact=True)
+BETA = Formula("beta", lambda x, c, *beta: x + times(c, *beta), exact=True)
 ADD = Formula("add", lambda x, y: x + y, exact=True)
 TRUTH = Formula("truth", lambda x: (x != 0).astype(x.dtype), exact=True)
 

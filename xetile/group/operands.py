@@ -66,10 +66,13 @@ class Matrix(Strided):
 
     blocks: bool = False
     hints: Any = None
+    promotion: int = 0
 
     @property
     def surface(self) -> tile.Descriptor:
-        return tile.Descriptor(self.base, self.rows, self.cols, self.row_stride, self.col_stride, self.blocks)
+        return tile.Descriptor(
+            self.base, self.rows, self.cols, self.row_stride, self.col_stride, self.blocks, promotion=self.promotion
+        )
 
     @property
     def column_major(self) -> bool:

@@ -241,6 +241,8 @@ def autotune(
     request, data = describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune)
     keys, machine = _completed(dict(request.tune)), machine_of(data.queue)
     problem = planning.settle(request.problem(), keys, machine)
+    if problem.is_mapped:
+        raise TypeError("autotune takes arrays and strided views, not other views; pass gemm a `tune` of your own")
     steps = Steps(data, request.out.shape, problem.dtype, problem.acc)
     steps.scale(1, None, 0)
     bare = replace(problem, steps=steps.finish(problem.out.dtype))

@@ -78,9 +78,8 @@ def describe(
         given = View.dense("out", result, shape)
         if keys.get("memory_layout_c") == COL_MAJOR and len(shape) > 1:
             given = View.dense("out", result, given.mT.shape).mT
-    return Request(
-        left, right, given, steps.finish(result), dtype, precision == "tf32", weights, tuple(keys.items())
-    ), data
+    tf32 = precision == "tf32" or (left.tf32 and right.tf32 and acc == dtypes.float32 == dtype)
+    return Request(left, right, given, steps.finish(result), dtype, tf32, weights, tuple(keys.items())), data
 
 
 def gemm(

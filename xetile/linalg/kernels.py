@@ -32,7 +32,7 @@ def _is_universal(problem: Problem, target: Target) -> bool:
     """A tiny product on the CPU uses one kernel for all types and layouts."""
     mixed = len({problem.a.dtype, problem.b.dtype, problem.out.dtype}) > 1 and problem.out.dtype != problem.acc
     size = math.prod(max(4, size) for size in problem.sizes) * math.prod(problem.batch)
-    special = problem.weights or problem.filtered or problem.is_mapped
+    special = problem.weights or problem.filtered or problem.out.operation != "set" or problem.a.rounded is not None
     return target.is_cpu and not special and size <= (_TINY_MIXED if mixed else _TINY)
 
 
@@ -70,6 +70,7 @@ def workload(problem: Problem, target: Target) -> Workload:
         universal=universal,
         packed=problem.weights is not None,
         encoded=bool(problem.weights and problem.weights.bits),
+        frugal=problem.frugal,
         fused=any(step.formula is not ALPHA for step in problem.steps),
     )
 

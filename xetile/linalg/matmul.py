@@ -39,7 +39,7 @@ def _core_axes(item: Any, place: int, count: int, ndim: int) -> list[int]:
     return [*(axis for axis in range(ndim) if axis not in core), *core]
 
 
-def _can_cast(source: DType, to: DType, casting: Any) -> bool:
+def can_cast(source: DType, to: DType, casting: Any) -> bool:
     if dtypes.bfloat16 in (source, to) and source != to:
         safe = dtypes.promote(source, to) == to
         same_kind = source.kind != "c" and (dtypes.is_float(to) or to.kind == "c")
@@ -60,7 +60,7 @@ def _types(
     result = asked if out is None else out
     casts = ("x1", x1, asked), ("x2", x2, asked), ("the product", promoted, asked), ("the product", asked, result)
     for name, source, to in casts:
-        if not _can_cast(source, to, casting):
+        if not can_cast(source, to, casting):
             raise TypeError(
                 f"cannot cast {name} from {source} to {to} with casting={casting!r}; "
                 "use a wider type or casting='unsafe'"
@@ -72,15 +72,19 @@ def _types(
     return dtypes.promote(asked, result), result
 
 
+def check_casting_and_order(casting: Any, order: Any) -> None:
+    if not isinstance(casting, str) or casting not in _CASTINGS:
+        raise ValueError(f"casting is {casting!r}; use one of {', '.join(_CASTINGS)}")
+    if not isinstance(order, str) or order.upper() not in ("C", "F", "A", "K"):
+        raise (ValueError if isinstance(order, str) else TypeError)(f"order is {order!r}; use 'C', 'F', 'A' or 'K'")
+
+
 def _check_options(casting: Any, order: Any, subok: Any, signature: Any, axes: Any, axis: Any) -> None:
     if not subok or signature is not None:
         raise NotImplementedError("subok and signature take only their defaults, as in dpnp; leave them out")
     if axis is not None:
         raise TypeError("axis needs a single core axis, and matmul has three; use axes")
-    if not isinstance(casting, str) or casting not in _CASTINGS:
-        raise ValueError(f"casting is {casting!r}; use one of {', '.join(_CASTINGS)}")
-    if not isinstance(order, str) or order.upper() not in ("C", "F", "A", "K"):
-        raise (ValueError if isinstance(order, str) else TypeError)(f"order is {order!r}; use 'C', 'F', 'A' or 'K'")
+    check_casting_and_order(casting, order)
     if axes is not None and not isinstance(axes, list):
         raise TypeError(f"axes is a {type(axes).__name__}; use a list of three tuples")
     if axes is not None and len(axes) != 3:

@@ -48,6 +48,8 @@ class Operands:
             loader = Converted(loader, dtypes.bool_)
         if view.conjugate:
             loader = Conjugated(loader)
+        if view.tf32 and not self.work.tf32:
+            loader = Tf32(loader)
         if view.rounded is not None:
             loader = Converted(loader, view.rounded)
         if view.name == self.problem.filtered:

@@ -12,6 +12,7 @@ from xetile.linalg import surfaces
 from xetile.linalg.formats import SCALES, WORDS, ZEROS, Format
 from xetile.linalg.weights import PackedWeights, QuantizedWeights
 from xetile.runtime.arguments import Buffer, Number, Size, Stride
+from xetile.runtime.array import unwrap
 from xetile.runtime.data import Data
 from xetile.runtime.views import View
 from xetile.tile.machines import machine_of
@@ -22,7 +23,7 @@ _LIMIT = 1 << 22  # of K and N, so that the one panel of Xe is a legal surface
 
 
 def _matrix(data: Data, name: str, x: Any) -> View:
-    view = data.add(name, x)
+    view = data.add(name, unwrap(x, name)[0])._replace(dtype=x.dtype)
     if len(view.shape) != 2:
         raise ValueError(f"{name} has shape {view.shape}; pass one matrix, with a row for each step of K")
     if max(view.shape) >= _LIMIT:
@@ -70,7 +71,7 @@ def _measured(data: Data, view: View, layout: Format) -> QuantizedWeights:
 
 
 def _per_group(data: Data, name: str, x: Any, layout: Format, cols: int) -> View:
-    view = data.add(name, x)
+    view = data.add(name, unwrap(x, name)[0])._replace(dtype=x.dtype)
     if view.dtype.kind in "bc" or (view.dtype == dtypes.float64 and not layout.target.fp64):
         raise TypeError(f"{name} is {view.dtype}; use float32")
     if view.shape not in ((layout.groups, cols), *[(cols,)] * (layout.groups == 1)):

@@ -58,6 +58,7 @@ class Problem:
     tf32: bool = False
     filtered: str = ""  # the name of the operand whose negative elements count as zero
     weights: Format | None = None  # how b is stored, if it is not a plain array
+    frugal: bool = False  # there is no scratch memory to be had
 
     @classmethod
     def of(

@@ -12,6 +12,9 @@ from xetile.runtime.blocks import layout_of, matrix_strides
 from xetile.runtime.views import View
 from xetile.tile.mapped import Mapped
 from xetile.tuning.config import COL_MAJOR, ROW_MAJOR
+from xetile.tuning.kslicing import round_up
+
+_ATOMS = 4  # the kernels for all maps come in sizes this far apart
 
 
 def batch_strides(view: View, scale: int = 1) -> tuple[Stride, ...]:
@@ -28,14 +31,23 @@ def matrix(view: View, blocks: bool = False) -> Any:
     base = Buffer(view.name, view.dtype)
     if view.index is not None:
         return Mapped.of(base, view.index, view.operation, view.hints)
-    return Matrix(base, batch_strides(view), *matrix_strides(view), blocks=blocks, hints=view.hints)
+    return Matrix(
+        base, batch_strides(view), *matrix_strides(view), blocks=blocks, hints=view.hints, promotion=view.promotion
+    )
 
 
-def any_matrix(view: View, dtype: DType) -> Matrix:
+def any_matrix(view: View, dtype: DType) -> Any:
     """Slow, but one kernel serves every type and layout. Of a complex view it takes the real parts."""
     parts = 2 if view.dtype.kind == "c" else 1
     base = Buffer(view.name, dtype, stored=dtypes.real_part(view.dtype))
+    if view.index is not None:
+        return _any_map(base, real_parts(view) if parts == 2 else view)
     return Matrix(base, batch_strides(view, parts), *_strides(view, parts))
+
+
+def _any_map(base: Buffer, view: View) -> Mapped:
+    index = view.take([*[None] * (4 - len(view.shape)), *range(len(view.shape))]).map
+    return Mapped.of(base, index, view.operation, atoms=round_up(len(index.atoms), _ATOMS) or _ATOMS)
 
 
 def real_parts(view: View) -> View:
@@ -59,5 +71,7 @@ def pairs(view: View, dtype: DType | None = None) -> Any:
         return matrix(flat)
     parts, real = 2 if view.dtype.kind == "c" else 1, dtypes.real_part(view.dtype)
     base = Buffer(view.name, real) if dtype is None else Buffer(view.name, dtype, stored=real)
+    if view.index is not None:
+        return _any_map(base, view.mapped(view.index.paired(parts)))
     down = dtype is None and layout_of(view) == COL_MAJOR
     return Pairs(base, batch_strides(view, parts), *_strides(view, parts), parts=Stride(parts), column_major=down)

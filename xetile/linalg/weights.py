@@ -9,7 +9,7 @@ from xetile.group.operands import Loader
 from xetile.group.weights import Packed
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.linalg import copies, surfaces
+from xetile.linalg import surfaces, traversal
 from xetile.linalg.formats import WORDS, Format
 from xetile.runtime import launch
 from xetile.runtime.array import check_support, unwrap, wrap
@@ -60,7 +60,7 @@ class Weights:
     def _move(self, source: Loader, out: Any, shape: tuple[int, int], rows: int, values: dict[str, Any]) -> None:
         target = self._format.target
         values = values | {f"w{part}": unwrap(array, part)[0] for part, array in self._parts.items()}
-        copies.copy_launch(source, out, shape, target, (rows, target.width)).prepare(self.sycl_queue)(values)
+        traversal.copy_launch(source, out, shape, target, (rows, target.width)).prepare(self.sycl_queue)(values)
 
     def _fill(self, part: str, source: Loader, values: dict[str, Any]) -> None:
         """From a loader of the padded matrix: elements or levels for the words, one row a group for the others."""

@@ -44,15 +44,15 @@ class Number:
 Leaf = Size | Stride | Buffer | Number
 
 
-def substitute(tree: Any, replace: Callable[[Leaf], Any]) -> Any:
+def substitute(tree: Any, replace: Callable[[Any], Any], kind: Any = Leaf) -> Any:
     """A copy of `tree` with `replace` applied to each leaf, in the order of the kernel's parameters."""
-    if isinstance(tree, Leaf):
+    if isinstance(tree, kind):
         return replace(tree)
     if type(tree) is tuple:
-        return tuple(substitute(item, replace) for item in tree)
+        return tuple(substitute(item, replace, kind) for item in tree)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         twin = object.__new__(type(tree))
-        vars(twin).update({f.name: substitute(getattr(tree, f.name), replace) for f in dataclasses.fields(tree)})
+        vars(twin).update({f.name: substitute(getattr(tree, f.name), replace, kind) for f in dataclasses.fields(tree)})
         return twin
     return tree
 

@@ -9,14 +9,17 @@ import dpnp.exceptions
 import dpnp.tensor
 
 from xetile.hardware.cache_hints import check_lsc_cache_hint
+from xetile.hardware.dtypes import DType
 from xetile.layout.expressions import Table
 from xetile.layout.maps import IndexMap
+from xetile.layout.tensor_map import DataType, L2Promotion, TensorMap
 from xetile.layout.views import TensorView
 from xetile.runtime import launch, memory
 from xetile.runtime.array import storage_type, unwrap
 from xetile.runtime.views import View, may_overlap
 
 Memory = dpnp.tensor.usm_ndarray
+_PROMOTIONS = dict(zip(L2Promotion, (0, 64, 128, 256), strict=True))
 
 
 def fresh(view: View, queue: dpctl.SyclQueue, usm_type: str) -> Memory:
@@ -32,9 +35,9 @@ def _on_device(table: Table, queue: dpctl.SyclQueue) -> Memory:
     return dpnp.tensor.asarray(table.values, sycl_queue=queue)
 
 
-def _restrided(array: Memory, index: IndexMap) -> Memory:
-    start, strides = array._element_offset + index.start, index.steps or None
-    result = Memory(index.lengths, array.dtype, strides, array.usm_data, start)
+def _restrided(array: Memory, index: IndexMap, dtype: DType) -> Memory:
+    start = array._element_offset * array.itemsize // dtype.itemsize + index.start
+    result = Memory(index.lengths, dtype, index.steps or None, array.usm_data, start)
     result.flags.writable = array.flags.writable
     return result
 
@@ -47,8 +50,10 @@ class Data:
     maps: dict[str, IndexMap] = field(default_factory=dict)  # of those arrays that are a view's buffer
 
     def add(self, name: str, x: Any, argument: str = "", action: str = "load") -> View:
-        """`x` is an array or a view. The cache hints of a view must suit `action`, if one is given."""
+        """`x` is an array, a view or a tensor map. The cache hints of a view must suit `action`, if one is given."""
         argument = argument or name
+        if isinstance(x, TensorMap):
+            return self._tensor_of(name, x, argument, action)
         array, dtype = unwrap(x.buffer if isinstance(x, TensorView) else x, argument)
         if self.queue is None:
             launch.check_process()
@@ -63,6 +68,16 @@ class Data:
         view = View.of(name, array, dtype)
         return self._viewed(view, x, argument, action) if isinstance(x, TensorView) else view
 
+    def _tensor_of(self, name: str, x: TensorMap, argument: str, action: str) -> View:
+        shape, strides, dtype = x._tensor(argument)
+        if x.array is None:
+            raise ValueError(f"{argument} has a bare number as its global_address; encode it with a device array")
+        self.add(name, x.array, argument, action)
+        array = _restrided(self.arrays[name], IndexMap.strided(shape, strides), storage_type(dtype))
+        self.values[name] = self.arrays[name] = array
+        tf32 = x.data_type in (DataType.TFLOAT32, DataType.TFLOAT32_FTZ)
+        return View.of(name, array, dtype)._replace(tf32=tf32, promotion=_PROMOTIONS[x.l2_promotion])
+
     def _viewed(self, view: View, x: TensorView, argument: str, action: str) -> View:
         name, index, operation = view.name, x.descriptor._map, "set" if action == "load" else x.operation.name
         if x.coherence and action:
@@ -71,7 +86,9 @@ class Data:
             except ValueError as error:
                 raise ValueError(f"{argument} has a coherence that does not suit its use: {error}") from None
         if index.is_strided and operation == "set":
-            array = self.values[name] = self.arrays[name] = _restrided(self.arrays[name], index)
+            array = self.values[name] = self.arrays[name] = _restrided(
+                self.arrays[name], index, storage_type(view.dtype)
+            )
             return View.of(name, array, view.dtype)._replace(hints=x.coherence)
         self.maps[name] = index
         self.values |= {table_name(name, i): _on_device(table, self.queue) for i, table in enumerate(index.tables)}

@@ -20,6 +20,7 @@ from xetile.runtime.memory import allocate
 
 ENTRY = "xetile_kernel"
 SCRATCH = "scratch"  # names a queue's workspace, whose contents last for one launch
+KEPT = "kept"  # names a list of the further memory that a launch reaches, by address
 COUNTERS = "counters"  # names a queue's counters, which every kernel finds zero and leaves zero
 
 _MAX_IN_FLIGHT = 64  # behind a slow kernel, each further launch takes longer to submit
@@ -75,7 +76,7 @@ class _Stream:
         self._recent: collections.deque[tuple[dpctl.SyclEvent, Any]] = collections.deque()
 
     def submit(
-        self, kernel: Any, arrays: list[Any], scalars: Any, ranges: tuple[list[int], list[int]]
+        self, kernel: Any, arrays: list[Any], scalars: Any, ranges: tuple[list[int], list[int]], kept: Sequence[Any]
     ) -> dpctl.SyclEvent:
         """Keeps the arrays alive until the kernel ends. Small ones wait here, which is cheaper than a host task."""
         order = dpctl.utils.SequentialOrderManager[self.queue]
@@ -85,8 +86,8 @@ class _Stream:
         if len(self._recent) >= _MAX_IN_FLIGHT:
             self._recent.popleft()[0].wait()
         event = ended = self.queue.submit_async(kernel, [*arrays, scalars], *ranges, order.submitted_events)
-        if large := any(memory.nbytes > _SMALL for memory in arrays):
-            ended = self.queue._submit_keep_args_alive(arrays, [event])
+        if large := bool(kept) or any(memory.nbytes > _SMALL for memory in arrays):
+            ended = self.queue._submit_keep_args_alive([*arrays, *kept], [event])
         self._recent.append((ended, None if large else arrays))
         order.add_event_pair(ended, event)
         return event
@@ -145,7 +146,8 @@ class Launcher:
             if self._faults:
                 args.append(report := allocate(4, queue))
                 report.memset(0)
-            event = stream.submit(self._kernel, args, dpctl.RawKernelArg(self._block.pack(*scalars)), self._ranges)
+            block = dpctl.RawKernelArg(self._block.pack(*scalars))
+            event = stream.submit(self._kernel, args, block, self._ranges, values.get(KEPT, ()))
         if self._faults:
             event.wait()
             if code := report.copy_to_host().view(np.int32)[0]:

@@ -25,6 +25,8 @@ class View(NamedTuple):
     hints: Any = None
     conjugate: bool = False
     rounded: DType | None = None  # a narrower type that the elements are read as
+    tf32: bool = False  # or they are rounded to tf32
+    promotion: int = 0  # the least bytes of a row that a prefetch brings to the second-level cache
 
     @classmethod
     def of(cls, name: str, array: Any, dtype: DType) -> "View":

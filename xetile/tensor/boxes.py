@@ -13,12 +13,13 @@ from xetile.hardware.architectures import Target
 from xetile.layout.tensor_map import TensorMap
 from xetile.layout.tensor_map.geometry import Geometry
 from xetile.layout.tensor_map.rules import MAX_RANK
-from xetile.linalg.machines import machine_of
 from xetile.runtime import launch
 from xetile.runtime.arguments import Buffer, Number, Size
 from xetile.runtime.array import unwrap
-from xetile.tile import Index, Launch, Pointer
+from xetile.tile import Index, Pointer
 from xetile.tile.boxes import BoxMap, Origin, Walk, copy_rows, origin_of
+from xetile.tile.launching import Launch
+from xetile.tile.machines import machine_of
 from xetile.tuning.kslicing import cdiv
 
 _NUMBERS = Origin(

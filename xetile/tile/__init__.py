@@ -1,6 +1,7 @@
 """The tile language. A kernel is written for one sub-group: its scalars are uniform, and its tiles are opaque."""
 
 from xetile.tile.atomics import atomic_update
+from xetile.tile.boxes import load_box, store_box
 from xetile.tile.context import target
 from xetile.tile.descriptors import Descriptor, Pointer
 from xetile.tile.elements import atomic, atomic_scatter, gather, scatter
@@ -110,6 +111,7 @@ __all__ = [
     "item",
     "kernel",
     "load",
+    "load_box",
     "local_matrix",
     "local_memory",
     "log",
@@ -132,6 +134,7 @@ __all__ = [
     "sinh",
     "sqrt",
     "store",
+    "store_box",
     "sub_group_id",
     "tan",
     "tanh",

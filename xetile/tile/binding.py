@@ -11,12 +11,14 @@ import numpy as np
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
+from xetile.layout.tensor_map import Interleave, OobFill, TensorMap
 from xetile.layout.views import NullTensorView, TensorView
 from xetile.runtime.arguments import Buffer, Number, Size, Stride
 from xetile.runtime.array import Array
 from xetile.runtime.blocks import SIZE_LIMIT, matrix_strides, takes_blocks
 from xetile.runtime.data import Data
 from xetile.runtime.views import View
+from xetile.tile.boxes import BoxMap, MapSurface
 from xetile.tile.descriptors import Descriptor
 from xetile.tile.facts import NATURAL, Facts
 from xetile.tile.mapped import Mapped
@@ -60,6 +62,7 @@ class Known:
 class Operand:
     view: View
     read_only: bool
+    extras: tuple[tuple[str, Any], ...] = ()  # a tensor map's
 
 
 def describe(name: str, x: Any, data: Data) -> Any:
@@ -67,6 +70,14 @@ def describe(name: str, x: Any, data: Data) -> Any:
     if isinstance(x, _ARRAYS):
         view = data.add(name, x, action="")
         return Operand(view, not data.arrays[name].flags.writable)
+    if isinstance(x, TensorMap):
+        boxes = replace(BoxMap.of(x, f"{name} boxes", name), nbytes=x.box_nbytes)
+        data.add(f"{name} boxes", x.array, name)
+        if x.kind != "tiled" or x.interleave is not Interleave.NONE:
+            return boxes
+        view, nan_fill = data.add(name, x, action=""), x.oob_fill is OobFill.REQUEST_ZERO_FMA
+        extras = ("boxes", boxes), ("box", x.box_dim[::-1]), ("tf32", view.tf32), ("nan_fill", nan_fill)
+        return Operand(view, not data.arrays[name].flags.writable, extras)
     if isinstance(x, bool | np.bool_ | NullTensorView):
         return Fixed.of(name, x)
     if isinstance(x, int | np.integer):
@@ -97,7 +108,8 @@ def _surface(operand: Operand, target: Target) -> Descriptor | Mapped:
     batch = tuple((Size(extent), Stride(stride)) for extent, stride in zip(view.shape[:-2], view.strides, strict=False))
     rows, cols = (Size(extent) for extent in view.shape[-2:])
     blocks = all(view.shape) and takes_blocks(view, target)
-    return Descriptor(base, rows, cols, *matrix_strides(view), blocks, batch=batch, hints=view.hints)
+    more: dict[str, Any] = {"batch": batch, "hints": view.hints, "promotion": view.promotion, **dict(operand.extras)}
+    return (MapSurface if operand.extras else Descriptor)(base, rows, cols, *matrix_strides(view), blocks, **more)
 
 
 def arguments(described: tuple[Any, ...], target: Target) -> tuple[Any, ...]:

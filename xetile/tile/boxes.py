@@ -20,8 +20,9 @@ from xetile.layout.tensor_map.geometry import LINE, PERIOD, Dimension
 from xetile.layout.tensor_map.rules import MAX_RANK
 from xetile.runtime.arguments import Buffer, Size, Stride
 from xetile.tile.context import target
-from xetile.tile.memory import Pointer, gather, scatter
-from xetile.tile.operations import indices, maximum, minimum, where
+from xetile.tile.descriptors import Descriptor, Pointer
+from xetile.tile.elements import gather, scatter, writable
+from xetile.tile.operations import indices, maximum, minimum, to_tf32, where
 from xetile.tile.staging import function
 from xetile.tile.values import Index, Scalar, Tile, scalar
 
@@ -113,6 +114,7 @@ class BoxMap:
     interleaved: bool
     dtype: DType
     walk: Walk
+    nbytes: int = 0  # of the box, where a kernel is to know them
 
     @classmethod
     def of(cls, map: TensorMap, name: str, argument: str = "map") -> Self:
@@ -126,7 +128,7 @@ class BoxMap:
             raise ValueError(f"{argument} has a box of {map.box_nbytes:,} bytes; use one of at most {_MAX_BOX:,}")
         geometry = map._geometry
         walk = Walk(
-            base=Buffer(name, dtypes.uint8),
+            base=Buffer(name, dtypes.uint8, read_only=not map.array.flags.writable),
             cell=Size(geometry.cell),
             width=Stride(geometry.width),
             length=Size(geometry.length),
@@ -138,6 +140,27 @@ class BoxMap:
             axes=tuple(_Axis.of(x) for x in geometry.dimensions),
         )
         return cls(map.kind, map.rank, map.interleave is not Interleave.NONE, map.dtype, walk)
+
+
+@dataclass(frozen=True, eq=False)
+class MapSurface(Descriptor):
+    """A plain tiled map in a user's kernel: its tensor's descriptor, through which boxes can be copied too."""
+
+    boxes: Any = None
+    box: tuple[int, ...] = ()  # in NumPy's order of axes
+    tf32: bool = False
+    nan_fill: bool = False
+
+    def delivered(self, x: Tile, row: Index, col: Index) -> Tile:
+        """A loaded tile, rounded and filled as the map says."""
+        x = to_tf32(x) if self.tf32 else x
+        if not self.nan_fill:
+            return x
+        i, j = indices(x.shape)
+        i, j = i + (row + self.row_offset), j + (col + self.col_offset)
+        bits = scalar(_NAN_FILL << 32 | _NAN_FILL, f"u{x.dtype.itemsize}")
+        filled: Tile = where((i >= 0) & (i < self.rows) & (j >= 0) & (j < self.cols), x, bits.view(x.dtype))
+        return filled
 
 
 def _is_run_time(value: Any, argument: str) -> bool:
@@ -239,17 +262,21 @@ def copy_rows(
                 _write(box, place, in_box, aligned, words)
 
 
-def _copy(map: BoxMap, coords: Any, box: Pointer, offsets: Any, smem_offset: Index, *, storing: bool) -> None:
+def _copy(map: Any, coords: Any, box: Pointer, offsets: Any, smem_offset: Index, *, storing: bool) -> None:
+    map = map.boxes if isinstance(map, MapSurface) else map
     if not isinstance(map, BoxMap):
         raise TypeError(f"map is a {type(map).__name__}; pass a tensor map as an argument of the kernel, and use that")
     if not isinstance(box, Pointer):
         raise TypeError(f"box is a {type(box).__name__}; pass a pointer to global or local memory")
+    if 0 < (room := box.count * box.dtype.itemsize) < map.nbytes:
+        raise ValueError(f"box has {room:,} bytes, and the map's box needs {map.nbytes:,}; give it that many")
+    writable(map.walk.base if storing else box)
     origin = origin_of(map, coords, offsets, smem_offset, storing=storing)
     copy_rows(map.walk, origin, box, 0, map.walk.rows, storing=storing)
 
 
 def load_box(
-    map: BoxMap, coords: Sequence[Index], box: Pointer, offsets: Sequence[Index] | None = None, smem_offset: Index = 0
+    map: Any, coords: Sequence[Index], box: Pointer, offsets: Sequence[Index] | None = None, smem_offset: Index = 0
 ) -> None:
     """The calling sub-group copies the box at `coords`, fastest dimension first, from the tensor to `box`.
 
@@ -260,7 +287,7 @@ def load_box(
 
 
 def store_box(
-    map: BoxMap, coords: Sequence[Index], box: Pointer, offsets: Sequence[Index] | None = None, smem_offset: Index = 0
+    map: Any, coords: Sequence[Index], box: Pointer, offsets: Sequence[Index] | None = None, smem_offset: Index = 0
 ) -> None:
     """The reverse of `load_box`, for a tiled map. It drops what lies outside the tensor.
 

@@ -66,6 +66,7 @@ class Descriptor:
     col_offset: Index = 0
     batch: tuple[tuple[Index, Index], ...] = ()  # the extent and the stride of each axis in front
     hints: Any = None  # for the accesses that give none
+    promotion: int = 0  # bytes of a row that the second-level cache gets beyond those asked for
 
     @property
     def dtype(self) -> DType:
@@ -84,12 +85,14 @@ class Descriptor:
         return not self.row_major and self.T.row_major
 
     @property
-    def T(self) -> "Descriptor":
+    def T(self) -> Self:
         """With rows and columns exchanged."""
-        sides = self.cols, self.rows, self.col_stride, self.row_stride
-        return Descriptor(self.base, *sides, self.blocks, self.col_offset, self.row_offset, self.batch, self.hints)
+        strides = {"row_stride": self.col_stride, "col_stride": self.row_stride}
+        return replace(
+            self, rows=self.cols, cols=self.rows, row_offset=self.col_offset, col_offset=self.row_offset, **strides
+        )
 
-    def __getitem__(self, index: Any) -> "Descriptor":
+    def __getitem__(self, index: Any) -> Self:
         """One of the batch. Beyond the batch, the matrix is empty."""
         matrix = self
         for item in index if isinstance(index, tuple) else (index,):

@@ -131,20 +131,22 @@ def _wrapped(number: int) -> int:
     return (number + _LIMIT) % (2 * _LIMIT) - _LIMIT
 
 
-def program_of(index: IndexMap, name: str, run_time: bool = True) -> Program:
-    """`name` is the buffer's, after which the look-up tables are named."""
+def program_of(index: IndexMap, name: str, run_time: bool = True, atoms: int = 0) -> Program:
+    """`name` is the buffer's, after which the look-up tables are named.
+
+    With `atoms`, the program has that many, and every term that it could: it is slow, but many maps share it.
+    """
     if (largest := index.largest) >= _LIMIT:
         raise ValueError(f"{name} computes with indices up to {largest:,}, and kernels have 31 bits; use it in parts")
-    narrow, wide = (Size, Stride) if run_time else (int, int)
+    (narrow, wide), rank = (Size, Stride) if run_time else (int, int), len(index.lengths)
 
-    def linear(x: Sum, number: Callable[[int], int] = lambda n: narrow(_wrapped(n))) -> Linear:
-        terms = (
-            (atom.number, 1 if factor == 1 else number(factor))
-            if isinstance(atom, Axis)
-            else (len(index.lengths) + index.atoms.index(atom), number(factor))
-            for atom, factor in x.terms
-        )
-        return Linear(number(x.constant), tuple(sorted(terms)))
+    def linear(x: Sum, number: Callable[[int], int] = lambda n: narrow(_wrapped(n)), spare: int = 0) -> Linear:
+        factors = {atom.number if isinstance(atom, Axis) else rank + index.atoms.index(atom): n for atom, n in x.terms}
+        if atoms:
+            terms = ((slot, number(factors.get(slot, 0))) for slot in sorted({*range(rank + spare), *factors}))
+        else:
+            terms = ((slot, 1 if n == 1 and slot < rank else number(n)) for slot, n in sorted(factors.items()))
+        return Linear(number(x.constant), tuple(terms))
 
     def compiled(atom: Atom) -> Divided | Mixed | Found:
         match atom:
@@ -158,4 +160,5 @@ def program_of(index: IndexMap, name: str, run_time: bool = True) -> Program:
         return Divided(linear(atom.x), *(narrow(_wrapped(number)) for number in numbers))
 
     checks = tuple((linear(expanded(x)), narrow(extent)) for x, extent in index.checks)
-    return Program(tuple(map(compiled, index.atoms)), linear(expanded(index.offset), wide), checks)
+    padded = *index.atoms, *[Quotient(Sum(), 1)] * (atoms - len(index.atoms))
+    return Program(tuple(map(compiled, padded)), linear(expanded(index.offset), wide, atoms), checks)

@@ -42,14 +42,16 @@ class Mapped:
     turned: bool = False  # rows and columns are exchanged
 
     @classmethod
-    def of(cls, base: Buffer | Pointer, index: IndexMap, operation: str = "set", hints: Any = None) -> Self:
-        """With a Pointer, the map's numbers are compiled in."""
+    def of(
+        cls, base: Buffer | Pointer, index: IndexMap, operation: str = "set", hints: Any = None, atoms: int = 0
+    ) -> Self:
+        """With a Pointer, the map's numbers are compiled in. `atoms` is as for `program_of`."""
         if (rank := len(index.lengths)) < 2:
             index = index.regrouped([[]] * (2 - rank) + [[(0, length)] for length in index.lengths])
         name, number = (base.name, Size) if isinstance(base, Buffer) else ("the view", int)
-        program = program_of(index, name, isinstance(base, Buffer))
+        program = program_of(index, name, isinstance(base, Buffer), atoms)
         along = next((axis for axis in (-1, -2) if index.typical_stride(len(index.lengths) + axis) == 1), None)
-        return cls(base, program, tuple(map(number, index.lengths)), along, operation, hints)
+        return cls(base, program, tuple(map(number, index.lengths)), None if atoms else along, operation, hints)
 
     @classmethod
     def of_view(cls, view: TensorView) -> Self:

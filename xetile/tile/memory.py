@@ -5,6 +5,7 @@ from typing import Any
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.layout.views import NullTensorView, TensorView
+from xetile.tile.boxes import BoxMap, MapSurface
 from xetile.tile.context import emitter
 from xetile.tile.descriptors import Descriptor, Pointer
 from xetile.tile.elements import writable
@@ -18,6 +19,8 @@ def as_surface(surface: Any, row: Index, col: Index) -> Descriptor | Mapped:
     as_index(row, "row"), as_index(col, "col")
     if isinstance(surface, TensorView):
         surface = Mapped.of_view(surface)
+    if isinstance(surface, BoxMap):
+        raise TypeError("surface is an im2col or interleaved map, which is no matrix; copy a box with tile.load_box")
     if not isinstance(surface, Descriptor | Mapped):
         raise TypeError(f"surface is a {type(surface).__name__}; use an array argument, a view or a tile.Descriptor")
     if len(surface.shape) > 2:
@@ -33,7 +36,22 @@ def load(surface: Any, row: Index, col: Index, shape: Shape, hints: Any = None) 
     checked = checked_hints("load", hints or surface.hints)
     if isinstance(surface, Mapped):
         return surface.hinted(hints).load(row, col, shape)
-    return emitter().load(Window.of(surface, row, col, shape, checked, emitter().moment()))
+    x = emitter().load(Window.of(surface, row, col, shape, checked, emitter().moment()))
+    if isinstance(surface, MapSurface):
+        _promote(surface, row, col, shape)
+        return surface.delivered(x, row, col)
+    return x
+
+
+def _promote(surface: Descriptor, row: Index, col: Index, shape: Shape) -> None:
+    """Prefetches what follows the tile in memory."""
+    if surface.promotion and surface.column_major:
+        _promote(surface.T, col, row, (shape[1], shape[0]))
+    elif surface.promotion:
+        beyond = shape[0], surface.promotion // surface.dtype.itemsize
+        emitter().prefetch(
+            Window.of(surface, row, col + shape[1], beyond, checked_hints("prefetch", ("uncached", "cached")))
+        )
 
 
 def store(surface: Any, row: Index, col: Index, x: Tile, hints: Any = None) -> None:
@@ -58,6 +76,7 @@ def prefetch(surface: Any, row: Index, col: Index, shape: Shape, hints: Any = ("
         surface.prefetch(row, col, shape)
     else:
         emitter().prefetch(Window.of(surface, row, col, shape, checked))
+        _promote(surface, row, col, shape)
 
 
 def local_memory(count: int, dtype: Any) -> Pointer:

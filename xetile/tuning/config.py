@@ -31,6 +31,7 @@ class Workload:
     packed: bool = False  # B was laid out beforehand
     encoded: bool = False  # and is quantised
     fused: bool = False  # there is an epilogue beyond alpha
+    frugal: bool = False  # there is no scratch memory to be had
 
     def transposed(self) -> Self:
         a, b, c = (_OTHER_WAY[layout] for layout in self.layouts)

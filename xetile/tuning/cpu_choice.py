@@ -52,7 +52,7 @@ def register_tile(wanted: tuple[int, int], work: Workload, target: Target) -> tu
 
 
 def _loop_for(work: Workload) -> str:
-    if work.universal or (max(work.m, work.n, work.k) <= _SMALL and not work.packed):
+    if work.universal or work.frugal or (max(work.m, work.n, work.k) <= _SMALL and not work.packed):
         return "direct"
     return "thin" if not work.packed and work.m <= (4 if work.layouts[1] == COL_MAJOR else 8) else "blocked"
 

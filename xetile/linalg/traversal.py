@@ -1,0 +1,115 @@
+"""The order in which an element-wise kernel walks tensors whose axes lie differently in memory.
+
+The result's fastest axes become the columns of a matrix, the fastest of the source that differs most become its rows,
+and the others are a batch. So both are touched in long runs, and tiles are transposed in registers.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xetile import tile
+from xetile.group.dispatch import Grid
+from xetile.group.operands import Loader, Writer
+from xetile.hardware.architectures import Target
+from xetile.runtime.arguments import Size
+from xetile.runtime.blocks import SIZE_LIMIT, layout_of
+from xetile.runtime.views import View, merge_axes
+from xetile.tile import Index, Shape
+from xetile.tile.launching import Launch
+from xetile.tuning.config import ROW_MAJOR
+from xetile.tuning.kslicing import cdiv, round_up
+
+P = lambda name, default: int(os.environ.get(name, default))
+_LINE = 64
+TINY = 1 << 12  # elements, for which a launch takes longer than any way of walking them
+
+
+def by_speed(view: View) -> list[int]:
+    """The axes along which the view moves, fastest first."""
+    moving = (axis for axis, stride in enumerate(view.strides) if stride and view.shape[axis] > 1)
+    return sorted(moving, key=lambda axis: abs(view.strides[axis]))
+
+
+def _sides(out: View, sources: Sequence[View]) -> tuple[list[int], list[int]]:
+    """The axes of the rows and of the columns, fastest first."""
+    natural = list(reversed(range(len(out.shape))))
+    orders = [order for order in map(by_speed, sources) if order != sorted(order, reverse=True)]
+    turned = [order for order in orders if order[0] != natural[0]]
+    queues, sides = (list((turned or orders or [natural])[0]), list(natural)), (list[int](), natural[:1])
+    long_enough = P("LONG", 2048) // out.dtype.itemsize
+    for side in (1, 0) if not orders else (0, 1) * len(natural):
+        queue, taken = queues[side], sides[side]
+        while queue and math.prod(out.shape[axis] for axis in taken) < long_enough:
+            axis = queue.pop(0)
+            if axis not in sides[0] + sides[1]:
+                taken.append(axis)
+                break
+    return sides
+
+
+def arranged(out: View, sources: Sequence[View]) -> list[View]:
+    """The result and its sources, which have its shape, each as a batch of matrices."""
+    order = sorted(range(len(out.shape)), key=lambda axis: -abs(out.strides[axis]))
+    out, *sources = views = merge_axes([x.take(order) for x in (out, *sources)], len(order))
+    if (len(out.shape) <= 2 and math.prod(out.shape) <= TINY) or len(out.shape) < 2 or math.prod(out.shape) <= TINY:
+        return [x.take([*[None] * (2 - len(x.shape)), *range(len(x.shape))]) for x in views]
+    rows, cols = _sides(out, sources)
+    groups = [*([axis] for axis in range(len(out.shape)) if axis not in rows + cols), rows[::-1], cols[::-1]]
+    return [x.through(x.map.regrouped([[(axis, x.shape[axis]) for axis in group] for group in groups])) for x in views]
+
+
+@dataclass(frozen=True)
+class Walk:
+    grid: Grid
+    blocks: tuple[Index, Index]
+    piece: Shape  # moves at once
+    ahead: int  # columns between a prefetch and its load; 0 for none
+
+
+@tile.function
+def _copy(source: Loader, out: Writer, walk: Walk) -> None:
+    batch, block = divmod(tile.group_id(), walk.blocks[0] * walk.blocks[1])
+    work = walk.grid.work(batch, *divmod(block, walk.blocks[1]), 0, 0)
+    source, out = source.at(work.batch, *work.extents), out.at(work.batch, work.row_end, work.col_end)
+    for row in range(work.row, work.row_end, walk.piece[0]):
+        for col in range(work.col, work.col_end, walk.piece[1]):
+            if walk.ahead:
+                source.prefetch(row + walk.ahead, col, walk.piece)
+            out.store(row, col, source.load(row, col, walk.piece))
+
+
+def copy_launch(
+    source: Loader, out: Writer, shape: tuple[int, ...], target: Target, piece: Shape = (0, 0), turning: bool = False
+) -> Launch:
+    """`shape` is the batch and then the matrix, which moves a `piece` at a time."""
+    *batch, m, n = (1,) * (4 - len(shape)) + shape
+    piece = piece if all(piece) else (1, 4 * target.width)
+    area = 1 << P("AREA", 16) if target.is_cpu else 1 << 10
+    widest = max(piece[1], P("WIDE", 128) if turning else area // piece[0])
+    width = round_up(cdiv(n, cdiv(n, widest)), piece[1])
+    block = round_up(cdiv(m, cdiv(m, max(1, area // width))), piece[0]), width
+    blocks = Size(cdiv(m, block[0])), Size(cdiv(n, block[1]))
+    if max(m, n, groups := math.prod(batch) * math.prod(blocks)) > SIZE_LIMIT:
+        raise ValueError(f"an array of shape {shape} has an axis beyond the limit of {SIZE_LIMIT:,}; take it in parts")
+    grid = Grid(tuple(map(Size, batch)), (Size(m), Size(n)), (Size(block[0]), Size(block[1])))
+    ahead = P("AHEAD", 1) * piece[0] * (turning and target.is_cpu)
+    return Launch(_copy, (source, out, Walk(grid, blocks, piece, ahead)), target, groups)
+
+
+def traversal(source: Loader, out: Writer, views: Sequence[View], target: Target) -> Launch:
+    """`views` are arranged, the result's first. Loader and writer see a complex number as two columns."""
+    parts, (rows, cols) = 2 if views[0].dtype.kind == "c" else 1, views[0].shape[-2:]
+    shape, large = (*views[0].shape[:-1], parts * cols), math.prod(views[0].shape) > TINY
+    turning = (
+        large
+        and rows > 1
+        and any(x.index is not None or (x.strides[-1] not in (0, 1) and layout_of(x) != ROW_MAJOR) for x in views)
+    )
+    piece = (P("PH", 8), P("PW", 2) * target.width) if turning else (1, (4 if large else 1) * target.width)
+    return copy_launch(source, out, shape, target, piece if target.is_cpu else (piece[0], target.width), turning)
+
+
+def streamed(out: View, target: Target) -> View:
+    return out._replace(hints=("streaming", "uncached")) if P("NT", 0) else out
