@@ -1,4 +1,4 @@
-"""Standing in for `dpnp.matmul`, which dpnp's `@`, `@=`, `dot`, `tensordot` and `einsum` look up at each call."""
+"""Standing in for dpnp's products. Its `@`, `@=` and `dot` look `matmul` up at each call, and so follow."""
 
 import threading
 from typing import Any, Self
@@ -8,10 +8,11 @@ import dpnp
 from xetile.hardware import dtypes
 from xetile.linalg.matmul import matmul
 from xetile.runtime.array import unwrap
+from xetile.tensor.einsum import einsum, tensordot
 
 _lock = threading.Lock()
 _active: set["Patch"] = set()
-_original = dpnp.matmul
+_originals: dict[str, Any] = {}
 
 
 def _matmul(x1: Any, x2: Any, /, out: Any = None, **options: Any) -> Any:
@@ -23,20 +24,23 @@ def _matmul(x1: Any, x2: Any, /, out: Any = None, **options: Any) -> Any:
     return matmul(x1, x2, out, **options)
 
 
+_STAND_INS = {"matmul": _matmul, "einsum": einsum, "tensordot": tensordot}
+
+
 class Patch:
-    """Made by `patch_dpnp`. dpnp has its own function back once every patch is undone, in any order."""
+    """Made by `patch_dpnp`. dpnp has its own functions back once every patch is undone, in any order."""
 
     def __init__(self) -> None:
-        global _original
         with _lock:
             if not _active:
-                _original, dpnp.matmul = dpnp.matmul, _matmul
+                _originals.update({name: getattr(dpnp, name) for name in _STAND_INS})
+                vars(dpnp).update(_STAND_INS)
             _active.add(self)
 
     def undo(self) -> None:
         with _lock:
             if _active == {self}:
-                dpnp.matmul = _original
+                vars(dpnp).update(_originals)
             _active.discard(self)
 
     def __enter__(self) -> Self:
@@ -47,5 +51,5 @@ class Patch:
 
 
 def patch_dpnp() -> Patch:
-    """Routes `dpnp.matmul`, `@` and `@=` through xetile in every thread, until `.undo()` or a `with` ends."""
+    """Routes dpnp's `matmul`, `@`, `einsum` and `tensordot` through xetile everywhere, until `.undo()` or a `with` ends."""
     return Patch()

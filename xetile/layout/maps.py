@@ -133,6 +133,13 @@ class IndexMap:
         ]
         return max(1, min([self.lengths[axis], *runs]))
 
+    def is_flat(self, run: int) -> bool:
+        """Whether the last two axes keep their strides for at least `run` steps, each whatever the other does."""
+        last = len(self.lengths) - 1
+        both = any(x.step(last) and x.step(last - 1) for atom in self.atoms for x in operands(atom))
+        long = all(self.run(axis) >= min(run, self.lengths[axis]) for axis in (last - 1, last))
+        return long and not both and not self.checks and all(isinstance(atom, Quotient) for atom in self.atoms)
+
     def typical_stride(self, axis: int) -> int:
         """1 only where runs are long enough to repay looking for them, and 0 only for a broadcast."""
         step, run = self.steps[axis], self.run(axis)

@@ -5,7 +5,6 @@ and the others are a batch. So both are touched in long runs, and tiles are tran
 """
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,15 +13,14 @@ from xetile.group.dispatch import Grid
 from xetile.group.operands import Loader, Writer
 from xetile.hardware.architectures import Target
 from xetile.runtime.arguments import Size
-from xetile.runtime.blocks import SIZE_LIMIT, layout_of
+from xetile.runtime.blocks import SIZE_LIMIT
 from xetile.runtime.views import View, merge_axes
 from xetile.tile import Index, Shape
 from xetile.tile.launching import Launch
-from xetile.tuning.config import ROW_MAJOR
 from xetile.tuning.kslicing import cdiv, round_up
 
-P = lambda name, default: int(os.environ.get(name, default))
-_LINE = 64
+_LINE, _PAGE, _BEYOND_CACHES = 64, 4096, 16 << 20  # bytes
+_BAND, _WIDEST = 8, 512  # rows and columns
 TINY = 1 << 12  # elements, for which a launch takes longer than any way of walking them
 
 
@@ -38,7 +36,7 @@ def _sides(out: View, sources: Sequence[View]) -> tuple[list[int], list[int]]:
     orders = [order for order in map(by_speed, sources) if order != sorted(order, reverse=True)]
     turned = [order for order in orders if order[0] != natural[0]]
     queues, sides = (list((turned or orders or [natural])[0]), list(natural)), (list[int](), natural[:1])
-    long_enough = P("LONG", 2048) // out.dtype.itemsize
+    long_enough = _PAGE // out.dtype.itemsize
     for side in (1, 0) if not orders else (0, 1) * len(natural):
         queue, taken = queues[side], sides[side]
         while queue and math.prod(out.shape[axis] for axis in taken) < long_enough:
@@ -53,7 +51,7 @@ def arranged(out: View, sources: Sequence[View]) -> list[View]:
     """The result and its sources, which have its shape, each as a batch of matrices."""
     order = sorted(range(len(out.shape)), key=lambda axis: -abs(out.strides[axis]))
     out, *sources = views = merge_axes([x.take(order) for x in (out, *sources)], len(order))
-    if (len(out.shape) <= 2 and math.prod(out.shape) <= TINY) or len(out.shape) < 2 or math.prod(out.shape) <= TINY:
+    if len(out.shape) < 2 or math.prod(out.shape) <= TINY:
         return [x.take([*[None] * (2 - len(x.shape)), *range(len(x.shape))]) for x in views]
     rows, cols = _sides(out, sources)
     groups = [*([axis] for axis in range(len(out.shape)) if axis not in rows + cols), rows[::-1], cols[::-1]]
@@ -65,7 +63,7 @@ class Walk:
     grid: Grid
     blocks: tuple[Index, Index]
     piece: Shape  # moves at once
-    ahead: int  # columns between a prefetch and its load; 0 for none
+    ahead: Index | None  # rows between a prefetch and its load
 
 
 @tile.function
@@ -75,41 +73,46 @@ def _copy(source: Loader, out: Writer, walk: Walk) -> None:
     source, out = source.at(work.batch, *work.extents), out.at(work.batch, work.row_end, work.col_end)
     for row in range(work.row, work.row_end, walk.piece[0]):
         for col in range(work.col, work.col_end, walk.piece[1]):
-            if walk.ahead:
+            if walk.ahead is not None:
                 source.prefetch(row + walk.ahead, col, walk.piece)
             out.store(row, col, source.load(row, col, walk.piece))
 
 
 def copy_launch(
-    source: Loader, out: Writer, shape: tuple[int, ...], target: Target, piece: Shape = (0, 0), turning: bool = False
+    source: Loader, out: Writer, shape: tuple[int, ...], target: Target, piece: Shape, widest: int = 0
 ) -> Launch:
-    """`shape` is the batch and then the matrix, which moves a `piece` at a time."""
+    """`shape` is the batch and then the matrix, which moves a `piece` at a time, in blocks at most `widest` wide."""
     *batch, m, n = (1,) * (4 - len(shape)) + shape
-    piece = piece if all(piece) else (1, 4 * target.width)
-    area = 1 << P("AREA", 16) if target.is_cpu else 1 << 10
-    widest = max(piece[1], P("WIDE", 128) if turning else area // piece[0])
-    width = round_up(cdiv(n, cdiv(n, widest)), piece[1])
+    area = 1 << 16 if target.is_cpu else 1 << 10
+    width = round_up(cdiv(n, cdiv(n, max(piece[1], widest or area // piece[0]))), piece[1])
     block = round_up(cdiv(m, cdiv(m, max(1, area // width))), piece[0]), width
     blocks = Size(cdiv(m, block[0])), Size(cdiv(n, block[1]))
     if max(m, n, groups := math.prod(batch) * math.prod(blocks)) > SIZE_LIMIT:
         raise ValueError(f"an array of shape {shape} has an axis beyond the limit of {SIZE_LIMIT:,}; take it in parts")
     grid = Grid(tuple(map(Size, batch)), (Size(m), Size(n)), (Size(block[0]), Size(block[1])))
-    ahead = P("AHEAD", 1) * piece[0] * (turning and target.is_cpu)
+    ahead = Size(piece[0] * (4 if width <= 64 else 2)) if widest and target.is_cpu else None
     return Launch(_copy, (source, out, Walk(grid, blocks, piece, ahead)), target, groups)
+
+
+def _widest(x: View) -> int:
+    """How many of a transposed source's columns stay in cache. Round strides put them all into a few of its sets."""
+    return max(_WIDEST // 16, _WIDEST * _LINE // max(_LINE, math.gcd(x.strides[-1] * x.dtype.itemsize, _PAGE)))
 
 
 def traversal(source: Loader, out: Writer, views: Sequence[View], target: Target) -> Launch:
     """`views` are arranged, the result's first. Loader and writer see a complex number as two columns."""
-    parts, (rows, cols) = 2 if views[0].dtype.kind == "c" else 1, views[0].shape[-2:]
-    shape, large = (*views[0].shape[:-1], parts * cols), math.prod(views[0].shape) > TINY
-    turning = (
-        large
-        and rows > 1
-        and any(x.index is not None or (x.strides[-1] not in (0, 1) and layout_of(x) != ROW_MAJOR) for x in views)
-    )
-    piece = (P("PH", 8), P("PW", 2) * target.width) if turning else (1, (4 if large else 1) * target.width)
-    return copy_launch(source, out, shape, target, piece if target.is_cpu else (piece[0], target.width), turning)
+    first, large = views[0], math.prod(views[0].shape) > TINY
+    shape = *first.shape[:-1], first.shape[-1] * (2 if first.dtype.kind == "c" else 1)
+    crooked = [x for x in views if x.index is not None or x.strides[-1] not in (0, 1) or x.shape[-1] < _LINE]
+    if not (large and crooked and shape[-2] > 1):
+        return copy_launch(source, out, shape, target, (1, target.width * (4 if large else 1)))
+    piece = _BAND, target.width if not target.is_cpu or shape[-1] <= target.width else 16
+    return copy_launch(source, out, shape, target, piece, min(map(_widest, crooked)))
 
 
 def streamed(out: View, target: Target) -> View:
-    return out._replace(hints=("streaming", "uncached")) if P("NT", 0) else out
+    """A result that no cache could hold is written past them."""
+    large = target.is_cpu and math.prod(out.shape) * out.dtype.itemsize >= _BEYOND_CACHES
+    return (
+        out._replace(hints=("streaming", "uncached")) if large and out.hints is None and out.operation == "set" else out
+    )

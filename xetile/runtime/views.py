@@ -42,6 +42,10 @@ class View(NamedTuple):
         return self._replace(shape=index.lengths, strides=strides, index=index)
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def read_as(self) -> DType:
         return self.dtype if self.rounded is None else self.rounded
 

@@ -4,7 +4,6 @@ The main loop packs straight from those views, so nothing is transposed beforeha
 """
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,8 +19,9 @@ from xetile.tensor.modes import Digit, Labelled, Mode, extents_of
 from xetile.tile.launching import Launch
 from xetile.tuning.kslicing import cdiv
 
-P = lambda name, default: int(os.environ.get(name, default))
 _RUNS = 32, 16, 8  # lengths that the fastest mode is cut into, where it must share a block with another
+_GATHERS_PER_SCATTER = 3  # that cost as much
+_LEAST_SIDE = {True: 192, False: 32}  # of a product that repays a place of its own in a batch, on the CPU and on Xe
 _SMALLER_BLOCKS = ((192, 256), 128), ((48, 64), 64), ((12, 32), 32)  # and their depths
 
 
@@ -81,8 +81,10 @@ class Contraction:
         k = [mode for mode, extent in extents.items() if mode not in kept and extent > 1]
         batch, sides = [Digit(mode, extents[mode]) for mode in kept[::-1] if mode not in m + n], []
         for modes, x in (m, a), (n, b):
-            digits, tangled = _ordered(modes, *((x, out) if x.size > P("BIAS", 3) * out.size else (out, x)), extents)
-            count = 0 if tangled else _peeled(digits, (x, out), P("PEEL", 192) if target.is_cpu else 32)
+            digits, tangled = _ordered(
+                modes, *((x, out) if x.size > _GATHERS_PER_SCATTER * out.size else (out, x)), extents
+            )
+            count = 0 if tangled else _peeled(digits, (x, out), _LEAST_SIDE[target.is_cpu])
             batch += digits[:count]
             sides.append(digits[count:])
         depth = _ordered(k, *sorted((a, b), key=lambda x: -x.size), extents)[0]

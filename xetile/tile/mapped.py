@@ -15,7 +15,7 @@ from xetile.runtime.arguments import Buffer, Size
 from xetile.tile.context import emitter, target
 from xetile.tile.descriptors import Descriptor, Pointer, fix_first
 from xetile.tile.elements import atomic_scatter, gather, scatter
-from xetile.tile.hints import checked_hints
+from xetile.tile.hints import Hints, checked_hints
 from xetile.tile.indexing import Program, below, program_of
 from xetile.tile.operations import indices, maximum, minimum, where
 from xetile.tile.shaping import concatenate_columns, concatenate_rows
@@ -23,6 +23,7 @@ from xetile.tile.staging import function
 from xetile.tile.values import Index, Shape, Tile, full, scalar
 from xetile.tile.windows import Window
 
+_FLAT = 16  # the least run, along both axes, for which it pays to test a tile for plain strides
 _ATOMICS = {
     "atomic_add": {"f": "fadd", "i": "iadd", "u": "iadd"},
     "atomic_max": {"f": "fmax", "i": "smax", "u": "umax"},
@@ -35,6 +36,7 @@ class Mapped:
     program: Program
     lengths: tuple[Index, ...]
     along: int | None  # the axis, -1 or -2, that has runs of neighbouring elements
+    flat: bool  # most tiles are plain strided ones
     operation: str = "set"
     hints: Any = None
     index: tuple[Index, ...] = ()  # along the axes in front, as far as they are fixed
@@ -51,7 +53,8 @@ class Mapped:
         name, number = (base.name, Size) if isinstance(base, Buffer) else ("the view", int)
         program = program_of(index, name, isinstance(base, Buffer), atoms)
         along = next((axis for axis in (-1, -2) if index.typical_stride(len(index.lengths) + axis) == 1), None)
-        return cls(base, program, tuple(map(number, index.lengths)), None if atoms else along, operation, hints)
+        lengths, along = tuple(map(number, index.lengths)), None if atoms else along
+        return cls(base, program, lengths, along, index.is_flat(_FLAT), operation, hints)
 
     @classmethod
     def of_view(cls, view: TensorView) -> Self:
@@ -132,6 +135,15 @@ class Mapped:
             )
         return starts, whole
 
+    def _window(self, row: Index, col: Index, shape: Shape, hints: Hints) -> tuple[Window, Any]:
+        """The tile as a strided one, and whether it is that."""
+        slots, plain = self._slots(row, col), True
+        for axis, at, size in zip(self._axes, (row, col), shape, strict=True):
+            inside = (scalar(at) >= 0) & (at + size <= self._end(axis))
+            plain &= inside & self.program.continues(slots, len(self.lengths) + axis, size - 1)
+        start, pitch = self.program.place(slots)[0], self.program.offset.step(len(self.lengths) + self._axes[0])
+        return Window(Descriptor(self.base + start, None, None, pitch), 0, 0, shape, hints, emitter().moment()), plain
+
     @property
     def _in_runs(self) -> bool:
         return self.along == self._axes[1] and target().is_cpu
@@ -169,34 +181,53 @@ class Mapped:
         else:
             self._scatter(row, col, x)
 
+    def _load_registers(self, row: Index, col: Index, shape: Shape) -> Tile:
+        lefts, width = range(0, shape[1], target().width), target().width
+        parts = [self._load_register(row, col + left, (shape[0], min(width, shape[1] - left))) for left in lefts]
+        return concatenate_columns(parts)
+
+    def _store_registers(self, row: Index, col: Index, x: Tile) -> None:
+        for left in range(0, x.shape[1], target().width):
+            self._store_register(row, col + left, x[:, left : left + target().width])
+
+    @function
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         if self.column_major:
             return self.T.load(col, row, (shape[1], shape[0])).T
         if not self._in_runs:
             return self._gather(row, col, shape)
-        lefts, width = range(0, shape[1], target().width), target().width
-        parts = [self._load_register(row, col + left, (shape[0], min(width, shape[1] - left))) for left in lefts]
-        return concatenate_columns(parts)
+        window, plain = self._window(row, col, shape, checked_hints("load", self.hints))
+        if self.flat and plain:
+            x = emitter().load(window)
+        else:
+            x = self._load_registers(row, col, shape)
+        return x
 
+    @function
     def store(self, row: Index, col: Index, x: Tile) -> None:
         if self.column_major:
             return self.T.store(col, row, x.T)
         if self.operation == "add":
             x = x + replace(self, hints=None).load(row, col, x.shape)
-        x = x.astype(self.dtype)
         if not self._in_runs or self.operation in _ATOMICS:
-            return self._scatter(row, col, x)
-        x = emitter().settle(x)
-        for left in range(0, x.shape[1], target().width):
-            self._store_register(row, col + left, x[:, left : left + target().width])
+            return self._scatter(row, col, x.astype(self.dtype))
+        x = emitter().settle(x.astype(self.dtype))
+        window, plain = self._window(row, col, x.shape, checked_hints("store", self.hints))
+        if self.flat and plain:
+            emitter().store(window, x)
+            emitter().memory_changed()
+        else:
+            self._store_registers(row, col, x)
         return None
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """Scattered elements are left to the hardware's prefetcher."""
+        hints = checked_hints("prefetch", ("cached", "cached"))
         if self.column_major:
             self.T.prefetch(col, row, (shape[1], shape[0]))
+        elif self._in_runs and self.flat:
+            emitter().prefetch(self._window(row, col, shape, hints)[0])
         elif self._in_runs:
             for left in range(0, shape[1], 64 // self.dtype.itemsize):
                 for start, _ in self._runs(row, col + left, shape)[0]:
-                    line = Descriptor(start, None, None, 0)
-                    emitter().prefetch(Window(line, 0, 0, (1, 1), checked_hints("prefetch", ("cached", "cached"))))
+                    emitter().prefetch(Window(Descriptor(start, None, None, 0), 0, 0, (1, 1), hints))

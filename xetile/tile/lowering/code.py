@@ -102,18 +102,6 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
     def write(self, pointer: Any, value: Any) -> None:
         self.store(value, self.as_pointer_to(pointer, value.type), align=size_of(pointer.type.pointee))
 
-    def write_past_caches(self, pointer: Any, vector: Any) -> None:
-        """As `write`. Where the address allows it, the line is not read first, and is not kept."""
-        size = min(64, vector.type.count * size_of(vector.type.element))
-        with self.if_else(
-            self.icmp_unsigned("==", self.and_(self.ptrtoint(pointer, I64), I64(size - 1)), I64(0))
-        ) as arms:
-            with arms[0]:
-                store = self.store(vector, self.as_pointer_to(pointer, vector.type), align=size)
-                store.set_metadata("nontemporal", self.module.add_metadata([I32(1)]))
-            with arms[1]:
-                self.write(pointer, vector)
-
     def shuffle(self, x: Any, order: Iterable[int], y: Any = None) -> Any:
         indices = list(order)
         return self.shuffle_vector(x, x.type(ir.Undefined) if y is None else y, Vector(I32, len(indices))(indices))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from xetile.tile.lowering import x86
 from xetile.tile.lowering.code import I64, VOID, Code, Vector
 from xetile.tile.lowering.elements import Elements
 
@@ -16,6 +17,7 @@ def copy(code: Code, elements: Elements, private: Any, geometry: list[Any], *, r
         memory = elements.rebound(*args[8:])
         if reading:
             with code.counting(I64(0), code.mul(height, width), CHUNK) as index:
+                x86.opaque(code)
                 code.write(code.at(private, index), Vector(private.type.pointee, CHUNK)(None))
         left = code.greatest(col, I64(0))
         count = code.greatest(code.sub(code.least(code.add(col, width), cols), left), I64(0))
@@ -38,9 +40,8 @@ def copy(code: Code, elements: Elements, private: Any, geometry: list[Any], *, r
 
 
 def _copy_run(code: Code, to: Any, source: Any, count: Any) -> None:
-    with code.counting(I64(0), code.and_(count, I64(-CHUNK)), CHUNK) as done:
-        code.write(code.at(to, done), code.read(code.at(source, done), CHUNK))
-    for size in (4, 2, 1):
-        with code.if_then(code.icmp_unsigned("!=", code.and_(count, I64(size)), I64(0))):
-            done = code.and_(count, I64(-2 * size))
+    whole = code.and_(count, I64(-CHUNK))
+    for start, stop, size in (I64(0), whole, CHUNK), (whole, count, 1):
+        with code.counting(start, stop, size) as done:
+            x86.opaque(code)
             code.write(code.at(to, done), code.read(code.at(source, done), size))

@@ -5,7 +5,8 @@ from typing import Any
 
 from xetile.hardware import dtypes
 from xetile.tile.descriptors import Pointer
-from xetile.tile.lowering.code import GENERIC, I64, Code, Vector, register_type, stored_type
+from xetile.tile.lowering import x86
+from xetile.tile.lowering.code import F32, GENERIC, I32, I64, Code, Vector, register_type, stored_type
 from xetile.tile.lowering.elements import from_memory, to_memory
 from xetile.tile.lowering.emitter import Emitter, settled
 from xetile.tile.values import Register, Tile, scalar
@@ -94,8 +95,8 @@ def write_run(cpu: Emitter, first: Register, register: Register, count: int, str
     if count < cpu.target.width:
         for col in range(count):
             code.write(code.at(first, col), code.part(register, col))
-    elif streaming:
-        code.write_past_caches(first, register)
+    elif streaming and first.type.pointee in (I32, F32):
+        x86.stream(code, first, register)
     else:
         code.write(first, register)
 

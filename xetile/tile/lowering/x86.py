@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.tile.lowering.code import I8, VOID, Code
+from xetile.tile.lowering.code import I8, I64, VOID, Code
 
 EXTENSION = "SPV_INTEL_inline_assembly"
 
@@ -24,6 +24,23 @@ def dot(code: Code, a_type: DType, a: Any, b: Any, acc: Any) -> Any:
         return _instruction(code, "vdpbf16ps $3, $2, $0", "=v,0,v,v", acc, a, b)
     unsigned, signed = (a, b) if a_type == dtypes.uint8 else (b, a)
     return _instruction(code, "vpdpbusd $3, $2, $0", "=v,0,v,v", acc, unsigned, signed)
+
+
+def stream(code: Code, address: Any, vector: Any) -> None:
+    """Writes a register of words. Where the address is aligned, the cache line is neither read first nor kept."""
+    skew = code.and_(code.ptrtoint(address, I64), I64(4 * vector.type.count - 1))
+    with code.if_else(code.icmp_unsigned("==", skew, I64(0))) as (aligned, otherwise):
+        with aligned:
+            to = code.as_pointer_to(address, I8)
+            kind = ir.FunctionType(VOID, [to.type, vector.type])
+            code.asm(kind, "vmovntps $1, ($0)", "r,v,~{memory}", [to, vector], True)
+        with otherwise:
+            code.write(address, vector)
+
+
+def opaque(code: Code) -> None:
+    """No instruction. It keeps a short loop from becoming a call of memcpy or memset, which take longer to start."""
+    code.asm(ir.FunctionType(VOID, []), "", "", [], True)
 
 
 def prefetch(code: Code, address: Any, into_l1: bool) -> None:

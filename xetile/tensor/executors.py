@@ -1,0 +1,214 @@
+"""What plans for one operation share: its kernels, built when first needed, and the checks of each execution."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import dpctl
+import dpnp.tensor
+import numpy as np
+
+from xetile.hardware import dtypes
+from xetile.runtime import launch, memory
+from xetile.runtime.array import storage_type, unwrap
+from xetile.runtime.data import Data, Memory
+from xetile.runtime.devices import Machine
+from xetile.runtime.launch import KEPT, SCRATCH
+from xetile.runtime.views import ALIGNMENT, View, may_overlap
+from xetile.tensor import sparse, sparse_blocks
+from xetile.tensor.contraction import scratch_of
+from xetile.tensor.operations import OperationDescriptor
+from xetile.tensor.recipes import Call, Recipe
+from xetile.tensor.sparse_tables import Tables
+
+Start = Callable[[], None]  # launches an execution that has been checked and built
+
+
+def _parts(scalars: list[complex]) -> tuple[int, ...]:
+    return tuple(2 if x.imag else int(x.real != 0) for x in scalars)
+
+
+def _numbers(scalars: list[complex]) -> dict[str, Any]:
+    return {f"scalar {i} {part}": y for i, x in enumerate(scalars) for part, y in enumerate((x.real, x.imag))}
+
+
+class Executor(ABC):
+    size: int  # of the workspace
+
+    def __init__(
+        self, operation: OperationDescriptor, queue: dpctl.SyclQueue, machine: Machine, limit: float, rank: int
+    ) -> None:
+        self.operation, self.queue, self.machine, self.limit, self.rank = operation, queue, machine, limit, rank
+        if dtypes.real_part(operation._widest) == dtypes.float64 and not machine.target.fp64:
+            raise TypeError(f"operation has {operation._widest}, but this device lacks fp64; use 32-bit types")
+
+    @abstractmethod
+    def build(self) -> None:
+        """The kernels that most executions need."""
+
+    @abstractmethod
+    def prepare(self, scalars: list[complex], tensors: dict[str, Any], workspace: Any) -> Start:
+        """`tensors` ends with the addend, if the operation has one, and the result."""
+
+    def _workspace(self, workspace: Any, arrays: Iterator[Memory]) -> Memory | None:
+        if workspace is None:
+            return None
+        array = unwrap(workspace, "workspace")[0]
+        if array.sycl_queue != self.queue or not array.flags.writable or not array.flags.forc:
+            raise ValueError(
+                "workspace must be a contiguous, writable array on the plan's queue; make one with dpnp.empty"
+            )
+        if array.nbytes < self.size:
+            raise ValueError(f"workspace has {array.nbytes:,} bytes; give it the plan's {self.size:,}, or leave it out")
+        if self.size and array._pointer % ALIGNMENT:
+            raise ValueError(f"workspace is not aligned to {ALIGNMENT} bytes; pass a whole array, not a slice")
+        if any(may_overlap(array, x) for x in arrays):
+            raise ValueError("workspace overlaps an operand; give it memory of its own")
+        return array
+
+
+def _carved(workspace: Memory, start: int, view: View) -> Memory:
+    offset = (workspace._element_offset * workspace.itemsize + start) // view.dtype.itemsize
+    return Memory(view.shape, storage_type(view.dtype), view.strides or None, workspace.usm_data, offset)
+
+
+class Dense(Executor):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        operands, kind = self.operation._operands, self.operation.kind
+        names = "abcde" if len(operands) > 2 or kind == "permute" else "acd"
+        self._descriptors = [x.descriptor for x in operands + operands[-1:] * (kind != "permute")]
+        self._views = tuple(x._view._replace(name=name) for x, name in zip(self._descriptors, names, strict=False))
+        self._count = len(self._views) - 1 if kind == "permute" or kind.startswith("elementwise") else 2
+        self.size = self._recipe(self._views, (1,) * self._count).size
+        self.limit = self.size  # whatever an execution's scalars and alignment
+        self._launchers = functools.cache(self._build)
+
+    def _recipe(self, views: tuple[View, ...], parts: tuple[int, ...], borders: tuple[View, ...] = ()) -> Recipe:
+        views = (*(x._replace(operation="set") for x in views[:-1]), views[-1])
+        return Call(self.operation, views, parts, self.machine, self.limit, self.rank, borders).recipe()
+
+    def _build(self, *call: Any) -> tuple[Recipe, list[launch.Launcher]]:
+        recipe = self._recipe(*call)
+        return recipe, [work.prepare(self.queue) for work in recipe.launches]
+
+    def build(self) -> None:
+        for last in (1, 0)[: min(2, self._count)]:
+            self._launchers(self._views, (*[1] * (self._count - 1), last), ())
+
+    def _padded(self, data: Data, out: View) -> tuple[View, tuple[View, ...]]:
+        """The inside of a padded result, and the slabs around it."""
+        assert self.operation._padding is not None
+        pairs, extents = self.operation._padding[0], self._descriptors[-1].extents
+        shape = tuple(extent + sum(pair) for extent, pair in zip(extents, pairs, strict=True))
+        if out.shape != shape or out.index is not None:
+            raise ValueError(f"b has extents {out.shape}; with its padding it must be a strided array of {shape}")
+        array, borders = data.arrays["b"], []
+        for axis, ((left, _), extent) in enumerate(zip(pairs, extents, strict=True)):
+            before, inside, after = (
+                array[(slice(None),) * axis + (slice(*x),)]
+                for x in ((left,), (left, left + extent), (left + extent, None))
+            )
+            for slab in filter(lambda slab: slab.size, (before, after)):
+                data.values[name := f"border {len(borders)}"] = slab
+                borders.append(View.of(name, slab, out.dtype))
+            array = inside
+        data.values["b"] = array
+        return View.of("b", array, out.dtype), tuple(borders)
+
+    def prepare(self, scalars: list[complex], tensors: dict[str, Any], workspace: Any) -> Start:
+        (*inputs, out), data, padding = tensors, Data(), self.operation._padding
+        unread = (
+            None if self.operation.kind == "permute" or scalars[-1] or tensors[inputs[-1]] is not None else inputs[-1]
+        )
+        views = {name: data.add(name, tensors[name]) for name in inputs if name != unread}
+        views[out], borders = data.add_output(out, tensors[out], None), tuple[View, ...]()
+        if data.queue != self.queue:
+            raise ValueError("a is not on the plan's queue; move it with xt.asarray(a, sycl_queue=context.queue)")
+        if other := data.clashes(out, tuple(inputs if self.operation.kind == "permute" else inputs[:-1])):
+            raise ValueError(
+                f"{out} overlaps {other}; give it memory of its own. Only an addend may be the very same array"
+            )
+        if padding is not None:
+            views[out], borders = self._padded(data, views[out])
+            scalars = [*scalars, padding[1]]
+        for name, descriptor in zip(tensors, self._descriptors, strict=True):
+            if name in views:
+                own = (
+                    views[name]
+                    if padding is None or name != out
+                    else descriptor._view._replace(name=out, dtype=views[out].dtype)
+                )
+                descriptor._check(own, data.arrays[name]._pointer)
+        room = self._workspace(workspace, iter(data.arrays.values()))
+        recipe, launchers = self._launchers(
+            tuple(views.get(name, views[out]) for name in tensors), _parts(scalars), borders
+        )
+        if room is None and recipe.between is not None:  # other threads may use the queue's own between two launches
+            room = memory.empty((recipe.size,), (1,), dtypes.uint8, self.queue, "device")
+        values = data.values | _numbers(scalars)
+        if room is not None and recipe.between is not None:
+            values[recipe.between.name] = _carved(room, 0, recipe.between)
+        if room is not None and recipe.size > recipe.scratch_start:
+            values[SCRATCH] = _carved(room, recipe.scratch_start, View.dense(SCRATCH, dtypes.uint8, (1,)))
+
+        def start() -> None:
+            for launcher in launchers:
+                launcher(values)
+
+        return start
+
+
+class Sparse(Executor):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._tables = Tables(*((x.descriptor, x.modes) for x in self.operation._operands))
+        self._frugal, self._launchers = False, functools.cache(self._build)
+        self._frugal = scratch_of(self._launch((1, 1))[0]) > self.limit
+        self.size = scratch_of(self._launch((1, 1))[0])
+        self._last: tuple[bytes, Memory | None] = b"", None
+
+    def _launch(self, parts: tuple[int, ...]) -> Any:
+        return sparse.launch_of(self._tables, self.operation._widest, parts, self.machine, self._frugal)
+
+    def _build(self, parts: tuple[int, ...]) -> tuple[launch.Launcher, dict[str, Memory]]:
+        work, tables = self._launch(parts)
+        return work.prepare(self.queue), {name: self._upload(table) for name, table in tables.items()}
+
+    def _upload(self, table: np.ndarray[Any, Any]) -> Memory:
+        return dpnp.tensor.asarray(table, sycl_queue=self.queue)
+
+    def build(self) -> None:
+        for beta in (0, 1) if self._tables.count else ():
+            self._launchers((1, beta))
+
+    def prepare(self, scalars: list[complex], tensors: dict[str, Any], workspace: Any) -> Start:
+        launch.check_process()
+        tensors = tensors | {"c": tensors["d"]} if tensors["c"] is None and not scalars[1] else tensors
+        descriptors = [x.descriptor for x in self.operation._operands + self.operation._operands[-1:]]
+        a, b, c, d = blocks = [
+            sparse_blocks.checked(name, x, descriptor, self.queue, name == "d")
+            for (name, x), descriptor in zip(tensors.items(), descriptors, strict=True)
+        ]
+        room = self._workspace(workspace, (array for x in blocks for array in x.arrays))
+        if not self._tables.count:
+            return lambda: None
+        addresses, (known, table) = np.concatenate([x.addresses for x in blocks]), self._last
+        if addresses.tobytes() != known:
+            sparse_blocks.check_apart(d, c, a, b)
+            table = self._upload((addresses - d.addresses[0]) // dtypes.real_part(self.operation._widest).itemsize)
+            self._last = addresses.tobytes(), table
+        launcher, tables = self._launchers(_parts(scalars))
+        values = tables | _numbers(scalars) | {sparse.ORIGIN: d.arrays[0], sparse.ADDRESSES: table}
+        values[KEPT] = [array.usm_data for x in blocks for array in x.arrays]
+        if room is not None and self.size:
+            values[SCRATCH] = room
+        return functools.partial(launcher, values)
+
+
+def executor_for(
+    operation: OperationDescriptor, queue: dpctl.SyclQueue, machine: Machine, limit: float = math.inf, rank: int = 0
+) -> Executor:
+    return (Sparse if operation.kind == "block_sparse_contract" else Dense)(operation, queue, machine, limit, rank)

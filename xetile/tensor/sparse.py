@@ -1,0 +1,168 @@
+"""The block-sparse kernel: one launch, in which the GEMM's main loop adds each pair of blocks to its result."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from xetile import tile
+from xetile.epilogue.scaling import times
+from xetile.group.complex import Rotated
+from xetile.group.dispatch import Crew
+from xetile.group.operands import Batch
+from xetile.group.work import Arena, MainLoop, Work
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.linalg import loops
+from xetile.linalg.problem import accumulator
+from xetile.runtime.arguments import Buffer, Number, Size, substitute
+from xetile.runtime.devices import Machine
+from xetile.runtime.launch import COUNTERS
+from xetile.tensor.sparse_tables import Column, Forms, Tables
+from xetile.tile import Index, Shape, Tile
+from xetile.tile.launching import Launch
+from xetile.tuning import cpu_choice, xe_choice
+from xetile.tuning.config import Workload
+
+ORIGIN, ADDRESSES = "origin", "addresses"  # an array, and each block's distance from it in real numbers
+_CPU_BLOCK = 384, 512
+
+
+@dataclass(frozen=True)
+class _Table:
+    base: Any
+    width: Index
+
+    def __call__(self, row: Index, col: int = 0, dtype: DType = dtypes.int32) -> tile.Scalar:
+        return tile.item(tile.load(tile.Descriptor(self.base, None, None, self.width), row, col, (1, 1))).astype(dtype)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    template: Any
+    forms: _Table
+    origin: Any
+    addresses: _Table
+
+    def matrix(self, block: Index, form: Index) -> Any:
+        matrix = substitute(self.template, lambda x: self.forms(form, x.number, x.dtype), Column)
+        return replace(matrix, base=self.origin + self.addresses(block, 0, dtypes.int64))
+
+
+@dataclass(frozen=True)
+class _Adding:
+    out: Any
+    alpha: tuple[Any, ...]
+
+    def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
+        return self
+
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        self.out.store(row, col, self.out.load(row, col, x.shape) + times(x, *self.alpha))
+
+
+@dataclass(frozen=True)
+class _Job:
+    a: _Blocks
+    b: _Blocks
+    out: _Blocks
+    tasks: _Table
+    pairs: _Table
+    first_addend: Index
+    count: Index  # of the result's blocks
+    block: tuple[Index, Index]
+    loop: MainLoop
+    is_complex: bool
+    alpha: tuple[Any, ...]
+    beta: tuple[Any, ...]
+
+    def _start(self, addend: Any, out: Any, row: Index, col: Index, shape: Shape) -> None:
+        out.store(
+            row, col, times(addend.load(row, col, shape), *self.beta) if self.beta else tile.zeros(shape, out.dtype)
+        )
+
+    @tile.function
+    def run(self, task: Index) -> None:
+        block, form, batch, row, col, first, last = (self.tasks(task, column) for column in range(7))
+        extents, word = (
+            (self.out.forms(form, 1), self.out.forms(form, 2)),
+            dtypes.int64 if tile.target().is_cpu else dtypes.int32,
+        )
+        ends = [tile.minimum(at + size, end) for at, size, end in zip((row, col), self.block, extents, strict=True)]
+        work = Work((batch,), extents, *(tile.scalar(x, word) for x in (row, ends[0], col, ends[1], 0, 0, 0, 0)))
+        addend, out = (
+            self.out.matrix(self.first_addend + at, form).at((batch,), *ends) for at in (block, self.count + block)
+        )
+        self.loop.sweep(work, lambda top, left, shape: self._start(addend, out, top, left, shape))
+        for pair in range(first, last) if self.alpha else ():
+            a, b = (
+                self.a.matrix(self.pairs(pair, 0), self.pairs(pair, 1)),
+                self.b.matrix(self.pairs(pair, 2), self.pairs(pair, 3)),
+            )
+            k = self.a.forms(self.pairs(pair, 1), 2, word)
+            b = Rotated(b) if self.is_complex else b
+            self.loop.multiply(a, b, replace(work, k_end=k, longest=k, shortest=k), _Adding(out, self.alpha))
+
+
+def _kernel(job: _Job, crew: Crew | None) -> None:
+    if crew is None:
+        job.run(tile.group_id())
+    else:
+        crew.each(job.run)
+
+
+def launch_of(
+    tables: Tables, dtype: DType, parts: tuple[int, ...], machine: Machine, frugal: bool
+) -> tuple[Launch, dict[str, np.ndarray[Any, Any]]]:
+    """And the tables that it reads. `parts` counts those of alpha and of beta."""
+    target, arena, real, twice = machine.target, Arena(), accumulator(dtype), 1 + (dtype.kind == "c")
+    (m, n), k = map(int, tables.out.table[:, 1:3].max(axis=0)), int(tables.a.table[:, 2].max())
+    layouts = tables.a.layout, tables.b.layout, tables.out.layout
+    work = Workload(
+        max(1, tables.count),
+        m,
+        n,
+        k,
+        (real, real),
+        real,
+        layouts,
+        False,
+        False,
+        True,
+        twice,
+        twice,
+        fused=True,
+        frugal=frugal,
+    )
+    tune: dict[str, Any] = {"dispatch_policy": "default"}
+    if target.is_cpu:
+        tune["wg_tile_shape"] = min(m, _CPU_BLOCK[0]), min(n, _CPU_BLOCK[1])
+        config = cpu_choice.candidates(work, tune, target, machine.cores, machine.cache_bytes)[0]
+    else:
+        config = xe_choice.candidates(work, tune, target, machine.cores)[0]
+    arrays = {"tasks": tables.tasks(config.wg_tile_shape), "pairs": tables.pairs}
+    groups = len(arrays["tasks"])
+
+    def table(name: str) -> _Table:
+        return _Table(Buffer(name, dtypes.int64), Size(arrays[name].shape[1]))
+
+    def blocks(name: str, forms: Forms) -> _Blocks:
+        arrays[name] = forms.table
+        return _Blocks(forms.template, table(name), Buffer(ORIGIN, real), _Table(Buffer(ADDRESSES, dtypes.int64), 1))
+
+    loop: MainLoop
+    if target.is_cpu:
+        tasks, groups = groups, max(1, min(groups, machine.cores))
+        loop = loops.cpu_loop(work, config, machine, arena, groups)
+        crew = Crew(
+            Size(tasks), Size(max(1, tasks // (64 * groups))), Size(groups), arena.take(COUNTERS, dtypes.int32, 1)
+        )
+    else:
+        loop, crew = loops.xe_loop(work, config, target, (False, False)), None
+    job = _Job(
+        blocks("forms of a", tables.a), blocks("forms of b", tables.b), blocks("forms of d", tables.out),
+        table("tasks"), table("pairs"), Size(tables.first_addend), Size(tables.count),
+        (Size(config.wg_tile_shape[0]), Size(config.wg_tile_shape[1])), loop, dtype.kind == "c",
+        *(tuple(Number(f"scalar {number} {part}", real) for part in range(count)) for number, count in enumerate(parts)),
+    )  # fmt: skip
+    return Launch(_kernel, (job, crew), target, groups, loop.members, arena.sizes), arrays
