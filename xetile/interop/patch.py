@@ -51,5 +51,5 @@ class Patch:
 
 
 def patch_dpnp() -> Patch:
-    """Routes dpnp's `matmul`, `@`, `einsum` and `tensordot` through xetile everywhere, until `.undo()` or a `with` ends."""
+    """Routes dpnp's `matmul`, `@`, `einsum` and `tensordot` through xetile, until `.undo()` or a `with` ends."""
     return Patch()

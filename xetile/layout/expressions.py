@@ -1,6 +1,4 @@
-"""Integer expressions in a view's indices. They simplify as they are built, so a chain of transforms costs a kernel only
-the divisions that it really needs.
-"""
+"""Integer expressions in a view's indices. They simplify as they are built, and so spare a kernel most divisions."""
 
 import functools
 from collections.abc import Iterator, Sequence

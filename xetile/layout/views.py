@@ -91,9 +91,11 @@ def _check_reach(buffer: Any, descriptor: ViewDescriptor) -> None:
         low, high = (0, buffer.count - 1) if buffer.count else descriptor._span
     else:
         low, high = _own_descriptor(buffer)._span
-    for first, last in (ends() for ends in (lambda: descriptor._span, lambda: descriptor._map.reach)):
-        if low <= first and last <= high:
-            return
+    first, last = descriptor._span
+    if not low <= first <= last <= high:  # the span may be loose
+        first, last = descriptor._map.reach
+    if low <= first <= last <= high:
+        return
     raise ValueError(
         f"the view reaches from element {first:,} to {last:,}, but buffer has only {low:,} to {high:,}; "
         "use a larger buffer, or smaller lengths or strides"

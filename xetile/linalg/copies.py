@@ -63,7 +63,7 @@ def convert(x: Any, dtype: DType) -> Any:
     check_support(dtype, data.queue, "dtype")
     if source.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"x is {source.dtype}, which has no {dtype} form; convert x.real and x.imag apart")
-    view = View.dense("out", dtype, source.shape, "F" if array.flags.fnc and source.index is None else "C")
+    view = View.dense("out", dtype, source.shape, "F" if array.flags.fnc and source.mapping is None else "C")
     out = fresh(view, data.queue, array.usm_type)
     copy(source, view, data.values | {"out": out}, data.queue)
     return wrap(out, dtype)

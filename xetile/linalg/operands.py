@@ -75,7 +75,7 @@ class Operands:
             return Counting(Stride(0), surfaces.batch_strides(view), Stride(row_stride), Stride(col_stride))
         if view.name in step.written:
             return Sink(self._plain(view, self.m, self.n, view.dtype))
-        if self.problem.is_complex or view.index is not None or (row_stride and col_stride):
+        if self.problem.is_complex or view.mapping is not None or (row_stride and col_stride):
             return self._plain(view, self.m, self.n, view.dtype if view.dtype.kind != "c" else self.work.acc)
         row_stride, col_stride = (stride if stride in (0, 1) else Stride(stride) for stride in (row_stride, col_stride))
         return Broadcast(Buffer(view.name, view.dtype), surfaces.batch_strides(view), row_stride, col_stride)

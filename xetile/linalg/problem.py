@@ -95,7 +95,7 @@ class Problem:
 
     @property
     def is_mapped(self) -> bool:
-        return any(view.index is not None for view in (self.a, self.b, *self._outputs))
+        return any(view.mapping is not None for view in (self.a, self.b, *self._outputs))
 
     @property
     def _outputs(self) -> list[View]:
@@ -143,7 +143,7 @@ class Problem:
     def __str__(self) -> str:
         (m, n, k), batch = self.sizes, math.prod(self.batch)
         views = (("a", self.a), ("b", self.b), ("out", self.out))
-        parts = [f"{name} {dtypes.short_name(x.dtype)} {layout_of(x)}{' view' * bool(x.index)}" for name, x in views]
+        parts = [f"{name} {dtypes.short_name(x.dtype)} {layout_of(x)}{' view' * bool(x.mapping)}" for name, x in views]
         parts[1] = f"b {self.weights}" if self.weights else parts[1]
         sums = f"sums in {dtypes.short_name(self.acc)}" + " of tf32 products" * self.tf32
         return f"batch {batch}, m {m}, n {n}, k {k}; {', '.join(parts)}; {sums}"

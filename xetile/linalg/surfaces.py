@@ -29,8 +29,8 @@ def _strides(view: View, scale: int = 1) -> tuple[Stride, Stride]:
 
 def matrix(view: View, blocks: bool = False) -> Any:
     base = Buffer(view.name, view.dtype)
-    if view.index is not None:
-        return Mapped.of(base, view.index, view.operation, view.hints)
+    if view.mapping is not None:
+        return Mapped.of(base, view.mapping, view.operation, view.hints)
     return Matrix(
         base, batch_strides(view), *matrix_strides(view), blocks=blocks, hints=view.hints, promotion=view.promotion
     )
@@ -40,7 +40,7 @@ def any_matrix(view: View, dtype: DType) -> Any:
     """Slow, but one kernel serves every type and layout. Of a complex view it takes the real parts."""
     parts = 2 if view.dtype.kind == "c" else 1
     base = Buffer(view.name, dtype, stored=dtypes.real_part(view.dtype))
-    if view.index is not None:
+    if view.mapping is not None:
         return _any_map(base, real_parts(view) if parts == 2 else view)
     return Matrix(base, batch_strides(view, parts), *_strides(view, parts))
 
@@ -52,13 +52,15 @@ def _any_map(base: Buffer, view: View) -> Mapped:
 
 def real_parts(view: View) -> View:
     real = view._replace(dtype=dtypes.real_part(view.dtype), strides=tuple(2 * stride for stride in view.strides))
-    return real if view.index is None else real.mapped(replace(view.index, offset=view.index.offset * 2))
+    return real if view.mapping is None else real.mapped(replace(view.mapping, offset=view.mapping.offset * 2))
 
 
 def side_by_side(view: View) -> View | None:
     """A complex view as a real one of twice the columns, if its rows are contiguous or it has a map."""
-    if view.index is not None:
-        return view._replace(dtype=dtypes.real_part(view.dtype)).mapped(view.index.paired(1 + (view.dtype.kind == "c")))
+    if view.mapping is not None:
+        return view._replace(dtype=dtypes.real_part(view.dtype)).mapped(
+            view.mapping.paired(1 + (view.dtype.kind == "c"))
+        )
     if view.dtype.kind != "c" or layout_of(view) != ROW_MAJOR:
         return None
     real = real_parts(view)
@@ -71,7 +73,7 @@ def pairs(view: View, dtype: DType | None = None) -> Any:
         return matrix(flat)
     parts, real = 2 if view.dtype.kind == "c" else 1, dtypes.real_part(view.dtype)
     base = Buffer(view.name, real) if dtype is None else Buffer(view.name, dtype, stored=real)
-    if view.index is not None:
-        return _any_map(base, view.mapped(view.index.paired(parts)))
+    if view.mapping is not None:
+        return _any_map(base, view.mapped(view.mapping.paired(parts)))
     down = dtype is None and layout_of(view) == COL_MAJOR
     return Pairs(base, batch_strides(view, parts), *_strides(view, parts), parts=Stride(parts), column_major=down)

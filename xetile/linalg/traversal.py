@@ -69,7 +69,7 @@ class Walk:
 @tile.function
 def _copy(source: Loader, out: Writer, walk: Walk) -> None:
     batch, block = divmod(tile.group_id(), walk.blocks[0] * walk.blocks[1])
-    work = walk.grid.work(batch, *divmod(block, walk.blocks[1]), 0, 0)
+    work = walk.grid.work(batch, block // walk.blocks[1], block % walk.blocks[1], 0, 0)
     source, out = source.at(work.batch, *work.extents), out.at(work.batch, work.row_end, work.col_end)
     for row in range(work.row, work.row_end, walk.piece[0]):
         for col in range(work.col, work.col_end, walk.piece[1]):
@@ -103,7 +103,7 @@ def traversal(source: Loader, out: Writer, views: Sequence[View], target: Target
     """`views` are arranged, the result's first. Loader and writer see a complex number as two columns."""
     first, large = views[0], math.prod(views[0].shape) > TINY
     shape = *first.shape[:-1], first.shape[-1] * (2 if first.dtype.kind == "c" else 1)
-    crooked = [x for x in views if x.index is not None or x.strides[-1] not in (0, 1) or x.shape[-1] < _LINE]
+    crooked = [x for x in views if x.mapping is not None or x.strides[-1] not in (0, 1) or x.shape[-1] < _LINE]
     if not (large and crooked and shape[-2] > 1):
         return copy_launch(source, out, shape, target, (1, target.width * (4 if large else 1)))
     piece = _BAND, target.width if not target.is_cpu or shape[-1] <= target.width else 16

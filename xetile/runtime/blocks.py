@@ -42,7 +42,7 @@ def pitch_of(view: View) -> int:
 def takes_blocks(view: View, target: Target, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> bool:
     """Whether every tile of every matrix meets the rules of the target's block messages."""
     layout, size = layout_of(view), view.dtype.itemsize
-    if view.index is not None:
+    if view.mapping is not None:
         return False
     if layout == STRIDED or not (target.block_2d or target.block_1d) or size > 4 or view.dtype == dtypes.bool_:
         return False

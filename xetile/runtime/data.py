@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import dpctl
 import dpnp.exceptions
@@ -18,7 +18,7 @@ from xetile.runtime import launch, memory
 from xetile.runtime.array import storage_type, unwrap
 from xetile.runtime.views import View, may_overlap
 
-Memory = dpnp.tensor.usm_ndarray
+Memory: TypeAlias = dpnp.tensor.usm_ndarray
 _PROMOTIONS = dict(zip(L2Promotion, (0, 64, 128, 256), strict=True))
 
 

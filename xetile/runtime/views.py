@@ -20,7 +20,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     misalignment: int = 0  # of the first element, in bytes
-    index: IndexMap | None = None  # where strides cannot say it all; they then tell only which axes lie together
+    mapping: IndexMap | None = None  # where strides cannot say it all; they then tell only which axes lie together
     operation: str = "set"  # of a write
     hints: Any = None
     conjugate: bool = False
@@ -39,7 +39,7 @@ class View(NamedTuple):
 
     def mapped(self, index: IndexMap) -> "View":
         strides = tuple(index.typical_stride(axis) for axis in range(len(index.lengths)))
-        return self._replace(shape=index.lengths, strides=strides, index=index)
+        return self._replace(shape=index.lengths, strides=strides, mapping=index)
 
     @property
     def nbytes(self) -> int:
@@ -51,19 +51,19 @@ class View(NamedTuple):
 
     @property
     def map(self) -> IndexMap:
-        return self.index or IndexMap.strided(self.shape, self.strides)
+        return self.mapping or IndexMap.strided(self.shape, self.strides)
 
     def through(self, index: IndexMap) -> "View":
         """The same memory under another map, as plain strides if it can be."""
         if self.operation == "set" and index.is_strided and not index.start:
-            return self._replace(shape=index.lengths, strides=index.steps, index=None)
+            return self._replace(shape=index.lengths, strides=index.steps, mapping=None)
         return self.mapped(index)
 
     def take(self, axes: Sequence[int | None]) -> "View":
         """These axes in this order. None is a new axis of length 1."""
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
-        if self.index is not None:
-            return self.mapped(self.index.regrouped([[pair] for pair in zip(axes, shape, strict=True)]))
+        if self.mapping is not None:
+            return self.mapped(self.mapping.regrouped([[pair] for pair in zip(axes, shape, strict=True)]))
         return self._replace(shape=shape, strides=tuple(0 if axis is None else self.strides[axis] for axis in axes))
 
     @property
@@ -75,11 +75,11 @@ class View(NamedTuple):
         return len(self.shape) <= len(shape) and all(size in (1, full) for size, full in pairs)
 
     def broadcast(self, shape: tuple[int, ...]) -> "View":
-        if self.index is not None and all(shape):
+        if self.mapping is not None and all(shape):
             axes = [None] * (len(shape) - len(self.shape)) + list(range(len(self.shape)))
-            return self.mapped(self.index.regrouped([[pair] for pair in zip(axes, shape, strict=True)]))
+            return self.mapped(self.mapping.regrouped([[pair] for pair in zip(axes, shape, strict=True)]))
         strides = tuple(stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
-        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides, index=None)
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides, mapping=None)
 
     @property
     def repeats(self) -> bool:
@@ -94,7 +94,7 @@ class View(NamedTuple):
 
 def merge_axes(views: Sequence[View], count: int) -> list[View]:
     """Drops those of the first `count` axes that have length 1, and joins neighbours that every view walks as one."""
-    if any(x.index is not None for x in views):
+    if any(x.mapping is not None for x in views):
         return list(views)
     groups: list[list[int]] = []
     for axis in (axis for axis in range(count) if views[0].shape[axis] != 1):
@@ -121,4 +121,4 @@ def _addresses(x: Any) -> np.ndarray[Any, Any]:
 def may_overlap(x: Any, y: Any) -> bool:
     """False if two `usm_ndarray`s surely share no byte."""
     (x_low, x_high), (y_low, y_high) = x._byte_bounds, y._byte_bounds
-    return x_low < y_high and y_low < x_high and np.may_share_memory(_addresses(x), _addresses(y), _EFFORT)  # type: ignore[call-arg, no-any-return]
+    return x_low < y_high and y_low < x_high and np.may_share_memory(_addresses(x), _addresses(y), _EFFORT)

@@ -87,7 +87,7 @@ class Contraction:
             count = 0 if tangled else _peeled(digits, (x, out), _LEAST_SIDE[target.is_cpu])
             batch += digits[:count]
             sides.append(digits[count:])
-        depth = _ordered(k, *sorted((a, b), key=lambda x: -x.size), extents)[0]
+        depth = _ordered(k, *((a, b) if a.size >= b.size else (b, a)), extents)[0]
 
         def grouped(x: Labelled, rows: list[Digit], cols: list[Digit]) -> Any:
             return x.grouped([*([digit] for digit in batch), rows, cols], extents)

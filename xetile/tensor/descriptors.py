@@ -79,7 +79,7 @@ class TensorDescriptor:
     def strides(self) -> tuple[int, ...] | None:
         """None for a view that strides cannot describe."""
         index = self._view.map
-        return self._view.strides if self._view.index is None else index.steps if index.is_strided else None
+        return self._view.strides if self._view.mapping is None else index.steps if index.is_strided else None
 
     @property
     def dtype(self) -> DType:

@@ -52,7 +52,7 @@ def _strategy(optimize: Any, count: int) -> str | Path:
         count -= len(step) - 1
     if count != 1:
         raise ValueError(f"optimize leaves {count} operands; give a path that joins them all")
-    return steps
+    return [tuple(map(int, step)) for step in steps]
 
 
 class _Evaluation:
@@ -190,7 +190,7 @@ def einsum(
         if not can_cast(source, to, casting):
             raise TypeError(f"cannot cast {name} from {source} to {to} with casting={casting!r}; use casting='unsafe'")
     inputs = [_without_broadcasts(view, term, extents) for view, term in zip(views, terms, strict=True)]
-    plain = len(views) == 1 and views[0].index is None and views[0].dtype == kind and all(shape)
+    plain = len(views) == 1 and views[0].mapping is None and views[0].dtype == kind and all(shape)
     if plain and given is None and set(terms[0]) == set(output):
         return _relabelled(data, inputs[0], output, extents)
     result = Labelled(given or View.dense("out", kind, shape, "F" if fortran else "C"), output)

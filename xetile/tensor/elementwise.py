@@ -12,11 +12,17 @@ from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
 from xetile.linalg import surfaces, traversal
+from xetile.runtime.arguments import Number
 from xetile.runtime.views import View
 from xetile.tensor import operators
 from xetile.tensor.enums import Operator
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.launching import Launch
+
+
+def scalar_parts(number: int, count: int, dtype: DType) -> tuple[Number, ...]:
+    """The first `count` of the real and the imaginary part of an execution's scalar."""
+    return tuple(Number(f"scalar {number} {part}", dtypes.real_part(dtype)) for part in range(count))
 
 
 @dataclass(frozen=True)

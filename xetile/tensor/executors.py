@@ -103,9 +103,9 @@ class Dense(Executor):
         assert self.operation._padding is not None
         pairs, extents = self.operation._padding[0], self._descriptors[-1].extents
         shape = tuple(extent + sum(pair) for extent, pair in zip(extents, pairs, strict=True))
-        if out.shape != shape or out.index is not None:
+        if out.shape != shape or out.mapping is not None:
             raise ValueError(f"b has extents {out.shape}; with its padding it must be a strided array of {shape}")
-        array, borders = data.arrays["b"], []
+        array, borders = data.arrays["b"], list[View]()
         for axis, ((left, _), extent) in enumerate(zip(pairs, extents, strict=True)):
             before, inside, after = (
                 array[(slice(None),) * axis + (slice(*x),)]

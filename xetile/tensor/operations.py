@@ -50,9 +50,8 @@ def _operand(
         descriptor = x if sparse or isinstance(x, TensorDescriptor) else TensorDescriptor.of(x)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} cannot be described: {error}") from None
-    if not isinstance(modes, Iterable) or not all(
-        isinstance(x, str) or hasattr(x, "__index__") for x in (modes := list(modes))
-    ):
+    modes = list(modes) if isinstance(modes, Iterable) else modes
+    if not isinstance(modes, list) or not all(isinstance(x, str) or hasattr(x, "__index__") for x in modes):
         raise TypeError(f"modes_{name} is {modes!r}; use a string, or a sequence of strings or integers")
     labels = tuple(x if isinstance(x, str) else operator.index(x) for x in modes)
     if len(labels) != len(descriptor.extents):

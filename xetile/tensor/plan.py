@@ -43,7 +43,7 @@ def estimate_workspace_size(
     preference: PlanPreference | None = None,
     workspace: Any = "default",
 ) -> int:
-    """The bytes to allow a plan: the least with which it works ("min"), those it is fast with, or those of any kernel."""
+    """The bytes with which a plan works ("min"), is fast ("default"), or can take any of its kernels ("max")."""
     rank, workspace = (
         _check(context, operation, preference).kernel_rank,
         member(WorkspacePreference, workspace, "workspace"),

@@ -59,8 +59,7 @@ class Call:
     borders: tuple[View, ...] = ()  # of a padded result
 
     def _scale(self, number: int) -> tuple[Number, ...]:
-        real = dtypes.real_part(self.operation.scalar_type)
-        return tuple(Number(f"scalar {number} {part}", real) for part in range(self.parts[number]))
+        return elementwise.scalar_parts(number, self.parts[number], self.operation.scalar_type)
 
     def _labelled(self, place: int) -> Labelled:
         operands = self.operation._operands
@@ -125,7 +124,7 @@ class Call:
         recipe = Recipe([], view := between.descriptor._view._replace(name=between.name))
         if (left := self.limit - recipe.size) < 0:
             raise ValueError(
-                f"workspace_limit is {self.limit:,}, but the first product alone takes {recipe.size:,} bytes; allow that"
+                f"workspace_limit is {self.limit:,}, but the first product takes {recipe.size:,} bytes; allow that"
             )
         recipe.launches.append(self._product(self._factor(x), self._factor(y), Labelled(view, between.modes), (), left))
         recipe.launches.append(self._product(self._factor(between, view), self._factor(third), out, steps, left))

@@ -1,4 +1,4 @@
-"""The reduction kernels. Where few elements are kept, the reduced ones are cut into parts that a second launch joins."""
+"""The reduction kernels. Where few elements are kept, the reduced ones go in parts that a second launch joins."""
 
 import functools
 import math
@@ -173,7 +173,7 @@ class Reduction:
         def loader(x: Labelled, rows: list[Digit], cols: list[Digit], *batch: list[Digit]) -> Any:
             return surface(x.grouped([*batch, *((rows, cols) if along else (cols, rows))], extents), self.dtype, tiny)
 
-        extents[PARTIALS], share = parts, round_up(cdiv(reduced, parts), 64)
+        extents, share = {PARTIALS: parts} | extents, round_up(cdiv(reduced, parts), 64)
         out = loader(result, groups[0], [], *[[Digit(PARTIALS, parts)]] * (parts > 1))
         addend = self.addend and replace(
             self.addend, source=loader(self.out._replace(view=self.addend.source), groups[0], [])
@@ -182,7 +182,12 @@ class Reduction:
         term = Term(loader(self.a, *groups), self.operator)
         job = _Job(term, self.op, self.dtype, self.alpha, addend, out, *map(Size, sizes), piece)  # type: ignore[call-arg, arg-type]
         room = 2048 + 2 * piece[1] if target.is_cpu else 64 + 2 * piece[1]
-        return Launch(*((_along, (job,)) if along else (_down, (job, room))), target, cdiv(kept, block) * parts)
+        groups_in_all = cdiv(kept, block) * parts
+        return (
+            Launch(_along, (job,), target, groups_in_all)
+            if along
+            else Launch(_down, (job, room), target, groups_in_all)
+        )
 
     def launches(self, machine: Machine, limit: float = math.inf) -> tuple[list[Launch], View | None]:
         """And the array of partial results that they share, if any."""

@@ -15,9 +15,10 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import loops
 from xetile.linalg.problem import accumulator
-from xetile.runtime.arguments import Buffer, Number, Size, substitute
+from xetile.runtime.arguments import Buffer, Size, substitute
 from xetile.runtime.devices import Machine
 from xetile.runtime.launch import COUNTERS
+from xetile.tensor.elementwise import scalar_parts
 from xetile.tensor.sparse_tables import Column, Forms, Tables
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.launching import Launch
@@ -159,10 +160,11 @@ def launch_of(
         )
     else:
         loop, crew = loops.xe_loop(work, config, target, (False, False)), None
+    alpha, beta = (scalar_parts(number, count, real) for number, count in enumerate(parts))
     job = _Job(
         blocks("forms of a", tables.a), blocks("forms of b", tables.b), blocks("forms of d", tables.out),
         table("tasks"), table("pairs"), Size(tables.first_addend), Size(tables.count),
         (Size(config.wg_tile_shape[0]), Size(config.wg_tile_shape[1])), loop, dtype.kind == "c",
-        *(tuple(Number(f"scalar {number} {part}", real) for part in range(count)) for number, count in enumerate(parts)),
+        alpha, beta,
     )  # fmt: skip
     return Launch(_kernel, (job, crew), target, groups, loop.members, arena.sizes), arrays

@@ -77,7 +77,5 @@ def check_apart(out: Blocks, addend: Blocks, *inputs: Blocks) -> None:
         reaching = [other for other in reaching if other[1] > entry[0]]
         for other in reaching:
             if out.name in (other[2], entry[2]) and may_overlap(other[4], entry[4]):
-                raise ValueError(
-                    f"{other[2]}[{other[3]}] overlaps {entry[2]}[{entry[3]}]; give each block of {out.name} memory of its own"
-                )
+                raise ValueError(f"{other[2]}[{other[3]}] overlaps {entry[2]}[{entry[3]}]; keep the results apart")
         reaching.append(entry)

@@ -75,11 +75,11 @@ def _forms(views: Sequence[View]) -> Forms:
     base, layout = Buffer("", dtypes.real_part(views[0].dtype)), STRIDED
     if is_complex := views[0].dtype.kind == "c":
         views = [x._replace(dtype=base.dtype).through(x.map.paired(2)) for x in views]
-    if all(x.index is None for x in views):
+    if all(x.mapping is None for x in views):
         strides = [[Stride(stride) for stride in x.strides] for x in views]
         axis = next((axis for axis in (2, 1) if all(x.strides[axis] == 1 or x.shape[axis] == 1 for x in views)), 0)
         layout = [STRIDED, COL_MAJOR, ROW_MAJOR][axis]
-        trees: list[Any] = [Matrix(base, (x[0],), *(1 if at == axis else x[at] for at in (1, 2))) for x in strides]
+        trees: list[Any] = [Matrix(base, (x[0],), 1 if axis == 1 else x[1], 1 if axis == 2 else x[2]) for x in strides]
     else:
         trees = [Mapped.of(base, x.map) for x in views]
         if len({flatten(tree)[0] for tree in trees}) > 1:

@@ -102,8 +102,8 @@ def _surface(operand: Operand, target: Target) -> Descriptor | Mapped:
         )
     base: Any = Buffer(view.name, dtype, read_only=operand.read_only)
     view = view.take([*[None] * (2 - len(view.shape)), *range(len(view.shape))])
-    if view.index is not None:
-        return Mapped.of(base, view.index, view.operation, view.hints)
+    if view.mapping is not None:
+        return Mapped.of(base, view.mapping, view.operation, view.hints)
     view = view if all(view.shape) else view._replace(strides=(0,) * len(view.shape))
     batch = tuple((Size(extent), Stride(stride)) for extent, stride in zip(view.shape[:-2], view.strides, strict=False))
     rows, cols = (Size(extent) for extent in view.shape[-2:])

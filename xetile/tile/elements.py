@@ -39,12 +39,14 @@ def _spread(offsets: Tile, mask: Any, *more: Any) -> list[Tile]:
 
 def gather(base: Pointer, offsets: Tile, mask: Any = None, hints: Any = None) -> Tile:
     """`base[offsets]` where the mask is true, and zero elsewhere. There `base[0]` may be read in its place."""
-    return emitter().gather(_pointer(base), *_spread(offsets, mask), checked_hints("load", hints))
+    offsets, mask = _spread(offsets, mask)
+    return emitter().gather(_pointer(base), offsets, mask, checked_hints("load", hints))
 
 
 def scatter(base: Pointer, offsets: Tile, mask: Any, x: Any, hints: Any = None) -> None:
     """`base[offsets] = x` where the mask is true."""
-    emitter().scatter(base, *_spread(offsets, mask, cast(x, writable(base).dtype)), checked_hints("store", hints))
+    offsets, mask, x = _spread(offsets, mask, cast(x, writable(base).dtype))
+    emitter().scatter(base, offsets, mask, x, checked_hints("store", hints))
     emitter().memory_changed()
 
 

@@ -82,7 +82,7 @@ class Kernel:
         return described, data
 
     def _call(self, *values: Any) -> Any:
-        bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=True)))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=True)))
         return self._staged(*bound.args, **bound.kwargs)
 
     def _launch(self, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any, target: Target) -> Launch:

@@ -111,7 +111,7 @@ def reduce(x: Tile, op: Any, axis: int, skip_nan: bool = False) -> Tile:
     x, op, width = as_tile(x, "x"), as_member(reduce_op, op, "op"), emitter().target.width
     combine = _COMBINE[op]
     if skip_nan and dtypes.is_float(x.dtype):
-        combine = {minimum: fmin, maximum: fmax}.get(combine, combine)
+        combine = {reduce_op.min: fmin, reduce_op.max: fmax}.get(op, combine)
     if in_range(axis, "axis", -2, 1) % 2 == 0:
         return _in_pairs(combine, [x[row] for row in range(x.shape[0])])
     if x.shape[1] == 1:

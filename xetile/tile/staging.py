@@ -186,7 +186,7 @@ class _Frame:
             return leaves
         raise self.refuse(
             node,
-            f"`{name}` must hold as many scalars and tiles on every path, and of a descriptor only the offsets may change",
+            f"`{name}` must hold as many scalars and tiles on every path, and a descriptor may only move",
         )
 
     def iterate(self, node: ast.For, items: Any) -> _Returned | None:

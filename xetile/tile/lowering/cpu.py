@@ -53,9 +53,9 @@ class Cpu(Emitter):
         return self.code.shuffle(x, ((first + lane * step) % self.width for lane in range(self.width)))
 
     def _flatten(self, values: Sequence[Any]) -> list[list[Register]]:
-        """A large tile crosses control flow as a copy. All are read before any copy is written, which may be a source."""
+        """A large tile crosses control flow as a copy. A copy may be a source too, so all are read first."""
         large = [isinstance(x, Tile) and cpu_large.is_large(self, x) for x in values]
-        sources = [
+        sources: list[Any] = [
             self._apart(x) if big else super(Cpu, self)._flatten([x])[0] for x, big in zip(values, large, strict=True)
         ]
         return [[cpu_large.copy(self, y, x)] if big else y for x, y, big in zip(values, sources, large, strict=True)]
@@ -93,7 +93,7 @@ class Cpu(Emitter):
             else:
                 bit, high = 2, row & 2
                 order = [(lane & ~2 | high) + width * bool(lane & 2) for lane in range(width)]
-            sources = [(level - 1, row & ~bit | side, block) for side in (0, bit)]
+            sources: list[Any] = [(level - 1, row & ~bit | side, block) for side in (0, bit)]
             low_half, high_half = (self.once(memo, key, functools.partial(stage, *key)) for key in sources)
             return self.code.shuffle(low_half, order, high_half)
 
@@ -160,12 +160,12 @@ class Cpu(Emitter):
 
     def _readable(self, window: Window) -> Address:
         def locate() -> Address:
-            address, fill = self._locate(window, reading=True)
+            found, fill = self._locate(window, reading=True)
             fill()
-            return address
+            return found
 
-        address: Address = window.read("address", locate)
-        return address
+        readable: Address = window.read("address", locate)
+        return readable
 
         address: Callable[[int, int], Register] = window.read("address", locate)
         return address
