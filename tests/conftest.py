@@ -5,7 +5,8 @@ import tempfile
 import hypothesis
 import pytest
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+PHASES = hypothesis.Phase.explicit, hypothesis.Phase.generate  # shrinking would compile kernel after kernel
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=PHASES)
 hypothesis.settings.load_profile("seeded")
 
 

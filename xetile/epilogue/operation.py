@@ -55,6 +55,8 @@ class Operand:
 class Position:
     """Stands among the arguments for each element's index in the result, counted in C order."""
 
+    strides: tuple[int, ...] | None = None  # where the product is a view of the result
+
 
 @dataclass(frozen=True, eq=False)
 class Operation:

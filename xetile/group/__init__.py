@@ -1,1 +1,5 @@
-"""Work-group pieces over tiles: loaders, writers, packing, main loops and dispatch. Private."""
+"""Work-group pieces over tiles. `gemm` is the main loop, for use in a kernel of one's own."""
+
+from xetile.group.block import gemm
+
+__all__ = ["gemm"]

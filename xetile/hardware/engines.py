@@ -1,11 +1,30 @@
 """Which instruction multiplies which types on a target."""
 
 from xetile.hardware.architectures import Target
-from xetile.hardware.dtypes import DType, bfloat16, float16, float32, int8, int16, int32, uint8
+from xetile.hardware.dtypes import (
+    DType,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    real_part,
+    uint8,
+)
 
 BYTES = {int8, uint8}
 DPAS_ROWS = 8
 DPAS_DEPTH_BYTES = 32
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which products of `dtype` are summed; for a complex type, that of its parts."""
+    if dtype.kind in "biu":
+        return int64 if dtype.itemsize == 8 else int32
+    return float64 if real_part(dtype) == float64 else float32
 
 
 def uses_dpas(target: Target, a: DType, b: DType, acc: DType, engine: str) -> bool:

@@ -1,9 +1,11 @@
 """`gemm`: the general product."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from xetile.epilogue.operation import Operation
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import BYTES
@@ -20,6 +22,11 @@ from xetile.tuning.config import COL_MAJOR
 from xetile.tuning.keys import normalize
 
 _shortcuts = Shortcuts()
+
+
+def natural_type(a: DType, b: DType, chain: Sequence[Operation] = ()) -> DType:
+    """Of the result, unless the caller names another."""
+    return (chain[-1].result if chain else None) or (dtypes.int32 if {a, b} <= BYTES else dtypes.promote(a, b))
 
 
 def _result_type(natural: DType, out: View | None, out_dtype: Any, tune: dict[str, Any]) -> DType:
@@ -61,8 +68,8 @@ def describe(
     left, right, weights, promoted = add_operands(data, ("a", "b"), a, b)
     shape = result_shape(left, right)
     given = None if out is None else data.add_output("out", out, shape)
-    promoted = dtypes.int32 if {left.dtype, right.dtype} <= BYTES else promoted
-    result = _result_type((chain[-1].result if chain else None) or promoted, given, out_dtype, keys)
+    types = (promoted, promoted) if weights and weights.bits else (left.dtype, right.dtype)
+    promoted, result = natural_type(*types), _result_type(natural_type(*types, chain), given, out_dtype, keys)
     check_support(result, data.queue, "out_dtype")
     dtype = _product_type(promoted, result)
     wide = keys.get("data_type_acc") in ("fp64", "int64")

@@ -5,12 +5,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from xetile.epilogue.scaling import ALPHA
+from xetile.group import loops
 from xetile.group.dispatch import Crew, Grid, Partials, Product, Sliced, Streamed, gemm
 from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
-from xetile.linalg import loops
 from xetile.linalg.operands import Operands
 from xetile.linalg.problem import Problem
 from xetile.runtime.arguments import Size

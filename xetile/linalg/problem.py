@@ -10,6 +10,7 @@ import numpy as np
 from xetile.epilogue.operation import Step
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
+from xetile.hardware.engines import accumulator
 from xetile.linalg.formats import Format
 from xetile.runtime.blocks import SIZE_LIMIT, layout_of
 from xetile.runtime.views import View, merge_axes
@@ -36,13 +37,6 @@ def result_shape(a: View, b: View) -> tuple[int, ...]:
             "each pair must be equal or hold a 1"
         ) from None
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
-
-
-def accumulator(dtype: DType) -> DType:
-    """The type in which products of `dtype` are summed; for a complex type, that of its parts."""
-    if dtype.kind in "biu":
-        return dtypes.int64 if dtype.itemsize == 8 else dtypes.int32
-    return dtypes.float64 if dtypes.real_part(dtype) == dtypes.float64 else dtypes.float32
 
 
 @dataclass(frozen=True)

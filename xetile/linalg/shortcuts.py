@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import dpnp
 
 from xetile.epilogue.operation import Operand, Operation, Position
+from xetile.layout.views import TensorView
 from xetile.linalg import execution
 from xetile.linalg.execution import Request
 from xetile.linalg.weights import Weights
@@ -16,6 +17,7 @@ from xetile.runtime.data import Data, fresh
 from xetile.runtime.views import ALIGNMENT, View
 
 _REMEMBERED = 1024
+_OPERANDS = "a", "b", "x1", "x2"
 
 
 class _Known(NamedTuple):
@@ -43,7 +45,9 @@ def _traits(name: str, x: Any, values: dict[str, Any]) -> Any:
             array.usm_type,
         )
     if x is None or kind is Position:
-        return kind
+        return x
+    if kind is TensorView and name in _OPERANDS and not (x.descriptor._map.is_strided or x.descriptor._map.tables):
+        return x.descriptor, x.coherence, _traits(name, x.buffer, values)
     if kind is Operand and not x.written:
         return x.by_row, _traits(name, x.array, values)
     if isinstance(x, Weights):

@@ -132,7 +132,8 @@ class Steps:
                     written.append(name)
                     self._written[name] = f"{where}: {x.argument}"
             elif isinstance(x, Position):
-                arguments.append(View.dense(POSITIONS, dtypes.int64, self.shape))
+                dense = View.dense(POSITIONS, dtypes.int64, self.shape)
+                arguments.append(dense._replace(strides=x.strides or dense.strides))
             else:
                 arguments.append(self._number(name, x))
         self._add(Step(operation.label, operation.formula, tuple(arguments), tuple(written)))

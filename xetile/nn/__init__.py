@@ -1,1 +1,22 @@
-"""Layers."""
+"""Layers of neural networks, written in the public tile language."""
+
+from xetile.nn.attention import attention
+from xetile.nn.convolution import conv2d
+from xetile.nn.fused import gemm_softmax, mlp
+from xetile.nn.norms import layer_norm, layer_norm_backward
+from xetile.nn.recurrent import gru
+from xetile.nn.reduction import reduce_rows
+from xetile.nn.softmax import softmax, softmax_backward
+
+__all__ = [
+    "attention",
+    "conv2d",
+    "gemm_softmax",
+    "gru",
+    "layer_norm",
+    "layer_norm_backward",
+    "mlp",
+    "reduce_rows",
+    "softmax",
+    "softmax_backward",
+]

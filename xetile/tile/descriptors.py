@@ -113,6 +113,14 @@ class Descriptor:
     def set_shape(self, rows: Index | None, cols: Index | None) -> Self:
         return replace(self, rows=rows, cols=cols, blocks=False)
 
+    def clipped(self, rows: Index | None, cols: Index | None) -> Self:
+        """Without what lies from this row and this column on. None leaves an axis as it is."""
+        ends = ((rows, self.row_offset, self.rows), (cols, self.col_offset, self.cols))
+        rows, cols = (
+            own if end is None else end + at if own is None else minimum(own, end + at) for end, at, own in ends
+        )
+        return self if rows is self.rows and cols is self.cols else self.set_shape(rows, cols)
+
     def set_strides(self, row_stride: Index, col_stride: Index = 1) -> Self:
         return replace(self, row_stride=row_stride, col_stride=col_stride, blocks=False)
 

@@ -86,6 +86,14 @@ class Mapped:
         cut = (cols, rows) if self.turned else (rows, cols)
         return replace(self, index=batch[len(batch) + 2 - len(self.lengths) :], cut=cut)
 
+    def clipped(self, rows: Index | None, cols: Index | None) -> Self:
+        """Without what lies from this row and this column on. None leaves an axis as it is."""
+        ends = zip((-2, -1), (cols, rows) if self.turned else (rows, cols), strict=True)
+        rows, cols = (
+            self.cut[axis] if end is None else maximum(minimum(self._end(axis), end), 0) for axis, end in ends
+        )
+        return replace(self, cut=(rows, cols))
+
     def __getitem__(self, index: Any) -> Self:
         """One of the batch. Beyond the batch, the matrix is empty."""
         view = self

@@ -167,9 +167,6 @@ class Cpu(Emitter):
         readable: Address = window.read("address", locate)
         return readable
 
-        address: Callable[[int, int], Register] = window.read("address", locate)
-        return address
-
     def load(self, window: Window) -> Tile:
         if window.surface.column_major:
             return self.load(window.T).T

@@ -1,0 +1,125 @@
+import nn_reference as reference
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernels import assert_clean, disassemble
+from nn_support import assert_close, on_device
+from support import bf16, random
+
+import xetile as xt
+from xetile import epilogue as ep
+from xetile.hardware.architectures import GPUS, XE_CORES
+from xetile.linalg import gemm, planning
+from xetile.nn import convolution
+from xetile.runtime import launch
+from xetile.runtime.devices import Machine
+
+
+def check(images, filters, dtype="f4", **options):
+    x, w = random(images, dtype), random(filters, dtype, 1)
+    assert_close(xt.nn.conv2d(*on_device(x, w), **options), reference.conv2d(x, w, **options))
+
+
+pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
+sides = st.tuples(st.integers(0, 3), st.integers(0, 3))
+
+
+@settings(max_examples=300)
+@given(size=pairs, taps=pairs, stride=pairs, dilation=pairs, padding=st.tuples(sides, sides), split=pairs)
+def test_the_view_is_the_im2col_matrix(size, taps, stride, dilation, padding, split):
+    (groups, each), options = split, {"stride": stride, "padding": padding, "dilation": dilation}
+    x, w = random((2, 6 + size[0], 6 + size[1], groups * each), "f8"), random((groups * 2, *taps, each), "f8")
+    images, filters = (xt.layout.make_tensor_view(y).descriptor for y in (x, w))
+    offsets = convolution._im2col(images, *convolution._axes(x, w, **options), groups).offsets()
+    a = np.where(offsets.mask, 0, x.ravel()[offsets.filled(0)])
+    product = a @ w.ravel()[convolution._filters(filters, groups).offsets().data]
+    exact = reference.conv2d(x, w, groups=groups, **options)
+    np.testing.assert_allclose(product.transpose(1, 0, 2).reshape(exact.shape), exact, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "options"),
+    [
+        ((2, 9, 11, 16), (20, 3, 3, 16), {"padding": ((1, 1), (1, 1))}),
+        ((2, 23, 25, 3), (20, 7, 7, 3), {"stride": (2, 2), "padding": ((3, 3), (3, 3))}),
+        ((1, 30, 41, 1), (20, 5, 20, 1), {"stride": (2, 2)}),
+        ((2, 10, 10, 24), (20, 1, 1, 24), {"stride": (2, 2)}),
+        ((2, 12, 9, 12), (18, 3, 2, 4), {"groups": 3, "dilation": (2, 3), "padding": ((2, 0), (0, 1))}),
+        ((1, 3, 3, 1), (1, 2, 2, 1), {}),
+    ],
+)
+def test_against_float64(images, filters, options):
+    check(images, filters, **options)
+
+
+@pytest.mark.parametrize(
+    ("padding", "sides"), [("same", ((0, 1), (1, 1))), ("valid", ((0, 0),) * 2), ((1, 2), ((1, 1), (2, 2)))]
+)
+def test_ways_to_give_padding(padding, sides):
+    axes = convolution._axes(np.empty((1, 8, 9, 1)), np.empty((1, 3, 3, 1)), 2, padding, 1)
+    assert tuple(axis.padding for axis in axes) == sides
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_an_epilogue_in_the_same_launch(groups, monkeypatch):
+    x, w, bias, skip = (random(shape, "f4") for shape in ((2, 8, 8, 32), (20, 3, 3, 32 // groups), (20,), (8, 8, 20)))
+    *arrays, dropped = on_device(x, w, bias, skip, np.zeros((2, 8, 8, 20), "u1"))
+    chain = [ep.bias(arrays[2]), ep.residual(arrays[3]), ep.relu(), ep.dropout(0.5, seed=1, mask_out=dropped)]
+    launches, call = [], launch.Launcher.__call__
+    monkeypatch.setattr(launch.Launcher, "__call__", lambda *args: launches.append(call(*args)))
+    got = xt.nn.conv2d(*arrays[:2], padding=1, groups=groups, epilogue=chain)
+    assert len(launches) == 1
+    exact = np.maximum(reference.conv2d(x, w, padding=((1, 1), (1, 1)), groups=groups) + bias + skip, 0)
+    assert_close(got, np.where(xt.asnumpy(dropped), 0, 2 * exact))
+    plain = xt.gemm(*on_device(np.ones((128, 1), "f4"), np.ones((1, 20), "f4")), epilogue=ep.dropout(0.5, seed=1))
+    np.testing.assert_array_equal(xt.asnumpy(dropped).ravel(), xt.asnumpy(plain).ravel() == 0)
+
+
+def test_bytes_are_exact_and_images_may_be_strided():
+    x, w = random((2, 16, 9, 11), "u1"), random((20, 3, 3, 16), "i1")
+    got = xt.nn.conv2d(xt.asarray(x).transpose(0, 2, 3, 1), xt.asarray(w), padding=1)
+    exact = reference.conv2d(x.transpose(0, 2, 3, 1), w, padding=((1, 1), (1, 1)))
+    np.testing.assert_array_equal(xt.asnumpy(got), exact.astype("i4"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("filters", "options", "words"),
+    [
+        ((4, 3, 3), {}, "w has shape"),
+        ((4, 3, 3, 5), {}, "6 channels"),
+        ((5, 3, 3, 3), {"groups": 2}, "multiple of groups"),
+        ((4, 9, 3, 6), {}, "do not fit"),
+        ((4, 3, 3, 6), {"stride": 0}, "stride=0"),
+        ((4, 3, 3, 6), {"padding": -1}, "padding=-1"),
+        ((4, 3, 3, 6), {"dilation": (1, 1, 1)}, "dilation is"),
+    ],
+)
+def test_bad_input(filters, options, words):
+    with pytest.raises(ValueError, match=words):
+        xt.nn.conv2d(*on_device(np.ones((1, 8, 8, 6), "f4"), np.ones(filters, "f4")), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["pvc", "bmg"])
+def test_emulated(emulate, target):
+    emulate(target)
+    check((1, 6, 5, 16), (16, 3, 3, 16), bf16, padding=((1, 1), (1, 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ocloc")
+@pytest.mark.parametrize(("arch", "channels"), [("pvc", 64), ("bmg", 64), ("pvc", 3), ("dg2", 64), ("mtl", 64)])
+def test_it_compiles_with_dpas_and_no_spill(arch, channels, monkeypatch):
+    def compile_instead(a, b, epilogue, out_dtype):
+        request = gemm.describe(a, b, None, 1, 1, epilogue, None, out_dtype, None, None)[0]
+        work = planning.schedule(request.problem(), {}, Machine(GPUS[arch], XE_CORES[arch], 0, "")).launch
+        reports.append(disassemble(work, arch))
+        return np.empty(request.out.shape)
+
+    reports = []
+    monkeypatch.setattr(convolution, "gemm", compile_instead)
+    x, w, bias = on_device(*(np.ones(shape, bf16) for shape in ((8, 56, 56, channels), (128, 3, 3, channels), (128,))))
+    xt.nn.conv2d(x, w, padding=1, epilogue=[ep.bias(bias), ep.relu()])
+    assert_clean(reports[0], GPUS[arch])
+    assert bool(reports[0].instructions.count("dpas")) == GPUS[arch].xmx

@@ -1,0 +1,144 @@
+"""The GEMM's main loop as a piece of a user's kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from xetile import tile
+from xetile.group import loops
+from xetile.group.operands import Batch, Tf32
+from xetile.group.work import Arena, MainLoop, Slots, Work
+from xetile.hardware import dtypes
+from xetile.hardware.architectures import Target
+from xetile.hardware.dtypes import DType
+from xetile.hardware.engines import accumulator
+from xetile.runtime.devices import Machine
+from xetile.tile import Index, Shape, Tile
+from xetile.tile.context import emitter
+from xetile.tile.memory import as_surface
+from xetile.tile.values import as_index, as_tile
+from xetile.tuning import cpu_choice, xe_choice
+from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, Workload
+from xetile.tuning.kslicing import round_up
+
+Epilogue = Callable[[Tile, Index, Index], Tile]
+_LONG = 1 << 16  # stands for an extent that only the launch tells
+_CACHE = 512 << 10
+_CPU_BLOCK, _SHARED_CPU_BLOCK = (192, 512), (24, 64)  # each sub-group has room for a block, whether it works or not
+
+
+@dataclass(frozen=True)
+class _Surface:
+    """A loader and a writer. A surface knows its own edges, so only a writer is ever cut."""
+
+    surface: Any
+    epilogue: Epilogue | None = None
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self.surface.dtype
+        return dtype
+
+    @property
+    def column_major(self) -> bool:
+        return bool(self.surface.column_major)
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return self
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return tile.load(self.surface, row, col, shape)
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        if not self.surface.base.is_local:
+            tile.prefetch(self.surface, row, col, shape)
+
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        band = x.shape[0] if tile.target().is_cpu or self.epilogue is None else 8  # Xe has no room for a second tile
+        for top in range(0, x.shape[0], band):
+            part = x if band == x.shape[0] else x[top : top + band]
+            if self.epilogue is not None:
+                part = tile.full(part.shape, as_tile(self.epilogue(part, row + top, col), "what epilogue returns"))
+            tile.store(self.surface, row + top, col, part)
+
+
+class _Private(Arena):
+    def take(self, workspace: str, dtype: DType, count: int, slots: int = 1) -> Slots:
+        return Slots(tile.Pointer(dtype, emitter().private_memory(max(count, 1), dtype)), 0)
+
+
+def _workload(a: Any, b: Any, shape: tuple[Any, Any], dtype: DType, tf32: bool) -> Workload:
+    m, n = (size if isinstance(size, int) else _LONG for size in shape)
+    left, right = (COL_MAJOR if x.column_major else ROW_MAJOR for x in (a, b))
+    aligned = all(getattr(x, "blocks", False) for x in (a, b)) and tile.target().block_2d
+    return Workload(
+        1, m, n, _LONG, (a.dtype, b.dtype), dtype, (left, right, ROW_MAJOR), tf32, aligned, True, fused=True
+    )
+
+
+def _main_loop(work: Workload, target: Target, members: int) -> tuple[MainLoop, Shape]:
+    """And the block that it takes at once."""
+    tune: dict[str, Any] = {"dispatch_policy": "default", "periodic_sync_interval": 0}
+    if target.is_cpu:
+        rows, cols = _CPU_BLOCK if members == 1 else _SHARED_CPU_BLOCK
+        block = min(rows, max(work.m, 12)), min(cols, work.n)
+        work = replace(work, m=block[0], n=block[1])
+        config = cpu_choice.candidates(work, tune | {"wg_tile_shape": block}, target, 1, _CACHE)[0]
+        return loops.cpu_loop(work, config, Machine(target, 1, _CACHE, ""), _Private(), 1), block
+    config = xe_choice.candidates(work, tune, target, 1)[0]
+    height, width = config.sg_tile_shape
+
+    def covered(down: int) -> tuple[int, int]:
+        rows, cols = down * height, members // down * width
+        return round_up(work.m, rows) * round_up(work.n, cols), rows + cols
+
+    down = min((count for count in range(1, members + 1) if members % count == 0), key=covered)
+    config = replace(config, wg_tile_shape=(down * height, members // down * width))
+    return loops.xe_loop(work, config, target, (False, False)), config.wg_tile_shape
+
+
+@tile.function
+def gemm(
+    a: Any,
+    b: Any,
+    out: Any,
+    row: Index = 0,
+    col: Index = 0,
+    shape: tuple[Index | None, Index | None] = (None, None),
+    epilogue: Epilogue | None = None,
+    precision: str | None = None,
+) -> None:
+    """Stores the block of `a @ b` that starts at (row, col), to the same place in `out`.
+
+    All of a work-group's sub-groups call it, and share the work. The operands and `out` are descriptors or views, in
+    global or local memory. An extent of None in `shape` reaches the edge of `out`. `epilogue(x, row, col)` changes
+    each finished tile. It has no barrier: put one before it if others wrote the operands, and after it before they
+    read the result.
+    """
+    a, b, out = (as_surface(x, row, col) for x in (a, b, out))
+    if precision not in (None, "tf32"):
+        raise ValueError(f"precision is {precision!r}; use 'tf32' or None")
+    if any(extent is None for extent in (a.shape[1], *out.shape)):
+        raise ValueError("a needs its number of columns, and out both of its extents; give them with set_shape")
+    target, promoted = tile.target(), dtypes.promote(a.dtype, b.dtype)
+    work = _workload(a, b, shape, accumulator(promoted), precision == "tf32" and promoted == dtypes.float32)
+    loop, block = _main_loop(work, target, tile.num_sub_groups())
+    ends = [None if size is None else at + as_index(size, "shape") for at, size in zip((row, col), shape, strict=True)]
+    whole = [
+        isinstance(size, int) and size % step == 0 and not target.is_cpu
+        for size, step in zip(shape, block, strict=True)
+    ]
+    out = out.clipped(*(None if exact else end for exact, end in zip(whole, ends, strict=True)))
+    edges = out.shape[0] - getattr(out, "row_offset", 0), out.shape[1] - getattr(out, "col_offset", 0)
+    row_end, col_end = (edge if end is None else tile.minimum(end, edge) for end, edge in zip(ends, edges, strict=True))
+    word = dtypes.int64 if target.is_cpu else dtypes.int32
+    depth = tile.scalar(a.shape[1] - getattr(a, "col_offset", 0), word)
+    left, right = (Tf32(_Surface(x)) if work.tf32 and not target.tf32 else _Surface(x) for x in (a, b))
+    if tile.sub_group_id() < loop.members:
+        for top in range(tile.scalar(row, word), row_end, block[0]):
+            for start in range(tile.scalar(col, word), col_end, block[1]):
+                bottom, stop = tile.minimum(top + block[0], row_end), tile.minimum(start + block[1], col_end)
+                part = Work((), (row_end, col_end), top, bottom, start, stop, tile.scalar(0, word), depth, depth, depth)
+                loop.multiply(
+                    left, right, part, _Surface(out.clipped(bottom, stop) if target.is_cpu else out, epilogue)
+                )

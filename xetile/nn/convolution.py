@@ -1,0 +1,166 @@
+"""Convolution as an implicit GEMM: the im2col matrix is a view of the images, and is never stored."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from xetile import layout
+from xetile.epilogue.operation import Operand, Operation, Position
+from xetile.hardware import dtypes
+from xetile.hardware.arguments import in_range
+from xetile.layout import make_embed_transform as embed
+from xetile.layout import make_merge_transform as merge
+from xetile.layout import make_pad_transform as pad
+from xetile.layout import make_pass_through_transform as keep
+from xetile.layout import make_unmerge_transform as unmerge
+from xetile.layout import transform_tensor_descriptor as transform
+from xetile.linalg.gemm import gemm, natural_type
+from xetile.linalg.steps import operations
+from xetile.nn.arrays import Arrays
+from xetile.runtime.blocks import SIZE_LIMIT
+
+_FULL_RUN = 16  # channels that fill registers by themselves
+
+
+class _Axis(NamedTuple):
+    length: int
+    taps: int
+    stride: int
+    padding: tuple[int, int]
+    dilation: int
+
+    @property
+    def outputs(self) -> int:
+        return (self.length + sum(self.padding) - self.dilation * (self.taps - 1) - 1) // self.stride + 1
+
+
+def _pair(value: Any, argument: str, low: int) -> tuple[int, int]:
+    items = value if isinstance(value, tuple | list) else (value, value)
+    if len(items) != 2:
+        raise ValueError(f"{argument} is {value!r}; use an integer, or one for the height and one for the width")
+    return in_range(items[0], argument, low, SIZE_LIMIT), in_range(items[1], argument, low, SIZE_LIMIT)
+
+
+def _axes(x: Any, w: Any, stride: Any, padding: Any, dilation: Any) -> list[_Axis]:
+    strides, dilations = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
+    axes = [_Axis(x.shape[1 + i], w.shape[1 + i], strides[i], (0, 0), dilations[i]) for i in (0, 1)]
+    if padding == "same":
+        needed = (
+            max(0, (x.length - 1) // x.stride * x.stride + x.dilation * (x.taps - 1) + 1 - x.length) for x in axes
+        )
+        pads = [(total // 2, total - total // 2) for total in needed]
+    elif isinstance(padding, tuple | list) and len(padding) == 2:
+        pads = [_pair(side, "padding", 0) for side in padding]
+    else:
+        pads = [_pair(0 if padding == "valid" else padding, "padding", 0)] * 2
+    return [axis._replace(padding=sides) for axis, sides in zip(axes, pads, strict=True)]
+
+
+@functools.lru_cache(maxsize=256)
+def _im2col(images: layout.ViewDescriptor, down: _Axis, across: _Axis, groups: int) -> layout.ViewDescriptor:
+    """(group, image and output pixel, tap and channel)."""
+    count, _, _, channels = images.lengths
+    each = channels // groups
+    x = transform(
+        images,
+        [keep(count), keep(down.length), keep(across.length), unmerge([groups, each])],
+        [[0], [1], [2], [3]],
+        [[1], [2], [3], [0, 4]],
+    )
+    taps, step, shift, sides, length = across.taps, across.stride, across.dilation, across.padding, across.length
+    if each % _FULL_RUN and across.dilation == 1 and groups == 1:  # a row of taps is one run of memory
+        x = transform(
+            x,
+            [keep(1), keep(count), keep(down.length), merge([length, each]), layout.make_insert_transform(1)],
+            [[0], [1], [2], [3, 4], []],
+            [[0], [1], [2], [3], [4]],
+        )
+        taps, step, sides, length, each = taps * each, step * each, (sides[0] * each, sides[1] * each), length * each, 1
+    same = [[axis] for axis in range(5)]
+    x = transform(
+        x, [keep(groups), keep(count), pad(down.length, *down.padding), pad(length, *sides), keep(each)], same, same
+    )
+    windows = (
+        embed([down.outputs, down.taps], [down.stride, down.dilation]),
+        embed([across.outputs, taps], [step, shift]),
+    )
+    x = transform(x, [keep(groups), keep(count), *windows, keep(each)], same, [[0], [1], [2, 4], [3, 5], [6]])
+    pixels, depth = merge([count, down.outputs, across.outputs]), merge([down.taps, taps, each])
+    return transform(x, [keep(groups), pixels, depth], [[0], [1, 2, 3], [4, 5, 6]], [[0], [1], [2]])
+
+
+@functools.lru_cache(maxsize=256)
+def _filters(w: layout.ViewDescriptor, groups: int) -> layout.ViewDescriptor:
+    """(group, tap and channel, filter)."""
+    split = unmerge([groups, w.lengths[0] // groups])
+    return transform(w, [split, merge(w.lengths[1:])], [[0], [1, 2, 3]], [[0, 2], [1]])
+
+
+def _pixels(x: Any, shape: tuple[int, ...], groups: int, argument: str) -> layout.TensorView:
+    """An array that broadcasts to the result's `shape`, as (group, image and pixel, filter)."""
+    view, missing = x if isinstance(x, layout.TensorView) else layout.make_tensor_view(x), len(shape) - x.ndim
+    if missing < 0 or any(own not in (1, full) for own, full in zip(x.shape, shape[missing:], strict=True)):
+        raise ValueError(
+            f"{argument} has shape {x.shape}, which does not broadcast to the result's {shape}; reshape it"
+        )
+    spread = [layout.make_insert_transform(full) for full in shape[:missing]]
+    spread += [embed([full], [int(own > 1)]) for own, full in zip(x.shape, shape[missing:], strict=True)]
+    view = layout.transform_tensor_view(
+        view, spread, [[]] * missing + [[i] for i in range(x.ndim)], [[i] for i in range(4)]
+    )
+    split = unmerge([groups, shape[3] // groups])
+    return layout.transform_tensor_view(view, [merge(shape[:3]), split], [[0, 1, 2], [3]], [[1], [0, 2]])
+
+
+def _regrouped(index: int, operation: Operation, shape: tuple[int, ...], groups: int) -> Operation:
+    def argument(x: Any) -> Any:
+        if isinstance(x, Position):
+            return Position((shape[3] // groups, shape[3], 1))
+        if not isinstance(x, Operand) or (groups == 1 and x.array.shape == shape[3:] and not x.by_row):
+            return x
+        where = f"epilogue[{index}], {operation!r}: {x.argument}"
+        if x.by_row:
+            raise ValueError(
+                f"{where} is by row, and images have no single kind of row; give it a shape that broadcasts"
+            )
+        if x.written and x.array.shape != shape:
+            raise ValueError(f"{where} has shape {x.array.shape}; it is stored to, so give it the result's {shape}")
+        return replace(x, array=_pixels(x.array, shape, groups, where))
+
+    return replace(operation, arguments=tuple(map(argument, operation.arguments)))
+
+
+def conv2d(
+    x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, epilogue: Any = (),
+    *, out_dtype: Any = None,
+) -> Any:  # fmt: skip
+    """The cross-correlation of NHWC images with filters (K, R, S, C / groups), as (N, H, W, K), in one launch.
+
+    `stride`, `padding` and `dilation` are an integer or (height, width). Either padding may be (before, after), and
+    the whole may be "same" or "valid". Types and `epilogue` are as in `gemm`; its arrays broadcast to the result.
+    """
+    arrays = Arrays(False, x=x, w=w)
+    count, _, _, channels = arrays.expect("x", ("N", "H", "W", "C"))
+    filters, groups = arrays.expect("w", ("K", "R", "S", "C / groups"))[0], in_range(groups, "groups", 1, SIZE_LIMIT)
+    if filters % groups or channels != groups * w.shape[3]:
+        raise ValueError(
+            f"x has {channels} channels, and w has {filters} filters of {w.shape[3]}; with groups={groups} the "
+            "channels must be groups times a filter's, and the filters a multiple of groups"
+        )
+    if not (w.size and all(x.shape[1:])):
+        raise ValueError(f"x has shape {x.shape} and w {w.shape}; only the number of images may be 0")
+    down, across = _axes(x, w, stride, padding, dilation)
+    if min(down.outputs, across.outputs) < 1:
+        raise ValueError(f"w's filters of {w.shape[1:3]} do not fit x's images of {x.shape[1:3]}; use more padding")
+    shape, chain = (count, down.outputs, across.outputs, filters), operations(epilogue)
+    dtype = natural_type(x.dtype, w.dtype, chain) if out_dtype is None else dtypes.as_dtype(out_dtype, "out_dtype")
+    if not count:
+        return arrays.empty(shape, dtype)
+    images, weights = layout.make_tensor_view(x), layout.make_tensor_view(w)
+    a = replace(images, descriptor=_im2col(images.descriptor, down, across, groups))
+    b = replace(weights, descriptor=_filters(weights.descriptor, groups))
+    chain = tuple(_regrouped(index, operation, shape, groups) for index, operation in enumerate(chain))
+    if groups == 1:
+        return gemm(a, b, epilogue=chain, out_dtype=dtype).reshape(shape)
+    gemm(a, b, epilogue=chain, out=_pixels(out := arrays.empty(shape, dtype), shape, groups, "the result"))
+    return out

@@ -1,0 +1,105 @@
+"""Products that a work-group finishes while their rows are still in its cache: GEMM with softmax, and the MLP."""
+
+import math
+from typing import Any
+
+from xetile import epilogue as ep
+from xetile import group, tile
+from xetile.epilogue import formulas
+from xetile.linalg.gemm import gemm
+from xetile.nn import rows
+from xetile.nn.arrays import Arrays, as_rows, common_type, real, sum_type
+from xetile.nn.softmax import softmax_rows
+from xetile.tile import Index, Tile
+
+_ACTIVATIONS = {
+    "relu": (ep.relu, lambda x: tile.where(x <= 0, 0, x)),
+    "gelu": (ep.gelu, formulas.gelu),
+    "silu": (ep.silu, formulas.silu),
+}
+_XE_ROWS, _XE_TEAM, _CPU_ROWS = 64, 8, 192
+_SCRATCH, _CACHED_WEIGHTS = 32 << 20, 2 << 20  # bytes
+
+
+def _meet() -> None:
+    """After this, the sub-groups see one another's stores to global memory."""
+    tile.fence(scope="group")
+    tile.barrier()
+
+
+def _team(arrays: Arrays, count: int, row_bytes: int) -> tuple[int, int, int]:
+    """How many work-groups take turns at `count` rows, each one's rows at a time, and its sub-groups."""
+    if arrays.target.is_cpu:
+        most = max(12, min(_CPU_ROWS, _SCRATCH // arrays.cores // max(row_bytes, 1)))
+        height = tile.cdiv(tile.cdiv(count, tile.cdiv(count, most * arrays.cores) * arrays.cores), 12) * 12
+        return arrays.cores, height, 1
+    return max(1, min(4 * arrays.cores, _SCRATCH // (_XE_ROWS * max(row_bytes, 1)))), _XE_ROWS, _XE_TEAM
+
+
+@tile.kernel
+def _gemm_softmax(a: Any, b: Any, out: Any, scratch: Any, scale: float, walk: rows.Walk) -> None:
+    logits, height = scratch[tile.group_id()], scratch.shape[1]
+    blocks = tile.cdiv(out.rows, height)
+    for task in range(tile.group_id(), out.shape[0] * blocks, tile.num_groups()):
+        batch, top = task // blocks, task % blocks * height
+        group.gemm(a[batch].advance(top, 0), b[batch], logits)
+        _meet()
+        result, step = out[batch].advance(top, 0), walk.shape[0]
+        for row in range(tile.sub_group_id() * step, min(height, out.rows - top), tile.num_sub_groups() * step):
+            softmax_rows(logits, result, row, scale, walk)
+        _meet()
+
+
+def gemm_softmax(a: Any, b: Any, *, scale: float = 1.0) -> Any:
+    """The softmax of each row of `scale * a @ b`, in one launch. Both are matrices, or equal batches of them."""
+    arrays, scale = Arrays(a=a, b=b), real(scale, "scale")
+    *batch, m, k = arrays.expect("a", ("batch", "m", "k")[-max(2, min(3, a.ndim)) :])
+    n = arrays.expect("b", (*batch, k, "n"))[-1]
+    out, dtype = arrays.empty((*batch, m, n), common_type(a, b)), sum_type(a, b)
+    if out.size:
+        groups, height, team = _team(arrays, m, n * dtype.itemsize)
+        scratch, walk = arrays.empty((groups, height, n), dtype), rows.plan(as_rows(out), arrays.target)[2]
+        _gemm_softmax[groups](*(x if batch else x[None] for x in (a, b, out)), scratch, scale, walk, sub_groups=team)
+    return out
+
+
+def _biased(x: Tile, bias: Any, col: Index) -> Any:
+    return x if bias is None else x + tile.load(bias, 0, col, (1, x.shape[1]))
+
+
+@tile.kernel
+def _mlp(
+    x: Any, w1: Any, b1: Any, w2: Any, b2: Any, out: Any, scratch: Any, activation: str, rows: tile.Constant
+) -> None:
+    hidden, height, activate = scratch[tile.group_id()], rows or scratch.shape[1], _ACTIVATIONS[activation][1]
+    for top in range(tile.group_id() * height, x.rows, tile.num_groups() * height):
+        shape = rows or min(height, x.rows - top), None
+        group.gemm(x.advance(top, 0), w1, hidden, 0, 0, shape, lambda y, _, col: activate(_biased(y, b1, col)))
+        _meet()
+        group.gemm(hidden, w2, out.advance(top, 0), 0, 0, shape, lambda y, _, col: _biased(y, b2, col))
+        _meet()
+
+
+def mlp(x: Any, w1: Any, w2: Any, b1: Any = None, b2: Any = None, *, activation: str = "relu") -> Any:
+    """`activation(x @ w1 + b1) @ w2 + b2`, with "relu", "gelu" or "silu". The hidden layer has the result's type.
+
+    With many rows and weights that stay in cache it is one launch, and the hidden layer is never stored whole.
+    """
+    arrays = Arrays(x=x, w1=w1, w2=w2, b1=b1, b2=b2)
+    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; use one of {', '.join(_ACTIVATIONS)}")
+    if not x.ndim:
+        raise ValueError("x is 0-dimensional; give it at least one axis")
+    width = arrays.expect("w1", (x.shape[-1], "hidden"))[1]
+    outputs = arrays.expect("w2", (width, "outputs"))[1]
+    arrays.expect("b1", (width,), optional=True), arrays.expect("b2", (outputs,), optional=True)
+    count, dtype = math.prod(x.shape[:-1]), common_type(x, w1, w2)
+    enough = count >= arrays.cores * (_CPU_ROWS if arrays.target.is_cpu else _XE_ROWS) and w1.size and w2.size
+    if not (enough and w1.nbytes + w2.nbytes <= _CACHED_WEIGHTS and (x.ndim == 2 or x.flags.c_contiguous)):
+        first, second = ([] if bias is None else [ep.bias(bias)] for bias in (b1, b2))
+        return gemm(gemm(x, w1, epilogue=[*first, _ACTIVATIONS[activation][0]()], out_dtype=dtype), w2, epilogue=second)
+    groups, height, team = _team(arrays, count, width * dtype.itemsize)
+    out, scratch = arrays.empty((*x.shape[:-1], outputs), dtype), arrays.empty((groups, height, width), dtype)
+    rows = 0 if arrays.target.is_cpu else height
+    _mlp[groups](as_rows(x), w1, b1, w2, b2, as_rows(out), scratch, activation, rows, sub_groups=team)
+    return out

@@ -1,0 +1,91 @@
+"""The gated recurrent unit, with PyTorch's formulas and weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xetile import epilogue as ep
+from xetile import tile
+from xetile.epilogue.formulas import sigmoid
+from xetile.linalg.gemm import gemm
+from xetile.linalg.packing import pack
+from xetile.nn.arrays import Arrays, common_type, sum_type
+from xetile.tensor.einsum import permute
+
+_WORTH_PACKING = 4  # steps
+_PARTS = "w_ih", "w_hh", "b_ih", "b_hh"
+
+
+@tile.kernel
+def _gates(from_x: Any, from_h: Any, bias: Any, before: Any, after: Any, share: int) -> None:
+    """`from_x` and `from_h` are the two products, as (3, batch, hidden). Before the first state there is only one."""
+    shape = 1, tile.target().width
+    for row in range(tile.group_id() * share, min((tile.group_id() + 1) * share, after.rows)):
+        for col in range(0, after.cols, shape[1]):
+            x = [tile.load(from_x[gate], row, col, shape) for gate in range(3)]
+            h = [0 if from_h is None else tile.load(from_h[gate], row, col, shape) for gate in range(3)]
+            h = [h[gate] + (0 if bias is None else tile.load(bias, gate, col, shape)) for gate in range(3)]
+            reset, update = sigmoid(x[0] + h[0]), sigmoid(x[1] + h[1])
+            new = tile.tanh(x[2] + reset * h[2])
+            old = 0 if before is None else tile.load(before, row, col, shape)
+            tile.store(after, row, col, new + update * (old - new))
+
+
+def _layer(x: Any, weights: dict[str, Any], state: Any, out: Any, arrays: Arrays) -> None:
+    """The inputs' products do not depend on the state, so those of all steps are one."""
+    (steps, batch, hidden), dtype, (w_ih, w_hh, b_ih, b_hh) = out.shape, sum_type(out), weights.values()
+    from_x = gemm(x, w_ih.T, epilogue=[] if b_ih is None else [ep.bias(b_ih)], out_dtype=dtype)
+    from_x, from_h = (
+        from_x.reshape(steps, batch, 3, hidden).transpose(0, 2, 1, 3),
+        arrays.empty((batch, 3 * hidden), dtype),
+    )
+    recurrent, by_gate = (
+        pack(w_hh.T) if steps >= _WORTH_PACKING else w_hh.T,
+        from_h.reshape(batch, 3, hidden).transpose(1, 0, 2),
+    )
+    bias, share = (
+        None if b_hh is None else b_hh.reshape(3, hidden),
+        tile.cdiv(1 << 13, hidden) if arrays.target.is_cpu else 1,
+    )
+    for step in range(steps):
+        if state is not None:
+            gemm(state, recurrent, out=from_h)
+        after = out[step]
+        _gates[tile.cdiv(batch, share)](from_x[step], None if state is None else by_gate, bias, state, after, share)
+        state = after
+
+
+def gru(x: Any, layers: Sequence[Sequence[Any]], h0: Any = None) -> tuple[Any, Any]:
+    """The last layer's states, as (steps, batch, hidden), and each layer's last state, as (layers, batch, hidden).
+
+    `x` is (steps, batch, inputs). A layer is `(w_ih, w_hh)` or `(w_ih, w_hh, b_ih, b_hh)`, each with the reset, update
+    and new gates one after another along its first axis. `h0` holds the first states, which are otherwise zero.
+    """
+    if (
+        not isinstance(layers, list | tuple)
+        or not layers
+        or not all(isinstance(y, list | tuple) and len(y) in (2, 4) for y in layers)
+    ):
+        raise TypeError("layers must be a list of one or more (w_ih, w_hh) or (w_ih, w_hh, b_ih, b_hh)")
+    named = [
+        {f"{part} of layer {i}": y for part, y in zip(_PARTS, (*layer, None, None), strict=False)}
+        for i, layer in enumerate(layers)
+    ]
+    arrays = Arrays(x=x, h0=h0, **{name: y for weights in named for name, y in weights.items()})
+    steps, batch, inputs = arrays.expect("x", ("steps", "batch", "inputs"))
+    hidden = arrays.expect("w_hh of layer 0", ("3 * hidden", "hidden"))[1]
+    if not steps or not hidden:
+        raise ValueError(f"x has {steps} steps and the state {hidden} elements; give each at least one")
+    for number, weights in enumerate(named):
+        shapes = (3 * hidden, hidden if number else inputs), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)
+        for name, shape in zip(weights, shapes, strict=True):
+            arrays.expect(name, shape, optional=name.startswith("b"))
+    arrays.expect("h0", (len(layers), batch, hidden), optional=True)
+    dtype = common_type(x, *(y for layer in layers for y in layer[:2]))
+    last = arrays.empty((len(layers), batch, hidden), dtype)
+    for number, weights in enumerate(named):
+        out = arrays.empty((steps, batch, hidden), dtype)
+        if batch:
+            _layer(x, weights, None if h0 is None else h0[number], out, arrays)
+            permute(out[-1], (0, 1), out=last[number])
+        x = out
+    return x, last
