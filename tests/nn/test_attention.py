@@ -124,8 +124,10 @@ def test_emulated(emulate, target, dtype, depth, masked):
 def compiled(arch, dtype, depth, causal, mask=None):
     q, k, v = on_device(*operands(256, 256, depth, dtype=dtype))
     mask = None if mask is None else xt.asarray(np.ones((1, 2, 256, 256), mask))
-    grid, tiling, team = attention_xe.plan(q, v, q, GPUS[arch])
-    report = attention_xe.attend.compile(arch, grid, q, k, v, mask, q, 0.125, causal, tiling, sub_groups=team)
+    grid, tiling, team = attention_xe.plan(q, v, q, mask is not None, GPUS[arch])
+    report = attention_xe.attend.compile(
+        arch, grid, q, k, v, mask, q, 0.125, 0 if causal else 256, tiling, sub_groups=team
+    )
     assert_clean(report, GPUS[arch])
     return report
 

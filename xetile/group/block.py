@@ -70,9 +70,21 @@ class _Private(Arena):
 def _workload(a: Any, b: Any, shape: tuple[Any, Any], dtype: DType, tf32: bool) -> Workload:
     m, n = (size if isinstance(size, int) else _LONG for size in shape)
     left, right = (COL_MAJOR if x.column_major else ROW_MAJOR for x in (a, b))
+    mapped = not all(isinstance(x, tile.Descriptor) for x in (a, b))
     aligned = all(getattr(x, "blocks", False) for x in (a, b)) and tile.target().block_2d
     return Workload(
-        1, m, n, _LONG, (a.dtype, b.dtype), dtype, (left, right, ROW_MAJOR), tf32, aligned, True, fused=True
+        1,
+        m,
+        n,
+        _LONG,
+        (a.dtype, b.dtype),
+        dtype,
+        (left, right, ROW_MAJOR),
+        tf32,
+        aligned,
+        True,
+        fused=True,
+        mapped=mapped,
     )
 
 

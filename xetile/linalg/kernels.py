@@ -70,6 +70,7 @@ def workload(problem: Problem, target: Target) -> Workload:
         universal=universal,
         packed=problem.weights is not None,
         encoded=bool(problem.weights and problem.weights.bits),
+        mapped=problem.is_mapped,
         frugal=problem.frugal,
         fused=any(step.formula is not ALPHA for step in problem.steps),
     )

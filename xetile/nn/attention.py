@@ -40,8 +40,10 @@ def attention(q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, sc
         mask = _broadcast(mask, (batch, heads, queries, keys))
     scale = 1 / math.sqrt(depth) if scale is None else real(scale, "scale")
     out = arrays.empty((batch, heads, queries, width), common_type(q, k, v))
-    if out.size:
-        kernels = attention_cpu if arrays.target.is_cpu else attention_xe
-        grid, tiling, sub_groups = kernels.plan(q, v, out, arrays.target)
-        kernels.attend[grid](q, k, v, mask, out, scale, bool(causal), tiling, sub_groups=sub_groups)
+    if out.size and arrays.target.is_cpu:
+        grid, tiling = attention_cpu.plan(q, v, out, arrays.target)
+        attention_cpu.attend[grid](q, k, v, mask, out, scale, bool(causal), tiling)
+    elif out.size:
+        grid, tiles, team = attention_xe.plan(q, v, out, mask is not None, arrays.target)
+        attention_xe.attend[grid](q, k, v, mask, out, scale, 0 if causal else keys + -keys % 4, tiles, sub_groups=team)
     return out

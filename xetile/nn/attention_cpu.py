@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
     width: int  # the same of v
 
 
-def plan(q: Any, v: Any, out: Any, target: Target) -> tuple[tuple[int, ...], Tiling, int]:
+def plan(q: Any, v: Any, out: Any, target: Target) -> tuple[tuple[int, ...], Tiling]:
     (batch, heads, queries, _), lanes, size = q.shape, target.width, sum_type(out).itemsize
     depth, width = (tile.cdiv(x.shape[-1], lanes) * lanes for x in (q, v))
     rows = (target.local_memory - (16 << 10)) // ((depth + width) * size)  # queries and keys that fit
@@ -29,7 +29,7 @@ def plan(q: Any, v: Any, out: Any, target: Target) -> tuple[tuple[int, ...], Til
     shape = (lanes // 2, 3 * lanes) if wide else (32 // size, lanes)
     keys = max(lanes, min(64, rows // 2 // lanes * lanes))
     panels = max(1, min(6, (rows - keys) // shape[1])) if queries > shape[1] else 1
-    return (batch, heads, tile.cdiv(queries, panels * shape[1])), Tiling(shape, panels, keys, depth, width), 1
+    return (batch, heads, tile.cdiv(queries, panels * shape[1])), Tiling(shape, panels, keys, depth, width)
 
 
 def _room(rows: int, cols: int, dtype: Any) -> tile.Descriptor:

@@ -7,13 +7,13 @@ import numpy as np
 
 from xetile import tile
 from xetile.epilogue.scaling import times
+from xetile.group import loops
 from xetile.group.complex import Rotated
 from xetile.group.dispatch import Crew
 from xetile.group.operands import Batch
 from xetile.group.work import Arena, MainLoop, Work
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.group import loops
 from xetile.linalg.problem import accumulator
 from xetile.runtime.arguments import Buffer, Size, substitute
 from xetile.runtime.devices import Machine

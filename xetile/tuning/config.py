@@ -31,6 +31,7 @@ class Workload:
     packed: bool = False  # B was laid out beforehand
     encoded: bool = False  # and is quantised
     fused: bool = False  # there is an epilogue beyond alpha
+    mapped: bool = False  # an operand or the result is a view whose addresses take registers
     frugal: bool = False  # there is no scratch memory to be had
 
     def transposed(self) -> Self:

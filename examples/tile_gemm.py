@@ -1,0 +1,29 @@
+"""A whole GEMM in the tile language. The same source uses DPAS on Xe, and vectors on the CPU."""
+
+import numpy as np
+
+import xetile as xt
+from xetile import tile
+
+M, N, K = 32, 64, 32  # a sub-group's tile of the result, and its step
+
+
+@tile.kernel
+def product(a, b, c):
+    row, col = tile.group_id(1) * M, tile.group_id(0) * N
+    acc = tile.zeros((M, N), "float32")
+    for k in tile.at_least_once(0, a.cols, K):
+        tile.prefetch(b, k + K, col, (K, N))
+        acc = tile.mma(tile.load(a, row, k, (M, K)), tile.load(b, k, col, (K, N)), acc)
+    tile.store(c, row, col, acc)
+
+
+def matmul(a, b, c):
+    product[tile.cdiv(c.shape[1], N), tile.cdiv(c.shape[0], M)](a, b, c)
+    return c
+
+
+if __name__ == "__main__":
+    x, y = np.random.default_rng(0).standard_normal((2, 200, 200), "float32")
+    got = matmul(xt.asarray(x), xt.asarray(y), xt.asarray(np.empty_like(x)))
+    np.testing.assert_allclose(xt.asnumpy(got), x @ y, atol=1e-3)
