@@ -1,9 +1,13 @@
 """What the benchmarks share: data, awaited calls, ratios and verdicts."""
 
+import functools
+import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import dpnp
 import numpy as np
 
 import xetile as xt
@@ -50,6 +54,45 @@ def checked(call: Call, a: np.ndarray, b: np.ndarray) -> Call:
     if fault := Reference(a, b).fault(xt.asnumpy(call())):
         raise RuntimeError(f"a wrong result: {fault}")
     return awaited(call)
+
+
+def verified(call: Call, exact: np.ndarray, tolerance: float = 1e-4) -> Call:
+    """The call, awaited, once its result has proved to be `exact`."""
+    if not np.abs(xt.asnumpy(call()) - exact).max() <= tolerance * np.abs(exact).max():
+        raise RuntimeError("a wrong result")
+    return awaited(call)
+
+
+def workload(name: str) -> list[dict[str, Any]]:
+    return json.loads(Path(__file__).with_name(f"{name}.json").read_text())["cases"]
+
+
+def summary(name: str, ratios: list[float], mean: float | None, floor: float | None = None) -> Iterator[Figure]:
+    geometric = statistics.geometric_mean(ratios) if ratios else None
+    yield Figure(f"{name}, geometric mean of {len(ratios)}", geometric, "x", mean)
+    if ratios:
+        yield Figure(f"{name}, worst", min(ratios), "x", floor)
+
+
+@functools.cache
+def plain_copies() -> tuple[dict[str, Call], int]:
+    """Dense copies of 50 MB, and their traffic in bytes. All but "streaming" store through the caches."""
+    source = xt.asarray(normal(12_500_000))
+    out = xt.permute(source)
+    cached = xt.layout.make_tensor_view(out, coherence=("write_back", "write_back"))
+    calls = {
+        "ours": lambda: xt.permute(source, out=cached),
+        "dpnp": lambda: dpnp.copyto(out, source),
+        "streaming": lambda: xt.permute(source, out=out),
+    }
+    return {f"copy {name}": awaited(call) for name, call in calls.items()}, 2 * source.nbytes
+
+
+def bandwidth_shares(ours: Call, traffic: int, rounds: int = 5) -> tuple[float, float]:
+    """Of the faster plain copy's bandwidth, and of a copy's that stores past the caches."""
+    copies, copied = plain_copies()
+    ratios = {name: ratio * traffic / copied for name, ratio in speedups(ours, copies, rounds, 0)[1].items()}
+    return min(ratios["copy ours"], ratios["copy dpnp"]), ratios["copy streaming"]
 
 
 def speedups(

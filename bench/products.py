@@ -1,27 +1,15 @@
 """Plain products against their peers."""
 
-import statistics
 import tracemalloc
 from collections.abc import Iterator
 
 import dpnp
 import numpy as np
-from measuring import Figure, awaited, checked, normal, speedups
+from measuring import Figure, awaited, checked, normal, speedups, summary
 
 import xetile as xt
 from xetile.cli import bench
 from xetile.runtime import launch
-
-
-def _summary(name: str, ratios: list[float], mean: float, floor: float | None = None) -> Iterator[Figure]:
-    yield Figure(
-        f"{name}, geometric mean of {len(ratios)} shapes",
-        statistics.geometric_mean(ratios) if ratios else None,
-        "x",
-        mean,
-    )
-    if ratios:
-        yield Figure(f"{name}, worst shape", min(ratios), "x", floor)
 
 
 def _quick(dtype: str, peers: list[str] | None) -> list[bench.Result]:
@@ -32,7 +20,7 @@ def _quick(dtype: str, peers: list[str] | None) -> list[bench.Result]:
 
 def float32() -> Iterator[Figure]:
     results = _quick("f32", ["dpnp", "numpy", "torch"])
-    yield from _summary("float32 over the best peer", [result.ratio() for result in results], 0.85, 0.6)
+    yield from summary("float32 over the best peer", [result.ratio() for result in results], 0.85, 0.6)
 
 
 def narrow() -> Iterator[Figure]:
@@ -41,7 +29,7 @@ def narrow() -> Iterator[Figure]:
             (result, [t.seconds for t in result.peers.values() if t.engine.startswith("oneDNN")])
             for result in _quick(dtype, ["torch"])
         ]
-        yield from _summary(
+        yield from summary(
             f"{dtype} over oneDNN", [min(times) / result.seconds for result, times in rivals if times], 0.75
         )
 
@@ -56,8 +44,8 @@ def halves() -> Iterator[Figure]:
             calls[dtype] = checked(lambda left=left, right=right: xt.gemm(left, right), a, b)
         for dtype, slowdown in speedups(calls.pop("float32"), calls, 5, 0)[1].items():
             ratios[dtype].append(1 / slowdown)
-    yield from _summary("float16 over our float32", ratios["float16"], 0.85)
-    yield from _summary("bfloat16 over our float32", ratios["bfloat16"], 0)
+    yield from summary("float16 over our float32", ratios["float16"], 0.85)
+    yield from summary("bfloat16 over our float32", ratios["bfloat16"], 0)
 
 
 def wide() -> Iterator[Figure]:
@@ -73,7 +61,7 @@ def wide() -> Iterator[Figure]:
             left, right = xt.asarray(a), xt.asarray(b)
             peers = {"numpy": lambda a=a, b=b: a @ b, "dpnp": awaited(lambda x=left, y=right: dpnp.matmul(x, y))}
             ratios.append(min(speedups(checked(lambda x=left, y=right: xt.matmul(x, y), a, b), peers, 7)[1].values()))
-        yield from _summary(f"{dtype} over the best of OpenBLAS and oneMKL", ratios, 0.85)
+        yield from summary(f"{dtype} over the best of OpenBLAS and oneMKL", ratios, 0.85)
 
 
 def broadcast() -> Iterator[Figure]:

@@ -4,8 +4,11 @@ import argparse
 import sys
 
 import layers
+import networks
 import overheads
 import products
+import ranks
+import tensors
 import tuning
 
 SECTIONS = {
@@ -15,6 +18,9 @@ SECTIONS = {
         *(overheads.latency, overheads.first_call, overheads.scratch),
         *(tuning.deep, tuning.autotuning),
         *(layers.fused, layers.decoding, layers.model),
+        *(tensors.contractions, tensors.permutations, tensors.elementwise, tensors.block_sparse),
+        *(networks.tile_gemm, networks.convolutions, networks.attention, networks.rows, networks.chains),
+        ranks.ranks,
     )
 }
 

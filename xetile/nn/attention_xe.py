@@ -25,7 +25,13 @@ def plan(q: Any, v: Any, out: Any, masked: bool, target: Target) -> tuple[tuple[
     if halves and target.block_2d and depth % 8 == v.shape[-1] % 8 == 0 and min(depth, width) >= 32:
         unrolled = tile.cdiv(depth, 32) * 32 if depth <= 128 else None
         rows = 8 if masked or unrolled is None else 16  # a mask's addresses take registers too
-        tiling = Tiling(rows, 64 if max(depth, width) <= 64 and not masked else 32, 32, unrolled, min(width, 128))
+        tiling = Tiling(
+            rows,
+            64 if max(depth, width) <= 64 and not masked else 32,
+            32,
+            unrolled,
+            min(width, 64 if masked and not unrolled else 128),
+        )
     else:
         tiling = Tiling(8, 16 if halves else target.width, 16 if halves else 8, None, min(width, 2 * target.width))
     team = min(_TEAM, target.max_sub_groups, tile.cdiv(queries, tiling.queries))

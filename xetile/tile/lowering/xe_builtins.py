@@ -65,7 +65,7 @@ class Message(NamedTuple):
 
 class XeArithmetic(Arithmetic):
     def _exp2(self, x: Any) -> Any:
-        return self.code.pure("native_exp2", F32, x)
+        return self.code.pure("exp2", F32, x)
 
     def quotient(self, x: Any, y: Any, signed: bool) -> Any:
         """Intel's compiler would divide in float64. A float32 reciprocal, refined once, is short by at most two."""

@@ -1,0 +1,129 @@
+"""A user's tile kernel, and the layers of `xetile.nn`, in float32."""
+
+import runpy
+from collections.abc import Iterator
+from pathlib import Path
+
+import dpnp
+import numpy as np
+from measuring import Figure, awaited, bandwidth_shares, checked, normal, speedups, summary, verified, workload
+
+import xetile as xt
+from xetile import epilogue as ep
+
+FEW_CHANNELS = [  # (n, h, w, c), (k, r, s), stride, padding: DeepBench's speech layers, AlexNet's first, and a 1 x 31
+    ((4, 161, 700, 1), (32, 5, 20), 2, 0),
+    ((8, 48, 480, 1), (16, 3, 3), 1, 1),
+    ((8, 224, 224, 3), (64, 11, 11), 4, 2),
+    ((4, 128, 256, 2), (32, 3, 31), 1, (1, 15)),
+]
+
+
+def tile_gemm() -> Iterator[Figure]:
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/tile_gemm.py"))
+    a, b = normal(1024, 1024), normal(1024, 1024)[::-1].copy()
+    left, right, out = xt.asarray(a), xt.asarray(b), dpnp.empty(a.shape, dtype="f4")
+    ours = checked(lambda: example["matmul"](left, right, out), a, b)
+    ratio = speedups(ours, {"gemm": awaited(lambda: xt.gemm(left, right, out=out))}, 7, 0)[1]["gemm"]
+    yield Figure("examples/tile_gemm.py over xt.gemm at 1024 cubed", ratio, "x", 0.5)
+
+
+def _convolution(images: tuple, filters: tuple, stride: int, padding: object) -> float:
+    """PyTorch gets the same data in whichever of its two layouts is the faster."""
+    import torch
+
+    x, w = normal(*images), normal(*filters, images[-1])
+    last = [torch.from_numpy(y).permute(0, 3, 1, 2) for y in (x, w)]
+    layouts = {"last": last, "first": [y.contiguous() for y in last]}
+    peers = {name: lambda y=y: torch.conv2d(*y, None, stride, padding) for name, y in layouts.items()}
+    left, right = xt.asarray(x), xt.asarray(w)
+    ours = verified(lambda: xt.nn.conv2d(left, right, stride, padding), peers["last"]().permute(0, 2, 3, 1).numpy())
+    seconds, ratios = speedups(ours, peers, 3, 0.1)
+    print(f"  {images} {filters} stride {stride}: {seconds * 1e3:.1f} ms, {min(ratios.values()):.2f}x", flush=True)
+    return min(ratios.values())
+
+
+def convolutions() -> Iterator[Figure]:
+    layers = [
+        (tuple(case[key] for key in "nhwc"), tuple(case[key] for key in "krs"), case["stride"], case["pad"])
+        for case in workload("convolutions")
+    ]
+    ratios = [_convolution(*layer) for layer in layers + FEW_CHANNELS]
+    yield from summary("conv2d over PyTorch", ratios, 0.85)
+    yield from summary("of those, ResNet-50's layers", ratios[: len(layers)], None)
+
+
+def _attention(shape: tuple[int, ...], causal: bool) -> dict[str, float]:
+    import torch
+
+    hosts = list(normal(3, *shape))
+    (q, k, v), tensors = map(xt.asarray, hosts), [torch.from_numpy(x) for x in hosts]
+    hidden = xt.asarray(np.triu(np.full((shape[2],) * 2, -np.inf, "f4"), 1))
+
+    def in_dpnp() -> object:
+        scores = (q * shape[-1] ** -0.5) @ k.mT
+        scores = scores + hidden if causal else scores
+        powers = dpnp.exp(scores - scores.max(axis=-1, keepdims=True))
+        return powers @ v / powers.sum(axis=-1, keepdims=True)
+
+    def in_torch() -> object:
+        return torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=causal)
+
+    ours = verified(lambda: xt.nn.attention(q, k, v, causal=causal), in_torch().numpy())
+    return speedups(ours, {"PyTorch": in_torch}, 3)[1] | speedups(ours, {"dpnp": awaited(in_dpnp)}, 1)[1]
+
+
+def attention() -> Iterator[Figure]:
+    for shape, causal in ((4, 16, 1024, 64), False), ((2, 12, 1003, 76), True):
+        for peer, ratio in _attention(shape, causal).items():
+            yield Figure(
+                f"attention {shape}{', causal,' * causal} over {peer}", ratio, "x", 3 if peer == "dpnp" else 0.85
+            )
+
+
+def rows() -> Iterator[Figure]:
+    """Their results are new arrays, whose first touch is a large part of the time; so is the copy's here."""
+    for shape in (16384, 768), (3072, 4096):
+        host = normal(*shape)
+        x, weight = xt.asarray(host), xt.asarray(host[0])
+        powers, centred = np.exp(host), host - host.mean(1, keepdims=True)
+        cases = {
+            "softmax": (lambda: xt.nn.softmax(x), powers / powers.sum(1, keepdims=True)),
+            "layer norm": (
+                lambda: xt.nn.layer_norm(x, weight, weight),
+                (centred / host.std(1, keepdims=True) + 1) * host[0],
+            ),
+        }
+        for name, (call, exact) in cases.items():
+            ours = verified(call, exact)
+            copies = {"ours": awaited(lambda: xt.permute(x, (0, 1))), "dpnp": awaited(x.copy)}
+            fresh, reused = min(speedups(ours, copies, 5, 0)[1].values()), bandwidth_shares(ours, 2 * x.nbytes, 3)[0]
+            yield Figure(f"{name} {shape}, share of the bandwidth of a copy to a new array", fresh, "", 0.7)
+            yield Figure("  and of a plain copy to an old one", reused, "")
+
+
+def chains() -> Iterator[Figure]:
+    """At the sizes of XeTLA's examples."""
+    a, w, v = normal(8192, 256), normal(256, 256), normal(256, 256)[::-1].copy()
+    x, w1, w2 = map(xt.asarray, (a, w, v))
+    ours = verified(lambda: xt.nn.mlp(x, w1, w2), np.maximum(a @ w, 0) @ v)
+    apart = awaited(lambda: xt.gemm(xt.gemm(x, w1, epilogue=[ep.relu()]), w2))
+    yield Figure("the MLP over its two products", speedups(ours, {"apart": apart}, 9, 0)[1]["apart"], "x", 1)
+    for steps, batch in (2, 512), (32, 16):
+        yield Figure(f"the GRU of {steps} steps of {batch} over its products", _gru(steps, batch), "x", 1)
+
+
+def _gru(steps: int, batch: int, inputs: int = 384, hidden: int = 704) -> float:
+    import torch
+
+    model, x, h0 = torch.nn.GRU(inputs, hidden, 3), normal(steps, batch, inputs), normal(3, batch, hidden)
+    layers = [[xt.asarray(y.detach().numpy()) for y in layer] for layer in model.all_weights]
+    sequence, first = xt.asarray(x), xt.asarray(h0)
+    exact = model(torch.from_numpy(x), torch.from_numpy(h0))[0].detach().numpy()
+    pairs = [
+        (y, layer[side].T)
+        for n, layer in enumerate(layers)
+        for side, y in enumerate((first[n] if n else sequence[0], first[n]))
+    ]
+    apart = awaited(lambda: [xt.gemm(*pair) for pair in pairs * steps])
+    return speedups(verified(lambda: xt.nn.gru(sequence, layers, first)[0], exact), {"apart": apart}, 5, 0)[1]["apart"]
