@@ -27,25 +27,30 @@ def writable(base: Any) -> Pointer:
     return _pointer(base)
 
 
-def _spread(offsets: Tile, mask: Any, *more: Any) -> list[Tile]:
-    """The values in one shape, with the mask also hiding the columns that a last register has to spare."""
+def _spread(offsets: Tile, mask: Any, *more: Any) -> tuple[int, list[Tile]]:
+    """The count of columns, and the values in one shape. The mask also hides what a last register has to spare.
+
+    A single column fills all lanes, so it becomes the first of two.
+    """
     if as_tile(offsets, "offsets").dtype.kind not in "iu":
         raise TypeError(f"offsets is a tile of {offsets.dtype}; use integers")
     mask = cast(True if mask is None else mask, dtypes.bool_)
-    shape = broadcast_shape(x for x in (offsets, mask, *more) if isinstance(x, Tile))
-    real = indices((1, max(2, shape[1])))[1] < shape[1]
-    return [full(shape, x) for x in (offsets.astype(dtypes.int64), mask & real, *more)]
+    rows, cols = broadcast_shape(x for x in (offsets, mask, *more) if isinstance(x, Tile))
+    shape = rows, max(2, cols)
+    real = indices((1, shape[1]))[1] < cols
+    return cols, [full(shape, x) for x in (offsets.astype(dtypes.int64), mask & real, *more)]
 
 
 def gather(base: Pointer, offsets: Tile, mask: Any = None, hints: Any = None) -> Tile:
     """`base[offsets]` where the mask is true, and zero elsewhere. There `base[0]` may be read in its place."""
-    offsets, mask = _spread(offsets, mask)
-    return emitter().gather(_pointer(base), offsets, mask, checked_hints("load", hints))
+    cols, (offsets, mask) = _spread(offsets, mask)
+    x = emitter().gather(_pointer(base), offsets, mask, checked_hints("load", hints))
+    return x[:, :1] if cols == 1 else x
 
 
 def scatter(base: Pointer, offsets: Tile, mask: Any, x: Any, hints: Any = None) -> None:
     """`base[offsets] = x` where the mask is true."""
-    offsets, mask, x = _spread(offsets, mask, cast(x, writable(base).dtype))
+    _, (offsets, mask, x) = _spread(offsets, mask, cast(x, writable(base).dtype))
     emitter().scatter(base, offsets, mask, x, checked_hints("store", hints))
     emitter().memory_changed()
 
@@ -75,7 +80,7 @@ def atomic(op: Any, pointer: Pointer, *operands: Any, hints: Any = None) -> Scal
 def atomic_scatter(op: Any, base: Pointer, offsets: Tile, mask: Any, *operands: Any, hints: Any = None) -> Tile:
     """`atomic` on `base[offsets]` where the mask is true. It gives the old values there, and zero elsewhere."""
     op, values = _checked(op, writable(base).dtype, operands)
-    offsets, mask, *tiles = _spread(offsets, mask, *values)
+    cols, (offsets, mask, *tiles) = _spread(offsets, mask, *values)
     old = emitter().atomic_scatter(op, base, offsets, mask, tiles, checked_hints("atomic", hints))
     emitter().memory_changed()
-    return old
+    return old[:, :1] if cols == 1 else old
