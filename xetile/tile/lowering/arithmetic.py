@@ -46,7 +46,7 @@ class Arithmetic:
         if name in ("min", "max"):
             keep = code.or_(code.fcmp_ordered("<" if name == "min" else ">", x, *more), code.fcmp_unordered("!=", x, x))
             return code.select(keep, x, *more)
-        if not name.isalpha():
+        if not name.isidentifier():
             return (code.fcmp_unordered if name == "!=" else code.fcmp_ordered)(name, x, *more)
         if name == "exp2" and element_of(x) == F32:
             return self._exp2(x)
@@ -67,7 +67,7 @@ class Arithmetic:
     def _integer(self, name: str, signed: bool, x: Any, *more: Any) -> Any:
         code = self.code
         compare = code.icmp_signed if signed else code.icmp_unsigned
-        if not name.isalpha():
+        if not name.isidentifier():
             return compare(name, x, *more)
         if name in ("min", "max"):
             return code.select(compare("<" if name == "min" else ">", x, *more), x, *more)
