@@ -32,6 +32,7 @@ def launches(monkeypatch):
         lambda a, b: dpnp.dot(a, b),
         lambda a, b: dpnp.dot(a, b, out=dpnp.empty_like(a)),
         lambda a, b: dpnp.tensordot(a, b, axes=1),
+        lambda a, b: dpnp.einsum("ij,jk", a, b),
         lambda a, b: dpnp.linalg.matmul(a, b),
     ],
 )

@@ -1,16 +1,18 @@
 """Descriptors: a view's lengths and its chain of transforms, without a buffer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from xetile.hardware.arguments import in_range
-from xetile.layout.expressions import as_sum, axes
-from xetile.layout.maps import Check, IndexMap, nests, packed_strides
+from xetile.layout.expressions import Sum, as_sum, axes
+from xetile.layout.maps import Check, IndexMap, dot, nests, packed_strides
 from xetile.layout.transforms import LARGEST, UNKNOWN, Promise, Transform, as_index, integers
+
+Locate = Callable[[Sequence[Sum]], tuple[Any, list[Check]]]  # from an index to its offset and its checks
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class ViewDescriptor:
     _span: tuple[int, int] = field(compare=False)  # no valid element lies outside it
     _injective: bool = field(compare=False)  # known from the transforms alone
     _promises: tuple[Promise, ...] = field(compare=False)
+    _locate: Locate = field(compare=False)  # holds outside the lengths too, where the simplified map does not
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -82,9 +85,10 @@ def make_naive_tensor_descriptor(
     lengths, strides = integers(lengths, "lengths"), integers(strides, "strides", -LARGEST)
     if len(lengths) != len(strides):
         raise ValueError(f"strides has {len(strides)} items and lengths {len(lengths)}; give one stride for each")
-    index = IndexMap.strided(lengths, strides, in_range(offset, "offset", 0, LARGEST))
+    index = IndexMap.strided(lengths, strides, start := in_range(offset, "offset", 0, LARGEST))
     promises = _promise(lengths, strides, vector_length, vector_stride)
-    return ViewDescriptor(index, 1 + index.reach[1] - index.reach[0], index.reach, nests(lengths, strides), promises)
+    size, injective = 1 + index.reach[1] - index.reach[0], nests(lengths, strides)
+    return ViewDescriptor(index, size, index.reach, injective, promises, lambda at: (dot(at, strides) + start, []))
 
 
 def make_naive_tensor_descriptor_packed(
@@ -117,6 +121,19 @@ def _ids(groups: Any, argument: str, counts: list[int], total: int) -> list[tupl
     return ids
 
 
+def _lowered(
+    stage: list[tuple[Transform, tuple[int, ...], tuple[int, ...]]], upper: Sequence[Sum], lengths: tuple[int, ...]
+) -> tuple[list[Sum], list[Check]]:
+    """The index into `lengths` that transforms, with their lower and upper ids, make of `upper`; and their checks."""
+    index, checks = [Sum()] * len(lengths), list[Check]()
+    for transform, lower_ids, upper_ids in stage:
+        for number, value in zip(lower_ids, transform._lower(*(upper[i] for i in upper_ids)), strict=True):
+            index[number] = as_sum(value)
+            if transform._edge == "invalid":
+                checks.append((index[number], lengths[number]))
+    return index, checks
+
+
 def transform_tensor_descriptor(
     descriptor: ViewDescriptor,
     transforms: Sequence[Transform],
@@ -136,20 +153,16 @@ def transform_tensor_descriptor(
     lengths = [length for _, length in named]
     if math.prod(lengths) > LARGEST:
         raise ValueError(f"transforms give lengths {tuple(lengths)}, more elements than 64 bits count; use fewer")
-    upper, index, promises = axes(lengths), [as_sum(0)] * len(old.lengths), [UNKNOWN] * len(lengths)
-    checks: list[Check] = []
-    contained = True
-    for place, (transform, lower, ids) in enumerate(zip(transforms, lowers, uppers, strict=True)):
-        values = transform._lower(*(upper[number] for number in ids))
-        for number, stated, value in zip(lower, transform.lower_lengths, values, strict=True):
-            x = index[number] = as_sum(value)
-            real = old.lengths[number]
+    stage = list(zip(transforms, lowers, uppers, strict=True))
+    index, checks = _lowered(stage, axes(lengths), old.lengths)
+    contained, promises = True, [UNKNOWN] * len(lengths)
+    for place, (transform, lower, ids) in enumerate(stage):
+        for number, stated in zip(lower, transform.lower_lengths, strict=True):
+            x, real = index[number], old.lengths[number]
             where = f"transforms[{place}], a {transform.name},"
             if stated not in (None, real):
                 raise ValueError(f"{where} is for a length of {stated}, but dimension {number} has {real}; use that")
-            if transform._edge == "invalid":
-                checks.append((x, real))
-            elif transform._edge == "unchecked":
+            if transform._edge == "unchecked":
                 contained &= x.within(real)
             elif stated is None and not x.within(real):
                 raise ValueError(
@@ -159,8 +172,16 @@ def transform_tensor_descriptor(
         if transform._promise is not None:
             for number, promise in zip(ids, transform._promise([old._promises[i] for i in lower]), strict=True):
                 promises[number] = promise
-    new = old._map.through(lengths, index, checks)
+
+    def locate(upper: Sequence[Sum]) -> tuple[Any, list[Check]]:
+        below, own = _lowered(stage, upper, old.lengths)
+        offset, deeper = old._locate(below)
+        return offset, deeper + own
+
+    if contained:
+        new, span = old._map.through(lengths, index, checks), old._span
+    else:
+        new = IndexMap.checked(lengths, *locate(axes(lengths)))
+        span = new.reach
     injective = old._injective and contained and all(x._injective for x in transforms)
-    return ViewDescriptor(
-        new, old.element_space_size, old._span if contained else new.reach, injective, tuple(promises)
-    )
+    return ViewDescriptor(new, old.element_space_size, span, injective, tuple(promises), locate)

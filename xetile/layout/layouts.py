@@ -71,7 +71,8 @@ class Layout(ABC):
         """For `make_tensor_view`."""
         lengths = integers(_extent(extent), "extent")
         index = IndexMap(lengths, as_sum(self._offset(*axes(lengths))))
-        return ViewDescriptor(index, self.capacity(extent), index.offset.bounds, False, (UNKNOWN, UNKNOWN))
+        size, span = self.capacity(extent), index.offset.bounds
+        return ViewDescriptor(index, size, span, False, (UNKNOWN, UNKNOWN), lambda at: (self._offset(*at), []))
 
     def draw(self, extent: tuple[int, int]) -> str:
         """Each element's offset, as a table."""

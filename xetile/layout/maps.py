@@ -68,12 +68,17 @@ class IndexMap:
     def strided(cls, lengths: Sequence[int], strides: Sequence[int], start: int = 0) -> "IndexMap":
         return cls(tuple(lengths), as_sum(dot(axes(lengths), strides) + start))
 
+    @classmethod
+    def checked(cls, lengths: Sequence[int], offset: Any, checks: Sequence[Check]) -> "IndexMap":
+        """With those of the checks that can fail."""
+        kept = dict.fromkeys((x, extent) for x, extent in checks if not x.within(extent))
+        return cls(tuple(lengths), as_sum(offset), tuple(kept))
+
     def through(self, lengths: Sequence[int], index: Sequence[Any], checks: Sequence[Check] = ()) -> "IndexMap":
         """A map over `lengths`. `index` gives this one's indices as expressions in `axes(lengths)`."""
         index = [as_sum(x) for x in index]
         every = [*((as_sum(evaluate(x, index)), extent) for x, extent in self.checks), *checks]
-        kept = dict.fromkeys((x, extent) for x, extent in every if not x.within(extent))
-        return IndexMap(tuple(lengths), as_sum(evaluate(self.offset, index)), tuple(kept))
+        return IndexMap.checked(lengths, evaluate(self.offset, index), every)
 
     def regrouped(self, groups: Sequence[Sequence[tuple[int | None, int]]]) -> "IndexMap":
         """A new axis for each group of (old axis, length), slowest first. An old axis of None is a broadcast."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xetile.hardware.arguments import in_range
-from xetile.layout.expressions import Table
+from xetile.layout.expressions import Table, as_sum
 from xetile.layout.maps import digits, dot, nests, packed_strides
 
 LARGEST = 2**62
@@ -146,7 +146,8 @@ def make_xor_transform(lengths: Sequence[int]) -> Transform:
         raise ValueError(f"lengths is {both}, so xor would leave the second dimension; make it a multiple of {needed}")
 
     def lower(row: Any, col: Any) -> list[Any]:
-        return [row, col // needed * needed + (col % needed ^ row % cols)]
+        low = 1 << as_sum(row % cols).bounds[1].bit_length()  # higher bits stay, which keeps the bounds tight
+        return [row, col // low * low + (col % low ^ row % cols)]
 
     return Transform("xor", both, both, lower, _promise=list)
 

@@ -85,6 +85,7 @@ def _run_on_truths(request: Request, data: Data) -> dpnp.tensor.usm_ndarray:
         array = fresh(truths, data.queue, data.arrays[view.name].usm_type)
         copies.copy(view, truths._replace(name="out"), data.values | {"out": array}, data.queue)
         data.values[view.name] = data.arrays[view.name] = array
+        data.maps.pop(view.name, None)
         views.append(truths)
     return run(request._replace(a=views[0], b=views[1]), data)[0]
 

@@ -48,6 +48,7 @@ class Data:
     arrays: dict[str, Memory] = field(default_factory=dict)
     queue: dpctl.SyclQueue = None
     maps: dict[str, IndexMap] = field(default_factory=dict)  # of those arrays that are a view's buffer
+    spans: dict[str, tuple[int, int]] = field(default_factory=dict)  # and the offsets that its elements lie between
 
     def add(self, name: str, x: Any, argument: str = "", action: str = "load") -> View:
         """`x` is an array, a view or a tensor map. The cache hints of a view must suit `action`, if one is given."""
@@ -90,7 +91,7 @@ class Data:
                 self.arrays[name], index, storage_type(view.dtype)
             )
             return View.of(name, array, view.dtype)._replace(hints=x.coherence)
-        self.maps[name] = index
+        self.maps[name], self.spans[name] = index, x.descriptor._span
         self.values |= {table_name(name, i): _on_device(table, self.queue) for i, table in enumerate(index.tables)}
         return view.mapped(index)._replace(operation=operation, hints=x.coherence)
 
@@ -112,11 +113,24 @@ class Data:
         x = self.arrays[name]
         return x._pointer, x.shape, x.strides, x.itemsize, self.maps.get(name)
 
+    def _apart(self, first: str, second: str) -> bool:
+        """Whether two arrays, or the parts of them that their views reach, share no byte."""
+        (low, high), (other_low, other_high) = map(self._byte_bounds, (first, second))
+        return high <= other_low or other_high <= low or not may_overlap(self.arrays[first], self.arrays[second])
+
+    def _byte_bounds(self, name: str) -> tuple[int, int]:
+        x = self.arrays[name]
+        if name not in self.maps:
+            low, high = x._byte_bounds
+            return low, high
+        first, last = self.spans[name]
+        return x._pointer + first * x.itemsize, x._pointer + (last + 1) * x.itemsize
+
     def clashes(self, name: str, operands: tuple[str, ...] = ()) -> str | None:
         """An array that a write to this one could spoil. One that is read element by element may be the very same."""
-        for other, x in self.arrays.items():
+        for other in self.arrays:
             exposed = other != name and (other in operands or self._place(other) != self._place(name))
-            if exposed and may_overlap(self.arrays[name], x):
+            if exposed and not self._apart(name, other):
                 return other
         return None
 

@@ -152,7 +152,7 @@ def _promoted(views: Sequence[View], data: Data) -> DType:
 
 
 def _relabelled(data: Data, x: Labelled, output: Sequence[Mode], extents: dict[Mode, int]) -> Any:
-    """As in NumPy, a transpose or a diagonal is a view."""
+    """As in NumPy, a transpose or a diagonal is a view, whatever `dtype` is asked for."""
     array, strides = data.arrays[x.view.name], tuple(x.stride(mode) for mode in output)
     view = Memory(
         tuple(extents[mode] for mode in output), array.dtype, strides or None, array.usm_data, array._element_offset
@@ -181,16 +181,15 @@ def einsum(
     strategy, shape = _strategy(optimize, len(views)), tuple(extents[label] for label in output)
     fortran = order in "Ff" or (order in "AaKk" and all(x.flags.fnc for x in data.arrays.values()))
     given = None if out is None else data.add_output("out", out, shape)
-    kind = _promoted(views + [given] * (given is not None), data) if dtype is None else dtypes.as_dtype(dtype, "dtype")  # type: ignore[list-item]
+    typed = views if given is None else [*views, given]
+    kind = _promoted(typed, data) if dtype is None else dtypes.as_dtype(dtype, "dtype")
     check_support(kind, data.queue, "dtype")
-    for name, source, to in (
-        *((x.name, x.dtype, kind) for x in views),
-        ("the result", kind, given.dtype if given else kind),
-    ):
+    casts = [(x.name, x.dtype, kind) for x in views] + [("the result", kind, given.dtype if given else kind)]
+    for name, source, to in casts:
         if not can_cast(source, to, casting):
             raise TypeError(f"cannot cast {name} from {source} to {to} with casting={casting!r}; use casting='unsafe'")
     inputs = [_without_broadcasts(view, term, extents) for view, term in zip(views, terms, strict=True)]
-    plain = len(views) == 1 and views[0].mapping is None and views[0].dtype == kind and all(shape)
+    plain = len(views) == 1 and views[0].mapping is None and order in "Kk"
     if plain and given is None and set(terms[0]) == set(output):
         return _relabelled(data, inputs[0], output, extents)
     result = Labelled(given or View.dense("out", kind, shape, "F" if fortran else "C"), output)
@@ -217,11 +216,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     """Sums products over pairs of axes, as `dpnp.tensordot`. It also takes bfloat16 arrays and views."""
     data = Data()
     left, right = _add(data, {"a": a, "b": b})
-    if weak := [x for x in (a, b) if isinstance(x, int | float | complex) and not isinstance(x, np.generic)]:
-        own = (right if weak[0] is a else left).dtype
-        dtype = own if own == dtypes.bfloat16 and not isinstance(weak[0], complex) else np.result_type(own, weak[0])
-    else:
-        dtype = _promoted([left, right], data)
+    dtype = _promoted([left, right], data)
     pairs = dict(zip(*_paired_axes(axes, left, right)[::-1], strict=True))
     for j, i in pairs.items():
         if left.shape[i] != right.shape[j]:

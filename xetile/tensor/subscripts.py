@@ -22,7 +22,7 @@ def _term(sublist: Any, argument: str) -> str:
             raise ValueError(f"{argument} holds {item}; use labels from 0 to {len(_LETTERS) - 1}")
         return _LETTERS[item]
 
-    if not isinstance(sublist, list | tuple | range):
+    if not isinstance(sublist, list | tuple | range) and getattr(sublist, "ndim", 0) != 1:
         raise TypeError(
             f"{argument} is a {type(sublist).__name__}; give subscripts first, or a list after each operand"
         )
@@ -34,10 +34,12 @@ def split(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     if len(arguments) < 2:
         raise ValueError("einsum needs subscripts and at least one operand, or an operand and its list of labels")
     if isinstance(arguments[0], str):
+        if (terms := arguments[0].count(",") + 1) != (count := len(arguments) - 1):
+            raise ValueError(f"subscripts has {terms} terms, but there are {count} operands; give one for each")
         return arguments[0], arguments[1:]
-    terms = ",".join(_term(x, f"operands[{2 * i + 1}]") for i, x in enumerate(arguments[1::2]))
+    inputs = ",".join(_term(x, f"operands[{2 * i + 1}]") for i, x in enumerate(arguments[1::2]))
     result = "->" + _term(arguments[-1], "the result's list") if len(arguments) % 2 else ""
-    return terms + result, arguments[: len(arguments) // 2 * 2 : 2]
+    return inputs + result, arguments[: len(arguments) // 2 * 2 : 2]
 
 
 def _labels(term: str, rank: int, where: str, broadcast: int = 0) -> Labels:
@@ -57,7 +59,7 @@ def parse(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> tuple[list[La
     """The operands' labels, the result's, and each label's extent. An extent of 1 is broadcast."""
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     if len(terms := left.split(",")) != len(shapes):
-        raise ValueError(f"subscripts has {len(terms)} terms, but there are {len(shapes)} operands; give one for each")
+        raise ValueError(f"subscripts has {right!r} for the result; use one term, with no comma")
     inputs = [_labels(term, len(shapes[place]), f"operand {place}") for place, term in enumerate(terms)]
     counts, extents = Counter(label for labels in inputs for label in labels), dict[Any, int]()
     for place, (labels, shape) in enumerate(zip(inputs, shapes, strict=True)):

@@ -1,0 +1,69 @@
+"""Every operator, many to a kernel."""
+
+import numpy as np
+import pytest
+from plan_model import BINARY, UNARY
+
+import xetile as xt
+from xetile import tile
+from xetile.tensor import Operator, operators
+
+NAMES = [*UNARY, *BINARY]
+SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 1e-6, -1e-6, 30, -30, 80, -80]
+
+
+@tile.kernel
+def each_operator(x, y, out, names: tile.Constant, is_complex: tile.Constant):
+    shape = 1, tile.target().width
+    col = tile.group_id() * shape[1]
+    for row, name in enumerate(names):
+        inputs = (tile.load(source, 0, col, shape) for source in (x, y)[: 1 + (name in BINARY)])
+        tile.store(out, row, col, operators.apply(Operator[name.upper()], is_complex, *inputs))
+
+
+def results(x, names):
+    """By name: the kernel's, and NumPy's in 64 bits."""
+    y, real = np.roll(x, 5), x.real.dtype
+    out = xt.asarray(np.zeros((len(names), x.view(real).size), real))
+    inputs = (xt.asarray(z.view(real)) for z in (x, y))
+    each_operator[-(-out.shape[1] // 8)](*inputs, out, tuple(names), x.dtype.kind == "c")
+    x, y = (z.astype(np.promote_types(z.dtype, "f8")) for z in (x, y))
+    with np.errstate(all="ignore"):
+        exact = [BINARY[name](x, y) if name in BINARY else UNARY[name](x) for name in names]
+        return {
+            name: (got, z.astype(got.dtype))
+            for name, got, z in zip(
+                names, out.asnumpy().view(real if x.dtype.kind == "f" else f"c{2 * real.itemsize}"), exact, strict=True
+            )
+        }
+
+
+def test_the_model_has_every_operator():
+    assert (len(UNARY), len(BINARY)) == (28, 4) and {name.upper() for name in NAMES} == set(Operator.__members__)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_real(dtype):
+    x = np.array([*SPECIAL, 1e30, -1e30, np.nan, np.inf, -np.inf, *np.linspace(-6, 6, 101)], dtype)
+    for name, (got, exact) in results(x, NAMES).items():
+        limit = (x == -np.inf) & (name in ("swish", "mish"))  # the formula gives NaN, and the kernel its limit
+        exact = np.where(limit, 0, exact)
+        np.testing.assert_allclose(got, exact, 32 * np.finfo(dtype).eps, 1e-32, err_msg=name)
+
+
+@pytest.mark.parametrize(("dtype", "huge"), [("c8", 1e30), ("c16", 1e200)])
+def test_complex(dtype, huge):
+    """The grid has both sides of each branch cut, as signed zeros."""
+    grid = [complex(a, b) for a in SPECIAL for b in SPECIAL]
+    large = [complex(a * huge, b * huge) for a, b in ((1, 0), (-1, 0), (0, 1), (1, 1), (-1, -2))]
+    x = np.array([*grid, complex(np.nan, 1), complex(1, np.nan), *large], dtype)
+    bounded = "sqrt", "log", "abs", "rcp", "asin", "acos", "atan", "asinh", "acosh", "atanh", "soft_sign"
+    wrong = {}
+    for name, (got, exact) in results(x, [name for name in NAMES if name not in ("ceil", "floor")]).items():
+        known = np.isfinite(exact) & ((abs(x) < 1000) | (name in bounded))
+        floor = np.finfo(dtype).eps * (name in ("log", "soft_plus", "mish")) + 1e-32
+        bad = known & ~np.isclose(got, exact, 64 * np.finfo(dtype).eps, floor)
+        bad |= np.isnan(x) & (np.isnan(exact) != np.isnan(got))
+        if bad.any():
+            wrong[name] = x[bad][:3], got[bad][:3], exact[bad][:3]
+    assert not wrong, "\n".join(map(str, wrong.items()))
