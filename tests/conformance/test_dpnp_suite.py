@@ -12,13 +12,14 @@ def run_suite(*options):
 
 
 @pytest.mark.slow
-def test_dpnp_own_matmul_tests_pass():
-    result = run_suite()
+def test_dpnp_own_tests_pass():
+    result = run_suite("--one-in=16")
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr
     assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 5000
+    assert "called 0 times" not in result.stdout
 
 
 @pytest.mark.slow
 def test_a_run_that_never_reaches_xetile_fails():
     result = run_suite("-k", "test_zero_dim and numpy")
-    assert result.returncode == 1 and "called 0 times" in result.stdout and "failed" not in result.stdout
+    assert result.returncode == 1 and result.stdout.count("called 0 times") == 4 and "failed" not in result.stdout

@@ -75,6 +75,26 @@ def test_a_result_may_overlap_an_operand(operation):
     x.assert_written(x.host @ x.host)
 
 
+@pytest.mark.parametrize("tune", [{"global_kslicing_ratio": 2}, {"dispatch_policy": "stream_k"}])
+def test_a_split_product_is_added_once(tune):
+    a, b, out = Viewed(packed(M, 900)), Viewed(packed(900, N)), Viewed(padded(M, N), operation="add")
+    xt.gemm(a.view, b.view, out=out.view, tune=tune)
+    out.assert_written(a.host @ b.host)
+
+
+def test_a_view_times_a_vector():
+    a, b = Viewed(gathered(301, 77)), Viewed(each(packed(70), ly.make_pad_transform(70, 3, 4)))
+    out = Viewed(each(packed(300), ly.make_left_pad_transform(300, 1)))
+    xt.gemm(a.view, b.view, out=out.view)
+    out.assert_written(a.host @ b.host)
+
+
+def test_a_gemm_plan_takes_another_buffer():
+    b = xt.asarray(np.eye(9, dtype="f4"))
+    first, second = (Viewed(gathered(9, 9), seed=seed) for seed in (0, 1))
+    np.testing.assert_array_equal(xt.plan_gemm(first.view, b)(second.view, b).asnumpy(), second.host)
+
+
 def test_coherence_and_the_null_view():
     a = Viewed(packed(M, K), coherence=("streaming", "cached"))
     b, out = Viewed(packed(K, N)), Viewed(packed(M, N), coherence=("uncached", "uncached"))

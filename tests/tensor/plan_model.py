@@ -8,7 +8,10 @@ from xetile.tensor import Context, Plan
 
 
 def soft_plus(x):
-    return np.log1p(np.exp(x)) if np.iscomplexobj(x) else np.logaddexp(0, x)
+    """NumPy's complex log1p loses the digits of a small argument."""
+    if not np.iscomplexobj(x):
+        return np.logaddexp(0, x)
+    return np.where(x.real < -1, 2 * np.arctanh(np.exp(x) / (2 + np.exp(x))), np.log1p(np.exp(x)))
 
 
 UNARY = {

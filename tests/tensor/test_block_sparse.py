@@ -118,3 +118,10 @@ def test_a_wrong_execution_writes_nothing():
         with pytest.raises(error, match=message):
             plan.block_sparse_contract(**good | change)
     c.check(c.dense)
+
+
+def test_blocks_larger_than_a_tile():
+    sections = {"m": [401, 2], "n": [3, 530], "k": [700, 1]}
+    a, b, c = (Blocks(modes, sections, seed=seed, density=1) for seed, modes in enumerate(["mk", "kn", "mn"]))
+    plan_of(a, b, c).block_sparse_contract(2, a.x, b.x, 3, c.x, c.x)
+    c.check(2 * a.dense @ b.dense + 3 * c.dense)

@@ -129,3 +129,10 @@ def test_refusals():
     ]:
         with pytest.raises(error):
             call()
+
+
+def test_a_result_larger_than_the_caches():
+    host = np.arange(131 * 127 * 257, dtype="i4").reshape(131, 127, 257)
+    out = dpnp.full(host.size + 2, -1, dtype="i4")
+    xt.permute(xt.asarray(host), (2, 0, 1), out=out[1:-1].reshape(257, 131, 127))
+    assert np.array_equal(out.asnumpy(), np.pad(host.transpose(2, 0, 1).ravel(), 1, constant_values=-1))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from plan_model import BINARY, UNARY
+from support import wide
 
 import xetile as xt
 from xetile import tile
@@ -27,15 +28,11 @@ def results(x, names):
     out = xt.asarray(np.zeros((len(names), x.view(real).size), real))
     inputs = (xt.asarray(z.view(real)) for z in (x, y))
     each_operator[-(-out.shape[1] // 8)](*inputs, out, tuple(names), x.dtype.kind == "c")
-    x, y = (z.astype(np.promote_types(z.dtype, "f8")) for z in (x, y))
+    rows = out.asnumpy().view(x.dtype)
+    x, y = wide(x), wide(y)
     with np.errstate(all="ignore"):
-        exact = [BINARY[name](x, y) if name in BINARY else UNARY[name](x) for name in names]
-        return {
-            name: (got, z.astype(got.dtype))
-            for name, got, z in zip(
-                names, out.asnumpy().view(real if x.dtype.kind == "f" else f"c{2 * real.itemsize}"), exact, strict=True
-            )
-        }
+        exact = [(BINARY[name](x, y) if name in BINARY else UNARY[name](x)).astype(rows.dtype) for name in names]
+    return dict(zip(names, zip(rows, exact, strict=True), strict=True))
 
 
 def test_the_model_has_every_operator():

@@ -65,7 +65,8 @@ def test_a_zero_scalar_hides_nan_but_its_term_counts():
     plan.contract(0, nan, nan, 2, c.x, d.x)
     d.check(2 * c.host)
     for addend in nan, None:
-        plan.contract(1, a.x, a.x, 0, addend, d.x.fill(np.nan) or d.x)
+        d.x.fill(np.nan)
+        plan.contract(1, a.x, a.x, 0, addend, d.x)
         d.check(a.host**2)
     plan.contract(0, nan, nan, 0, nan, d.x)
     d.check(0 * c.host)
@@ -174,3 +175,10 @@ def test_views_of_one_buffer_that_lie_apart():
     b = ly.pad_tensor_view(b, (4, 4), (True, True))
     Plan(Context(), Op.permutation(a, "ij", b, "ij")).permute(1, a, b)
     assert buffer.asnumpy().tolist() == [*range(12), *range(12, 36, 2)]
+
+
+@pytest.mark.parametrize(("dtype", "operation"), [("c8", "add"), ("f4", "atomic_add"), (bf16, "set")])
+def test_reductions_and_addends_through_views(dtype, operation):
+    a, out = Viewed(padded(9, 11, 70), dtype), Viewed(padded(9, 11), dtype, 1, operation=operation)
+    Plan(Context(), Op.reduction(a.view, "mnk", out.view, "mn")).reduce(1, a.view, 2, out.view, out.view)
+    out.assert_written(a.host.sum(2) + 2 * out.host)

@@ -62,8 +62,8 @@ def described(terms, dtype="f4"):
     return [x for term in terms.split(",") for x in (TensorDescriptor([extents[m] for m in term], dtype=dtype), term)]
 
 
-def sparse():
-    x = BlockSparseTensorDescriptor([[64, 48]] * 2, [(0, 0), (1, 0), (1, 1)])
+def sparse(dtype="f4"):
+    x = BlockSparseTensorDescriptor([[64, 48]] * 2, [(0, 0), (1, 0), (1, 1)], dtype)
     return Op.block_sparse_contraction(x, "mk", x, "kn", x, "mn")
 
 
@@ -80,6 +80,8 @@ OPERATIONS = {
     "reduction along": lambda: Op.reduction(*described("abe,e"), op_a="exp"),
     "reduction down": lambda: Op.reduction(*described("abc,ab", "c8"), op_reduce="mul"),
     "block-sparse": sparse,
+    "complex block-sparse": lambda: sparse("c8"),
+    "complex contraction": lambda: Op.contraction(*described("dabc,cde,eba", "c8"), op_a="conj"),
     "atomic view": atomic,
 }
 
@@ -96,12 +98,14 @@ OPERATIONS = {
         ("reduction along", "mtl"),
         ("reduction down", "pvc"),
         ("block-sparse", "bmg"),
+        ("complex block-sparse", "pvc"),
+        ("complex contraction", "bmg"),
         ("atomic view", "dg2"),
     ],
 )
 def test_plans_compile_cleanly(name, arch):
     executor = executor_for(OPERATIONS[name](), Context().queue, Machine(GPUS[arch], XE_CORES[arch], 0, "no device"))
-    if name == "block-sparse":
+    if "sparse" in name:
         work = executor._launch((1, 1))[0]
     else:
         work = executor._recipe(executor._views, (1,) * executor._count).launches[0]

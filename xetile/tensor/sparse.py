@@ -1,5 +1,6 @@
 """The block-sparse kernel: one launch, in which the GEMM's main loop adds each pair of blocks to its result."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ from xetile.tuning.config import Workload
 
 ORIGIN, ADDRESSES = "origin", "addresses"  # an array, and each block's distance from it in real numbers
 _CPU_BLOCK = 384, 512
+_XE_SHARE = 8  # the sums get one register in so many, as the result is gathered as well as both factors
 
 
 @dataclass(frozen=True)
@@ -119,28 +121,16 @@ def launch_of(
     target, arena, real, twice = machine.target, Arena(), accumulator(dtype), 1 + (dtype.kind == "c")
     (m, n), k = map(int, tables.out.table[:, 1:3].max(axis=0)), int(tables.a.table[:, 2].max())
     layouts = tables.a.layout, tables.b.layout, tables.out.layout
-    work = Workload(
-        max(1, tables.count),
-        m,
-        n,
-        k,
-        (real, real),
-        real,
-        layouts,
-        False,
-        False,
-        True,
-        twice,
-        twice,
-        fused=True,
-        frugal=frugal,
-    )
+    work = Workload(max(1, tables.count), m, n, k, (real, real), real, layouts, aligned=False, fixed=True)
+    work = replace(work, granule=twice, n_granule=twice, fused=True, frugal=frugal)
     tune: dict[str, Any] = {"dispatch_policy": "default"}
     if target.is_cpu:
         tune["wg_tile_shape"] = min(m, _CPU_BLOCK[0]), min(n, _CPU_BLOCK[1])
         config = cpu_choice.candidates(work, tune, target, machine.cores, machine.cache_bytes)[0]
     else:
-        config = xe_choice.candidates(work, tune, target, machine.cores)[0]
+        room = target.register_bytes // (_XE_SHARE * real.itemsize)
+        configs = xe_choice.candidates(work, tune, target, machine.cores)
+        config = min(configs, key=lambda x: max(room, math.prod(x.sg_tile_shape)))
     arrays = {"tasks": tables.tasks(config.wg_tile_shape), "pairs": tables.pairs}
     groups = len(arrays["tasks"])
 
