@@ -89,6 +89,17 @@ def test_no_stored_blocks_and_zero_scalars():
     c.check(full.dense @ b.dense)
 
 
+@pytest.mark.parametrize("limit", [None, 0])
+def test_workspace(limit):
+    a, b, c = (Blocks(modes, UNEVEN, seed=seed) for seed, modes in enumerate(["mk", "kn", "mn"]))
+    plan = Plan(Context(), plan_of(a, b, c).operation, workspace_limit=limit)
+    assert limit is None or plan.required_workspace_size == 0
+    room = dpnp.full(plan.required_workspace_size + 64, 85, dtype="u1")
+    plan.block_sparse_contract(2, a.x, b.x, 3, c.x, c.x, room[:-64])
+    c.check(2 * a.dense @ b.dense + 3 * c.dense)
+    assert (room[-64:] == 85).all()
+
+
 def test_descriptors():
     x = Sparse([[3, 5], [4, 2]], [(1, 0), (0, 1)])
     assert (x.extents, x.block_extents(0), x.strides, x.nbytes) == ((8, 6), (5, 4), ((1, 5), (1, 3)), 104)

@@ -51,6 +51,10 @@ def test_paths(optimize):
     check("ab,bc,cd", SMALL, optimize=optimize)
 
 
+def test_three_types_promote_as_in_numpy():
+    assert xt.einsum("a,a,a", *(dpnp.ones(2, dtype=dtype) for dtype in ("i1", "u1", "f2"))).dtype == "f2"
+
+
 def test_order():
     c, f = dpnp.ones((3, 3), dtype="f4"), dpnp.ones((3, 3), dtype="f4", order="F")
     for order, operands, fortran in (

@@ -11,6 +11,7 @@ from plan_model import operation, plan_of, tensors
 
 from xetile.tensor import Context, Plan, PlanPreference, TensorDescriptor, estimate_workspace_size
 from xetile.tensor import OperationDescriptor as Op
+from xetile.tile.launching import Launch
 
 CASES = json.loads((Path(__file__).parents[2] / "bench/contractions.json").read_text())["cases"]
 EXTENTS = {"m": 150, "n": 140, "k": 130}
@@ -78,6 +79,14 @@ def test_autotune_tries_each_kernel_and_keeps_the_fastest():
         ranks.append(plan.kernel_rank)
     seconds = plan._entry.seconds
     assert ranks == [0, 1, min(seconds, key=seconds.get)]
+
+
+def test_jit_leaves_nothing_to_build(monkeypatch):
+    a, b, c = tensors("mk,kn,mn", EXTENTS)
+    plan = Plan(Context(), operation(Op.contraction, a, b, c), PlanPreference(jit=True))
+    monkeypatch.delattr(Launch, "prepare")
+    plan.contract(2, a.x, b.x, 0, None, c.x)
+    c.check(2 * a.host @ b.host)
 
 
 def test_counts():

@@ -64,7 +64,7 @@ def test_a_zero_scalar_hides_nan_but_its_term_counts():
     plan = plan_of(Op.contraction, a, a, c)
     plan.contract(0, nan, nan, 2, c.x, d.x)
     d.check(2 * c.host)
-    for addend in nan, None:
+    for addend in nan, None, ly.NullTensorView():
         d.x.fill(np.nan)
         plan.contract(1, a.x, a.x, 0, addend, d.x)
         d.check(a.host**2)

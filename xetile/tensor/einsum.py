@@ -146,7 +146,8 @@ def _add(data: Data, named: dict[str, Any]) -> list[View]:
 
 
 def _promoted(views: Sequence[View], data: Data) -> DType:
-    dtype = functools.reduce(dtypes.promote, (view.dtype for view in views))
+    """Integers come last, as in NumPy: int8 and uint8 each fit float16, though their own promotion does not."""
+    dtype = functools.reduce(dtypes.promote, sorted((view.dtype for view in views), key=lambda x: x.kind in "biu"))
     check_support(dtype, data.queue, "the result")
     return dtype
 

@@ -120,14 +120,13 @@ class Dense(Executor):
 
     def prepare(self, scalars: list[complex], tensors: dict[str, Any], workspace: Any) -> Start:
         (*inputs, out), data, padding = tensors, Data(), self.operation._padding
-        unread = (
-            None if self.operation.kind == "permute" or scalars[-1] or tensors[inputs[-1]] is not None else inputs[-1]
-        )
-        views = {name: data.add(name, tensors[name]) for name in inputs if name != unread}
+        has_addend = self.operation.kind != "permute"
+        left_out = has_addend and not scalars[-1] and tensors[inputs[-1]] is None
+        views = {name: data.add(name, tensors[name]) for name in (inputs[:-1] if left_out else inputs)}
         views[out], borders = data.add_output(out, tensors[out], None), tuple[View, ...]()
         if data.queue != self.queue:
             raise ValueError("a is not on the plan's queue; move it with xt.asarray(a, sycl_queue=context.queue)")
-        if other := data.clashes(out, tuple(inputs if self.operation.kind == "permute" else inputs[:-1])):
+        if other := data.clashes(out, tuple(inputs[:-1] if has_addend else inputs)):
             raise ValueError(
                 f"{out} overlaps {other}; give it memory of its own. Only an addend may be the very same array"
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xetile.hardware.arguments import in_range
+from xetile.layout.views import NullTensorView
 from xetile.tensor.context import Context, PlanPreference
 from xetile.tensor.enums import WorkspacePreference, member
 from xetile.tensor.executors import Executor, executor_for
@@ -44,10 +45,8 @@ def estimate_workspace_size(
     workspace: Any = "default",
 ) -> int:
     """The bytes with which a plan works ("min"), is fast ("default"), or can take any of its kernels ("max")."""
-    rank, workspace = (
-        _check(context, operation, preference).kernel_rank,
-        member(WorkspacePreference, workspace, "workspace"),
-    )
+    rank = _check(context, operation, preference).kernel_rank
+    workspace = member(WorkspacePreference, workspace, "workspace")
     if workspace is WorkspacePreference.MIN:
         return least_workspace(operation)
     ranks = range(rank, rank + (_TRIED if workspace is WorkspacePreference.MAX else 1))
@@ -100,6 +99,7 @@ class Plan:
         if kind != self._operation.kind:
             raise TypeError(f"this plan is for {self._operation.kind}, not {kind}; call that, or make another plan")
         numbers = [self._operation._scalar(x, name) for name, x in scalars.items()]
+        tensors = {name: None if isinstance(x, NullTensorView) else x for name, x in tensors.items()}
         start = self._executor.prepare(numbers, tensors, workspace)
         if self._on_trial and self._rank not in self._entry.seconds:
             self._context.synchronize()
