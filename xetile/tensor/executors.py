@@ -142,9 +142,8 @@ class Dense(Executor):
                 )
                 descriptor._check(own, data.arrays[name]._pointer)
         room = self._workspace(workspace, iter(data.arrays.values()))
-        recipe, launchers = self._launchers(
-            tuple(views.get(name, views[out]) for name in tensors), _parts(scalars), borders
-        )
+        geometry = tuple(views.get(name) or views[out]._replace(name=name) for name in tensors)
+        recipe, launchers = self._launchers(geometry, _parts(scalars), borders)
         if room is None and recipe.between is not None:  # other threads may use the queue's own between two launches
             room = memory.empty((recipe.size,), (1,), dtypes.uint8, self.queue, "device")
         values = data.values | _numbers(scalars)
