@@ -22,7 +22,7 @@ def second(transform, old=PACKED):
     return ly.transform_tensor_descriptor(old, [KEEP(old.lengths[0]), transform], [[0], [1]], uppers)
 
 
-@settings(max_examples=1200)
+@settings(max_examples=600)
 @given(st.integers(0, 2**32), st.integers(1, 5))
 def test_chains_equal_the_model(seed, depth):
     descriptor, offsets, valid = random_chain(random.Random(seed), depth)

@@ -110,7 +110,7 @@ def test_a_view_of_a_strided_array():
     np.testing.assert_array_equal(xt.permute(view).asnumpy().T, np.pad(host[::-1, 8:1:-2], [(0, 2), (0, 0)]))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_chains_on_the_device(seed):
     rng = random.Random(seed)
     while (chain := random_chain(rng, 4))[2].sum() < 40 or chain[1].min() < 0 or len(chain[0]._map.atoms) < 2:

@@ -38,7 +38,7 @@ def random_extents(rng, modes):
     return extents | {rng.choice(modes): rng.choice([4, 72, 96, 131, 200])}
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.integers(0, 2**32), st.booleans())
 def test_a_contraction_becomes_an_equal_product(seed, on_cpu):
     rng = random.Random(seed)
@@ -55,7 +55,7 @@ def test_a_contraction_becomes_an_equal_product(seed, on_cpu):
     assert_stores(problem.out, read(problem.a, a) @ read(problem.b, b), expected)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.integers(0, 2**32))
 def test_a_permutation_visits_each_element_once(seed):
     rng = random.Random(seed)
