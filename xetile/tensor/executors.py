@@ -120,14 +120,13 @@ class Dense(Executor):
 
     def prepare(self, scalars: list[complex], tensors: dict[str, Any], workspace: Any) -> Start:
         (*inputs, out), data, padding = tensors, Data(), self.operation._padding
-        unread = (
-            None if self.operation.kind == "permute" or scalars[-1] or tensors[inputs[-1]] is not None else inputs[-1]
-        )
-        views = {name: data.add(name, tensors[name]) for name in inputs if name != unread}
+        has_addend = self.operation.kind != "permute"
+        left_out = has_addend and not scalars[-1] and tensors[inputs[-1]] is None
+        views = {name: data.add(name, tensors[name]) for name in (inputs[:-1] if left_out else inputs)}
         views[out], borders = data.add_output(out, tensors[out], None), tuple[View, ...]()
         if data.queue != self.queue:
             raise ValueError("a is not on the plan's queue; move it with xt.asarray(a, sycl_queue=context.queue)")
-        if other := data.clashes(out, tuple(inputs if self.operation.kind == "permute" else inputs[:-1])):
+        if other := data.clashes(out, tuple(inputs[:-1] if has_addend else inputs)):
             raise ValueError(
                 f"{out} overlaps {other}; give it memory of its own. Only an addend may be the very same array"
             )
@@ -143,9 +142,8 @@ class Dense(Executor):
                 )
                 descriptor._check(own, data.arrays[name]._pointer)
         room = self._workspace(workspace, iter(data.arrays.values()))
-        recipe, launchers = self._launchers(
-            tuple(views.get(name, views[out]) for name in tensors), _parts(scalars), borders
-        )
+        geometry = tuple(views.get(name) or views[out]._replace(name=name) for name in tensors)
+        recipe, launchers = self._launchers(geometry, _parts(scalars), borders)
         if room is None and recipe.between is not None:  # other threads may use the queue's own between two launches
             room = memory.empty((recipe.size,), (1,), dtypes.uint8, self.queue, "device")
         values = data.values | _numbers(scalars)
