@@ -115,10 +115,8 @@ def block_sparse(size: int = 4096, side: int = 64) -> Iterator[Figure]:
     left, right, stacks = xt.asarray(a), xt.asarray(b), [xt.asarray(x) for x in (blocks, blocked(b), blocked(b))]
     lists = [list(stack) for stack in stacks]
     ours = verified(lambda: plan.block_sparse_contract(1, *stacks[:2], 0, None, stacks[2]), blocked(a @ b))
-    others = {
-        "dense": awaited(lambda: xt.gemm(left, right)),
-        "lists": awaited(lambda: plan.block_sparse_contract(1, *lists[:2], 0, None, lists[2])),
-    }
-    ratios = speedups(ours, others, 1, 0)[1]
+    listed = awaited(lambda: plan.block_sparse_contract(1, *lists[:2], 0, None, lists[2]))
+    ratios = speedups(ours, {"dense": awaited(lambda: xt.gemm(left, right))}, 2, 0)[1]
+    ratios |= speedups(ours, {"lists": listed}, 3, 0)[1]
     yield Figure("block-sparse, a tenth of A's 64 x 64 blocks, over the dense product", ratios["dense"], "x", 5)
     yield Figure("the same, with each block an array of its own", ratios["dense"] / ratios["lists"], "x", 5)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from xetile import tile
 from xetile.group.operands import Loader, Transposed, Writer
@@ -13,9 +14,10 @@ from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.products import fold, per_word
 from xetile.tile.shaping import row_sum
-from xetile.tuning.kslicing import round_up
+from xetile.tuning.kslicing import cdiv, round_up
 
 _CACHE_LINE = 64
+_STRETCH = 64  # words of K between two bursts of prefetches
 
 
 @dataclass(frozen=True)
@@ -64,25 +66,61 @@ class Blocked(CpuLoop):
     sums: Slots  # the tiles between blocks of K, in the order of their visits
     excess: Slots | None  # where packing changes A's sign: what that adds to each column
     ahead: int  # how many steps ahead B is prefetched, where it is read in place
+    eager: bool  # each panel of A is packed just before its first use, and so is still in the first-level cache
 
     @tile.function
-    def _tile(self, left: Callable[[Index], Tile], b: Loader, k: Index, words: Index, col: Index, panel: Index) -> Tile:
+    def _steps(
+        self, left: Callable[[Index], Tile], right: Callable[[Index, Tile, Tile], Tile], words: Any, acc: Tile
+    ) -> Tile:
+        for word in range(*words, self.step // per_word(self.a_panels.dtype)):
+            acc = right(word, left(word), acc)
+        return acc
+
+    @tile.function
+    def _tile(
+        self,
+        left: Callable[[Index], Tile],
+        b: Loader,
+        k: Index,
+        words: Index,
+        col: Index,
+        panel: Index,
+        meanwhile: Any = None,
+    ) -> Tile:
         """The product of the tiles `left(word)` and one panel of B, which is at (k, col)."""
         share, piece = per_word(self.a_panels.dtype), (self.step, self.shape[1])
-        acc = tile.zeros((left(0).shape[0], self.shape[1]), self.dtype)
-        for word in range(0, words, self.step // share):
-            if self.b_panels is None and self.ahead:
-                b.prefetch(k + word * share + self.ahead * self.step, col, piece)
+
+        def right(word: Index, x: Tile, acc: Tile) -> Tile:
             if self.b_panels is not None:
-                acc = tile.mma(left(word), self.b_panels.read(panel, word, self.step), acc)
-            elif isinstance(b, Quantised):
-                acc = b.multiply(left(word), k + word * share, col, acc)
-            else:
-                acc = tile.mma(left(word), b.load(k + word * share, col, piece), acc)
+                return tile.mma(x, self.b_panels.read(panel, word, self.step), acc)
+            if self.ahead:
+                b.prefetch(k + word * share + self.ahead * self.step, col, piece)
+            if isinstance(b, Quantised):
+                return b.multiply(x, k + word * share, col, acc)
+            return tile.mma(x, b.load(k + word * share, col, piece), acc)
+
+        acc = tile.zeros((left(0).shape[0], self.shape[1]), self.dtype)
+        if meanwhile is None:
+            return self._steps(left, right, (0, words), acc)
+        for start in range(0, words, _STRETCH):
+            meanwhile(panel * ((words + _STRETCH - 1) // _STRETCH) + start // _STRETCH)
+            acc = self._steps(left, right, (start, tile.minimum(start + _STRETCH, words)), acc)
         return acc
 
     def _rows(self, panel: Index) -> Callable[[Index], Tile]:
         return lambda word: self.a_panels.read(panel, word, self.step).T
+
+    def _fetcher(self, rows: Loader, k: Index, k_end: Index, top: Index, words: Index, panels: Index) -> Any:
+        """Prefetches the next panel of A, a few cache lines in each stretch of the products, where they cost nothing."""
+        line = _CACHE_LINE // rows.dtype.itemsize
+        reach = round_up(cdiv(k_end - k, tile.maximum(cdiv(words, _STRETCH) * panels, 1)), line)
+
+        @tile.function
+        def fetch(stretch: Index) -> None:
+            for at in range(k + stretch * reach, tile.minimum(k + (stretch + 1) * reach, k_end), line):
+                rows.prefetch(at, top, (line, self.shape[0]))
+
+        return fetch
 
     def _signs(self, word: Index) -> Tile:
         return tile.full((1, self.step), 0x80, self.a_panels.dtype)
@@ -100,7 +138,8 @@ class Blocked(CpuLoop):
                 Transposed(a).at(work.batch, k_end, work.extents[0]),
                 b.at(work.batch, k_end, work.extents[1]),
             )
-            self.a_panels.fill(rows, k, k_end, work.row, work.row_end, self.step)
+            if not self.eager:
+                self.a_panels.fill(rows, k, k_end, work.row, work.row_end, self.step)
             for left in range(work.col, work.col_end, self.width):
                 right = tile.minimum(left + self.width, work.col_end)
                 if self.b_panels is not None:
@@ -111,11 +150,19 @@ class Blocked(CpuLoop):
                         excess = self._tile(self._signs, columns, k, words, left + j * width, j)
                         tile.store(self._in(self.excess, j, 1), 0, 0, excess)
                 for i in range((work.row_end - work.row + height - 1) // height):
+                    top, slot, fetch = work.row + i * height, i, None
+                    if self.eager:
+                        slot = tile.where(work.col_end - work.col > self.width, i, 0)
+                        if left == work.col:
+                            self.a_panels.fill(rows, k, k_end, top, top + height, self.step, slot)
+                        fetch = self._fetcher(
+                            rows, k, tile.where(left == work.col, k_end, k), top + height, words, panels
+                        )
                     for j in range(panels):
                         sums = self._in(self.sums, visit, height)
                         if self.depth < work.longest:
                             tile.prefetch(sums, 0, 0, self.shape)
-                        acc = self._tile(self._rows(i), columns, k, words, left + j * width, j)
+                        acc = self._tile(self._rows(slot), columns, k, words, left + j * width, j, fetch)
                         if self.excess is not None:
                             acc -= tile.load(self._in(self.excess, j, 1), 0, 0, (1, width))
                         if k > work.k:
@@ -123,7 +170,7 @@ class Blocked(CpuLoop):
                         if k_end < work.k_end:
                             tile.store(sums, 0, 0, acc)
                         else:
-                            out.store(work.row + i * height, left + j * width, acc)
+                            out.store(top, left + j * width, acc)
                         visit += 1
 
 
@@ -192,4 +239,4 @@ class Thin(CpuLoop):
 
 def _dot_columns(rows: int, registers: int) -> int:
     """How many columns' dot products fit in half of the registers: a power of two, and whole complex pairs."""
-    return 1 << max(1, min(8, registers // 2 // rows).bit_length() - 1)
+    return 1 << max(1, min(4, registers // 2 // rows).bit_length() - 1)

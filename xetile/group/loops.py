@@ -1,6 +1,7 @@
 """From a configuration to its main loop, with the scratch memory that the loop needs."""
 
 import math
+from dataclasses import replace
 
 from xetile.group.cpu_loops import Blocked, CpuLoop, Direct, Thin
 from xetile.group.packing import Panels
@@ -14,7 +15,7 @@ from xetile.runtime.arguments import Size, Stride
 from xetile.runtime.devices import Machine
 from xetile.runtime.launch import SCRATCH
 from xetile.tuning import cpu_choice, xe_choice
-from xetile.tuning.config import COL_MAJOR, Config, Workload
+from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, Config, Workload
 from xetile.tuning.kslicing import cdiv, round_up
 
 _UNROLL = 4  # words of K in a trip of the innermost loop
@@ -70,6 +71,7 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
     width = min(n, max(1, machine.cache_bytes // 2 // (words * word.itemsize * shape[1])) * shape[1])
     width = round_up(cdiv(n, cdiv(n, width)), shape[1])
     repacked = not work.packed or (work.m > _FEW_ROWS and (work.encoded or types[1] != work.types[1]))
+    eager = work.layouts[0] == ROW_MAJOR and repacked and config.prefetch_distance > 0
     flipped = operand_types(target, *work.types, work.acc) != types
     return Blocked(
         shape=shape,
@@ -79,9 +81,10 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
         dtype=work.acc,
         depth=Size(config.wg_tile_k),
         width=Size(width),
-        a_panels=left,
+        a_panels=replace(left, ahead=0) if eager else left,
         b_panels=panels(1, width, 0) if repacked else None,
         sums=arena.take(SCRATCH, work.acc, m * n * (work.k > config.wg_tile_k), workers),
         excess=arena.take(SCRATCH, work.acc, width, workers) if flipped else None,
         ahead=config.prefetch_distance,
+        eager=eager,
     )

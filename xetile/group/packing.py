@@ -42,8 +42,10 @@ class Panels:
         tile.store(to, word, at, to_vnni(x.astype(self.dtype)))
 
     @tile.function
-    def fill(self, source: Loader, k: Index, k_end: Index, col: Index, col_end: Index, step: int = 1) -> None:
-        """Copies a block, following the source's memory, and pads it with zeros to whole steps of K."""
+    def fill(
+        self, source: Loader, k: Index, k_end: Index, col: Index, col_end: Index, step: int = 1, first: Index = 0
+    ) -> None:
+        """Copies a block to the panels from `first` on, following the source's memory, in whole steps of K."""
         share, lanes = per_word(self.dtype), tile.target().width
         words, panels = (round_up(k_end - k, step) + share - 1) // share, (col_end - col + self.width - 1) // self.width
         if source.column_major:
@@ -54,7 +56,7 @@ class Panels:
                     for word in range(0, words, lanes):
                         if self.ahead:
                             source.prefetch(k + word * share, left + self.ahead * shape[1], shape)
-                        self._copy(source, k + word * share, left, shape, self._surface(panel), word, at)
+                        self._copy(source, k + word * share, left, shape, self._surface(first + panel), word, at)
         else:
             shape = (lanes if self.pitch else _ROWS_AT_ONCE) * share, self._padded_width
             for word in range(0, words, shape[0] // share):
@@ -62,7 +64,7 @@ class Panels:
                     top, left = k + word * share, col + panel * self.width
                     if self.ahead:
                         source.prefetch(top + self.ahead * shape[0], left, shape)
-                    self._copy(source, top, left, shape, self._surface(panel), word, 0)
+                    self._copy(source, top, left, shape, self._surface(first + panel), word, 0)
 
     def read(self, panel: Index, word: Index, depth: int, col: int = 0, width: int = 0) -> Tile:
         """`depth` rows of a panel, from the word at `word` on."""

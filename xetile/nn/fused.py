@@ -37,7 +37,7 @@ def _team(arrays: Arrays, count: int, row_bytes: int) -> tuple[int, int, int]:
 
 
 @tile.kernel
-def _gemm_softmax(a: Any, b: Any, out: Any, scratch: Any, scale: float, walk: rows.Walk) -> None:
+def _gemm_softmax(a: Any, b: Any, out: Any, scratch: Any, scale: float, flipped: bool, walk: rows.Walk) -> None:
     logits, height = scratch[tile.group_id()], scratch.shape[1]
     blocks = tile.cdiv(out.rows, height)
     for task in range(tile.group_id(), out.shape[0] * blocks, tile.num_groups()):
@@ -46,7 +46,7 @@ def _gemm_softmax(a: Any, b: Any, out: Any, scratch: Any, scale: float, walk: ro
         _meet()
         result, step = out[batch].advance(top, 0), walk.shape[0]
         for row in range(tile.sub_group_id() * step, min(height, out.rows - top), tile.num_sub_groups() * step):
-            softmax_rows(logits, result, row, scale, walk)
+            softmax_rows(logits, result, row, scale, flipped, walk)
         _meet()
 
 
@@ -59,7 +59,9 @@ def gemm_softmax(a: Any, b: Any, *, scale: float = 1.0) -> Any:
     if out.size:
         groups, height, team = _team(arrays, m, n * dtype.itemsize)
         scratch, walk = arrays.empty((groups, height, n), dtype), rows.plan(as_rows(out), arrays.target)[2]
-        _gemm_softmax[groups](*(x if batch else x[None] for x in (a, b, out)), scratch, scale, walk, sub_groups=team)
+        _gemm_softmax[groups](
+            *(x if batch else x[None] for x in (a, b, out)), scratch, scale, scale < 0, walk, sub_groups=team
+        )
     return out
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from xetile import epilogue as ep
 from xetile import tile
-from xetile.epilogue.formulas import sigmoid
+from xetile.nn.softmax import LOG2_E
 from xetile.linalg.gemm import gemm
 from xetile.linalg.packing import pack
 from xetile.nn.arrays import Arrays, common_type, sum_type
@@ -15,17 +15,21 @@ _WORTH_PACKING = 4  # steps
 _PARTS = "w_ih", "w_hh", "b_ih", "b_hh"
 
 
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + tile.exp2(x * -LOG2_E))
+
+
 @tile.kernel
 def _gates(from_x: Any, from_h: Any, bias: Any, before: Any, after: Any, share: int) -> None:
     """`from_x` and `from_h` are the two products, as (3, batch, hidden). Before the first state there is only one."""
-    shape = 1, tile.target().width
+    shape = 1, 2 * tile.target().width
     for row in range(tile.group_id() * share, min((tile.group_id() + 1) * share, after.rows)):
         for col in range(0, after.cols, shape[1]):
             x = [tile.load(from_x[gate], row, col, shape) for gate in range(3)]
             h = [0 if from_h is None else tile.load(from_h[gate], row, col, shape) for gate in range(3)]
             h = [h[gate] + (0 if bias is None else tile.load(bias, gate, col, shape)) for gate in range(3)]
-            reset, update = sigmoid(x[0] + h[0]), sigmoid(x[1] + h[1])
-            new = tile.tanh(x[2] + reset * h[2])
+            reset, update = _sigmoid(x[0] + h[0]), _sigmoid(x[1] + h[1])
+            new = 2 * _sigmoid(2 * (x[2] + reset * h[2])) - 1  # tanh
             old = 0 if before is None else tile.load(before, row, col, shape)
             tile.store(after, row, col, new + update * (old - new))
 

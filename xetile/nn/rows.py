@@ -22,7 +22,7 @@ def plan(out: Any, target: Target) -> tuple[int, int, Walk]:
     if not target.is_cpu:
         return tile.cdiv(rows, 4), 4, Walk((4, target.width * (1 + wide)), None)
     shape = (1, target.width * (4 if wide else 1)) if cols >= 16 * target.width else (4 if wide else 2, target.width)
-    share = tile.cdiv(1 << 15, cols * shape[0]) * shape[0]
+    share = tile.cdiv(1 << 16, cols * shape[0]) * shape[0]
     streaming = rows * cols * out.dtype.itemsize >= _BEYOND_CACHES
     return tile.cdiv(rows, share), share, Walk(shape, ("streaming", "uncached") if streaming else None)
 

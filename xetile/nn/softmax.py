@@ -1,6 +1,7 @@
 """Softmax, forward and backward."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -9,9 +10,10 @@ from xetile import tile
 from xetile.hardware.arguments import as_integer
 from xetile.nn import rows
 from xetile.nn.arrays import Arrays, as_rows, common_type, real, sum_type
-from xetile.tile import Index, Tile
+from xetile.tile import Index, Shape, Tile
 
 LOG2_E = math.log2(math.e)
+_ROOM = 1 << 14  # elements
 
 
 def greater(x: Tile, y: Tile) -> Any:
@@ -19,39 +21,60 @@ def greater(x: Tile, y: Tile) -> Any:
     return tile.where(x > y, x, y) if tile.target().is_cpu else tile.fmax(x, y)
 
 
+def _highest(x: Any, row: Index, shape: Shape, dtype: Any, flipped: bool) -> Tile:
+    def step(most: Tile, col: Index, keep: rows.Keep) -> Any:
+        logits = tile.load(x, row, col, shape).astype(dtype)
+        return greater(keep(-logits if flipped else logits, -math.inf), most)
+
+    most = rows.fold(x.shape[1], shape, tile.full(shape, -math.inf, dtype), step)
+    most = tile.reduce(most, "max", 1, skip_nan=not tile.target().is_cpu)
+    return -most if flipped else most
+
+
+def _powers(x: Any, row: Index, shape: Shape, scale: Any, flipped: bool) -> Callable[[Index], Any]:
+    """The rows' exponentials, none above 1. `flipped` says that `scale` is negative."""
+    origin, factor = _highest(x, row, shape, sum_type(x, scale), flipped), scale * LOG2_E
+    return lambda col: tile.exp2((tile.load(x, row, col, shape) - origin) * factor)
+
+
 @tile.function
-def softmax_rows(x: Any, out: Any, row: Index, scale: Any, walk: rows.Walk, room: Any = None) -> None:
-    """One tile's height of rows. `room` holds their exponentials; without it they are computed twice."""
-    shape, length, dtype = walk.shape, x.shape[1], sum_type(x, out)
-
-    def logits(col: Index) -> Any:
-        return tile.load(x, row, col, shape).astype(dtype) * scale
-
-    def powers(col: Index) -> Any:
-        return tile.exp2((logits(col) - highest) * LOG2_E)
-
-    def kept_powers(col: Index) -> Any:
-        tile.prefetch(x, row + shape[0], col, shape)
-        result = powers(col)
-        if room is not None:
-            tile.store(room, 0, col, result)
-        return result
-
-    lowest = tile.full(shape, -math.inf, dtype)
-    highest = rows.fold(length, shape, lowest, lambda most, col, keep: greater(keep(logits(col), -math.inf), most))
-    highest = tile.reduce(highest, "max", 1, skip_nan=not tile.target().is_cpu)
-    share = 1 / rows.row_sum(length, shape, dtype, kept_powers)
-    for col in range(0, length, shape[1]):
-        tile.store(out, row, col, (powers(col) if room is None else tile.load(room, 0, col, shape)) * share, walk.hints)
+def softmax_rows(x: Any, out: Any, row: Index, scale: Any, flipped: bool, walk: rows.Walk) -> None:
+    """One tile's height of rows, of any length. It computes the exponentials twice."""
+    powers = _powers(x, row, walk.shape, scale, flipped)
+    share = 1 / rows.row_sum(x.shape[1], walk.shape, sum_type(x, scale), powers)
+    for col in range(0, x.shape[1], walk.shape[1]):
+        tile.store(out, row, col, powers(col) * share, walk.hints)
 
 
 @tile.kernel
-def _forward(x: Any, out: Any, scale: float, share: int, walk: rows.Walk, longest: tile.Constant) -> None:
-    room = None
-    if longest:
-        room = tile.Descriptor(tile.local_memory(walk.shape[0] * longest, sum_type(x, out)), None, None, longest)
+def _plain(x: Any, out: Any, scale: float, flipped: bool, share: int, walk: rows.Walk) -> None:
     for row in range(*rows.my_rows(x, share, walk)):
-        softmax_rows(x, out, row, scale, walk, room)
+        softmax_rows(x, out, row, scale, flipped, walk)
+
+
+@tile.kernel
+def _pipelined(x: Any, out: Any, scale: float, flipped: bool, count: int, walk: rows.Walk) -> None:
+    """While a row's exponentials go to local memory, the row before is written and the next is fetched."""
+    shape, dtype, (first, last, step) = walk.shape, sum_type(x), rows.my_rows(x, count, walk)
+    room = tile.Descriptor(tile.local_memory(_ROOM, dtype), None, None, _ROOM // step)
+
+    @tile.function
+    def write(row: Index, col: Index) -> None:
+        if row >= first:
+            tile.store(out, row, col, tile.load(room, 0, col, shape) * share, walk.hints)
+
+    def exchange(col: Index) -> Any:
+        tile.prefetch(x, row + step, col, shape)
+        write(row - step, col)
+        tile.store(room, 0, col, result := powers(col))
+        return result
+
+    share = tile.zeros((step, 1), dtype)
+    for row in range(first, last, step):
+        powers = _powers(x, row, shape, scale, flipped)
+        share = 1 / rows.row_sum(x.shape[1], shape, dtype, exchange)
+    for col in range(0, x.shape[1], shape[1]):
+        write(first + (last - first - 1) // step * step, col)
 
 
 @tile.kernel
@@ -74,8 +97,8 @@ def softmax(x: Any, axis: int = -1, *, scale: float = 1.0) -> Any:
     axis, out = normalize_axis_index(as_integer(axis, "axis"), x.ndim, "axis"), arrays.empty(x.shape, x.dtype)
     if x.size:
         groups, share, walk = rows.plan(result := as_rows(out, axis), arrays.target)
-        longest = (1 << 14) // walk.shape[0] * arrays.target.is_cpu
-        _forward[groups](as_rows(x, axis), result, scale, share, walk, longest * (x.shape[axis] <= longest))
+        fits = arrays.target.is_cpu and x.shape[axis] * walk.shape[0] <= _ROOM
+        (_pipelined if fits else _plain)[groups](as_rows(x, axis), result, scale, scale < 0, share, walk)
     return out
 
 

@@ -25,7 +25,7 @@ COUNTERS = "counters"  # names a queue's counters, which every kernel finds zero
 
 _MAX_IN_FLIGHT = 64  # behind a slow kernel, each further launch takes longer to submit
 _DRAIN_EVERY = 4096  # launches; until a queue is waited for, SYCL keeps about 250 bytes of each
-_SMALL = 1 << 18  # bytes
+_SMALL, _MOST_HELD = 1 << 18, 32 << 20  # bytes that may outlive their launch: always, and of larger ones in all
 _CTYPES = {kind: np.ctypeslib.as_ctypes_type(kind) for kind in (*dtypes.INTEGERS, dtypes.float32, dtypes.float64)}
 
 _building = threading.Lock()
@@ -57,11 +57,15 @@ def build(queue: dpctl.SyclQueue, target: Target, key: str, spirv: Callable[[], 
     return _kernels[place]
 
 
+def _is_over(event: dpctl.SyclEvent) -> bool:
+    return bool(event.execution_status == dpctl.event_status_type.complete)
+
+
 def wait(queue: dpctl.SyclQueue) -> None:
     """Waits for the queue's work in a way that Ctrl-C can interrupt."""
     start = time.perf_counter()
     for event in dpctl.utils.SequentialOrderManager[queue].submitted_events:
-        while event.execution_status != dpctl.event_status_type.complete:
+        while not _is_over(event):
             time.sleep(min((time.perf_counter() - start) / 50, 0.05))
     queue.wait()
 
@@ -72,23 +76,27 @@ class _Stream:
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         self.queue, self.lock = queue, threading.Lock()
         self.workspaces: dict[str, Any] = {}
-        self._launches = 0
-        self._recent: collections.deque[tuple[dpctl.SyclEvent, Any]] = collections.deque()
+        self._launches = self._held = 0
+        self._recent: collections.deque[tuple[dpctl.SyclEvent, Any, int]] = collections.deque()
 
     def submit(
         self, kernel: Any, arrays: list[Any], scalars: Any, ranges: tuple[list[int], list[int]], kept: Sequence[Any]
     ) -> dpctl.SyclEvent:
-        """Keeps the arrays alive until the kernel ends. Small ones wait here, which is cheaper than a host task."""
+        """Keeps the arrays alive until the kernel ends. A few wait here, which is cheaper than a host task."""
         order = dpctl.utils.SequentialOrderManager[self.queue]
         self._launches += 1
         if self._launches % _DRAIN_EVERY == 0:
             self.queue.wait()
-        if len(self._recent) >= _MAX_IN_FLIGHT:
-            self._recent.popleft()[0].wait()
+        while self._recent and (len(self._recent) >= _MAX_IN_FLIGHT or (self._held and _is_over(self._recent[0][0]))):
+            oldest, _, size = self._recent.popleft()
+            oldest.wait()
+            self._held -= size
         event = ended = self.queue.submit_async(kernel, [*arrays, scalars], *ranges, order.submitted_events)
-        if large := bool(kept) or any(memory.nbytes > _SMALL for memory in arrays):
-            ended = self.queue._submit_keep_args_alive([*arrays, *kept], [event])
-        self._recent.append((ended, None if large else arrays))
+        size = sum(x.nbytes for x in arrays if x.nbytes > _SMALL and x is not self.workspaces.get(SCRATCH))
+        if kept or self._held + size > _MOST_HELD:
+            ended, arrays, size = self.queue._submit_keep_args_alive([*arrays, *kept], [event]), [], 0
+        self._held += size
+        self._recent.append((ended, arrays, size))
         order.add_event_pair(ended, event)
         return event
 

@@ -26,6 +26,7 @@ from xetile.tuning.kslicing import cdiv, round_up
 PARTIALS = "partials"
 _LEAST_PART = 1 << 14  # elements that repay a work-group
 _LONGEST_PART = 1 << 20  # beyond it, rounding errors would gather in one sum
+_AHEAD = 256  # columns, between a prefetch and its load in a long row
 _SHORT = 16  # reduced elements, that are too few to fill registers
 
 
@@ -44,6 +45,7 @@ class _Job:
     block: Index
     share: Index
     piece: Shape
+    ahead: tuple[Index, Index]  # from a load to its prefetch
 
     def combine(self, x: Tile, y: Tile) -> Tile:
         return operators.apply(self.op, self.dtype.kind == "c", x, y)
@@ -78,8 +80,11 @@ def _along(job: _Job) -> None:
     for row in range(first, last, height):
         acc = job.start(job.piece)
         for col in range(begin, end, width):
+            term.source.prefetch(row + job.ahead[0], col + job.ahead[1], job.piece)
             x = term.value(row, col, job.piece, job.dtype)
-            acc = job.combine(acc, tile.where(tile.indices(job.piece)[1] < end - col, x, job.start(job.piece)))
+            if end - col < width:
+                x = tile.where(tile.indices(job.piece)[1] < end - col, x, job.start(job.piece))
+            acc = job.combine(acc, x)
         total = functools.reduce(job.combine, [acc[:, left : left + lanes] for left in range(0, width, lanes)])
         for bit in range(parts - 1, lanes.bit_length() - 1):
             total = job.combine(total, exchange_columns(total, 1 << bit))
@@ -96,6 +101,7 @@ def _down(job: _Job, room: int) -> None:
         tile.store(totals, 0, col, job.start((1, width)))
     for row in range(begin, end, height):
         for col in range(0, last - first, width):
+            term.source.prefetch(row + job.ahead[0], first + col + job.ahead[1], job.piece)
             x, total = term.value(row, first + col, job.piece, job.dtype), tile.load(totals, 0, col, (1, width))
             rows = [tile.where(row + i < end, x[i], job.start((1, width))) for i in range(height)]
             tile.store(totals, 0, col, job.combine(total, functools.reduce(job.combine, rows)))
@@ -179,8 +185,10 @@ class Reduction:
             self.addend, source=loader(self.out._replace(view=self.addend.source), groups[0], [])
         )
         sizes = (kept, reduced * two, block, share * two) if along else (kept * two, reduced, block * two, share)
+        short = min(sizes[1], sizes[3]) < _AHEAD * 2 if along else True
+        ahead = Size(short * piece[0] * (2 if along else 1)), Size(0 if short else _AHEAD)
         term = Term(loader(self.a, *groups), self.operator)
-        job = _Job(term, self.op, self.dtype, self.alpha, addend, out, *map(Size, sizes), piece)  # type: ignore[call-arg, arg-type]
+        job = _Job(term, self.op, self.dtype, self.alpha, addend, out, *map(Size, sizes), piece, ahead)  # type: ignore[call-arg, arg-type]
         room = 2048 + 2 * piece[1] if target.is_cpu else 64 + 2 * piece[1]
         groups_in_all = cdiv(kept, block) * parts
         return (

@@ -46,7 +46,7 @@ def checked(
     for block, (array, dtype) in enumerate(arrays):
         if dtype != descriptor.dtype:
             raise TypeError(f"{name}[{block}] is {dtype}, but the plan is for {descriptor.dtype}; convert it")
-        if array.sycl_queue != queue:
+        if array.sycl_queue is not queue and array.sycl_queue != queue:
             raise ValueError(f"{name}[{block}] is not on the plan's queue; move it with xt.asarray(x, sycl_queue=...)")
         if written and not array.flags.writable:
             raise ValueError(f"{name}[{block}] is read-only; pass a writable array")

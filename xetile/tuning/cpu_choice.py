@@ -27,6 +27,8 @@ _SMALL = 32  # no side of a small matrix is longer
 _PACK_A = {ROW_MAJOR: 0.35, COL_MAJOR: 0.8, STRIDED: 3.5}  # cycles for an element
 _PACK_B = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}
 _WRITE = {ROW_MAJOR: 0.3, COL_MAJOR: 2.0, STRIDED: 2.0}
+_RESTART = 400  # cycles until the hardware prefetcher has found a new row
+_UNEVEN = 0.15  # of a block: how long the others wait for the last core, since cores are seldom equally fast
 _START, _SHARE = 300, 60_000  # cycles to begin a block, and to bring in a further core
 
 
@@ -77,12 +79,13 @@ def _block_cost(config: Config, work: Workload, target: Target) -> Callable[[int
     pack_a, pack_b, write = _PACK_A[work.layouts[0]], _PACK_B[work.layouts[1]], _WRITE[work.layouts[2]]
     if config.loop == "thin" and work.layouts[1] == COL_MAJOR:
         width, pack_b = 4, _PACK_B[ROW_MAJOR]
+    restart = _RESTART * (config.loop == "thin" and work.layouts[1] == ROW_MAJOR)
     rate = 8 * target.width * share / size  # two instructions a cycle
 
     def cycles(m: int, n: int) -> float:
         m, n = min(m, work.m), min(n, work.n)
         return float(
-            work.k * (round_up(m, height) * round_up(n, width) / rate + m * pack_a + n * pack_b)
+            work.k * (round_up(m, height) * round_up(n, width) / rate + m * pack_a + n * pack_b + restart)
             + m * n * write
             + _START
         )
@@ -96,6 +99,7 @@ def _cycles(block: tuple[int, int], one: float, parts: int, stream: bool, work: 
     span = blocks / min(cores, max(1, blocks * work.k // _SHORTEST)) if stream else cdiv(blocks * parts, cores) / parts
     parts = cdiv(cores, blocks) + 2 if stream else parts
     summing = (parts > 1) * (min(block[0], work.m) * min(block[1], work.n) * 2 * parts * max(1, span) + _SHARE)
+    span += _UNEVEN * (span if stream else 1 / parts) * (cores > 1)
     return float(span * one * (1.02 if stream else 1) + summing + (parts > 1 or blocks > work.batch) * _SHARE)
 
 

@@ -16,6 +16,7 @@ from xetile.tuning.kslicing import KSlicing, cdiv
 _TILES = ((32, 64), (32, 32), (16, 32), (8, 32), (8, 16))
 _TEAMS = ((8, 8), (8, 4), (4, 4), (4, 2), (2, 2), (8, 1), (1, 8), (1, 4), (1, 1))
 _LARGEST_SUMS = PVC.register_bytes // 2  # as in XeTLA; smaller register files take such a tile in passes
+_LONG = 1024  # a K whose steps outweigh a scattered store of the result
 _DEEPEST = 128  # a step is unrolled
 _LOAD_BYTES, _FETCH_BYTES = 512, 48  # a core's bytes a cycle: into registers, and from the shared cache
 _LATENCY, _START = 200, 4000  # cycles of a step at the least, and of starting and finishing a block
@@ -127,10 +128,17 @@ def _with_slices(work: Workload, tune: dict[str, Any]) -> Workload:
     return replace(work, aligned=work.aligned and whole)
 
 
+def _is_better_turned(work: Workload, tune: dict[str, Any], target: Target) -> bool:
+    """A result is best written along its rows. But with a long K it counts for more that both operands are row-major."""
+    direct = target.block_2d and work.aligned and _engine(work, tune, target) == "xmx"
+    deciding = 0 if direct and work.layouts[0] == work.layouts[1] and work.k >= _LONG else 2
+    return work.layouts[deciding] == COL_MAJOR
+
+
 def candidates(work: Workload, tune: dict[str, Any], target: Target, cores: int) -> list[Config]:
     """Every configuration that honours `tune`, the likeliest first."""
     turnable = not work.fixed and tune.get("sg_tile_shape", (0, 0))[0] % target.lanes == 0
-    transposed = work.layouts[2] == COL_MAJOR and turnable
+    transposed = turnable and _is_better_turned(work, tune, target)
     work, tune = (work.transposed(), turned(tune)) if transposed else (work, tune)
     work, engine = _with_slices(work, tune), _engine(work, tune, target)
     given, size = {key: value for key, value in tune.items() if key in KEYS}, _operand_size(work, target, engine)

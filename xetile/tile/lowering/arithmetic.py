@@ -58,9 +58,11 @@ class Arithmetic:
         x = code.select(code.fcmp_ordered("<", x, x.type(-127.0)), x.type(-127.0), x)
         x = code.select(code.fcmp_ordered(">", x, x.type(128.0)), x.type(128.0), x)
         shifted = code.fadd(x, x.type(_ROUNDER))
-        rest, power = code.fsub(x, code.fsub(shifted, x.type(_ROUNDER))), x.type(_EXP2[0])
-        for coefficient in _EXP2[1:]:
-            power = self._float("fma", power, rest, x.type(coefficient))
+        rest, terms = code.fsub(x, code.fsub(shifted, x.type(_ROUNDER))), [x.type(c) for c in _EXP2]
+        square = code.fmul(rest, rest)  # Estrin's scheme has a shorter chain than Horner's
+        power, *pairs = (self._float("fma", *pair) for pair in zip(terms[::2], [rest] * 3, terms[1::2], strict=True))
+        for pair in pairs:
+            power = self._float("fma", power, square, pair)
         bits = code.bitcast(shifted, shaped_like(x, I32))
         return code.fmul(power, code.bitcast(code.shl(bits, bits.type(23)), x.type))
 
