@@ -31,7 +31,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: peers .venv/.dev
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python bench/run.py
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(if $(DEVICE),ONEAPI_DEVICE_SELECTOR=$(DEVICE)) XETILE_PLOTS=docs \
+	  $(BIN)/python bench/run.py
 
 peers: .venv/.peers
 

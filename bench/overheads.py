@@ -37,7 +37,12 @@ def latency() -> Iterator[Figure]:
     )
     yield Figure("16 x 16, called and awaited: dpnp.matmul", seconds * 1e6, "us")
     for name, ratio in ratios.items():
-        yield Figure(f"16 x 16, called and awaited: {name}, time over dpnp.matmul's", ratio, "x", most=1)
+        yield Figure(
+            f"16 x 16, called and awaited: {name}, time over dpnp.matmul's",
+            ratio,
+            "x",
+            most=0.4 if "plan" in name else 1,
+        )
 
 
 def first_call() -> Iterator[Figure]:

@@ -1,7 +1,9 @@
 """Plain products against their peers."""
 
+import os
 import tracemalloc
 from collections.abc import Iterator
+from pathlib import Path
 
 import dpnp
 import numpy as np
@@ -9,29 +11,49 @@ from measuring import Figure, awaited, checked, normal, speedups, summary
 
 import xetile as xt
 from xetile.cli import bench
+from xetile.cli.bench.cases import DTYPES
+from xetile.linalg import peak
 from xetile.runtime import launch
 
+_LONG = 10e9  # operations
 
-def _quick(dtype: str, peers: list[str] | None) -> list[bench.Result]:
-    results = bench.measure(bench.select("quick"), [dtype], peers, repeats=5, progress=True)
-    print(bench.table(results, bench.describe_machine()))
-    return [result for result in results if not result.launch_bound]
+
+def _all(dtype: str, peers: list[str]) -> list[bench.Result]:
+    """Every shape within 4 GB and 300 GFLOP. The long ones are timed once."""
+    cases = bench.select("all")
+    results = bench.measure([x for x in cases if x.operations < _LONG], [dtype], peers, progress=True)
+    results += bench.measure([x for x in cases if x.operations >= _LONG], [dtype], peers, repeats=1, progress=True)
+    print(bench.table(results, machine := bench.describe_machine()), flush=True)
+    timed = [result for result in results if not result.launch_bound]
+    if folder := os.environ.get("XETILE_PLOTS"):
+        bench.plot(timed, machine, Path(folder) / f"performance-{dtype}.svg")
+    return timed
 
 
 def float32() -> Iterator[Figure]:
-    results = _quick("f32", ["dpnp", "numpy", "torch"])
-    yield from summary("float32 over the best peer", [result.ratio() for result in results], 0.85, 0.6)
+    results = _all("f32", ["dpnp", "numpy", "torch"])
+    yield from summary("float32 over the best peer", [result.ratio() for result in results], 1.05, 0.85)
+    yield from summary("float32 over dpnp", [ratio for result in results if (ratio := result.ratio("dpnp"))], None)
 
 
 def narrow() -> Iterator[Figure]:
+    import torch
+
     for dtype in "bf16", "int8":
-        rivals = [
-            (result, [t.seconds for t in result.peers.values() if t.engine.startswith("oneDNN")])
-            for result in _quick(dtype, ["torch"])
-        ]
-        yield from summary(
-            f"{dtype} over oneDNN", [min(times) / result.seconds for result, times in rivals if times], 0.75
-        )
+        results = _all(dtype, ["torch"]) if dtype == "int8" or torch.ops.mkldnn._is_mkldnn_bf16_supported() else []
+        rivals = [(x, [t.seconds for t in x.peers.values() if t.engine.startswith("oneDNN")]) for x in results]
+        yield from summary(f"{dtype} over oneDNN", [min(times) / x.seconds for x, times in rivals if times], 1, 0.75)
+
+
+def squares(size: int = 3072) -> Iterator[Figure]:
+    """The peak is measured between the products, because a shared machine's speed drifts."""
+    for name in "f32", "bf16", "int8":
+        a, b = bench.operands(case := bench.Case("", size, size, size), DTYPES[name])
+        left, right = xt.asarray(a), xt.asarray(b)
+        chain, operations = peak.chain(name, left.sycl_queue)
+        ours = checked(lambda: xt.gemm(left, right), a, b)
+        share = speedups(ours, {"peak": awaited(chain)}, 5, 0)[1]["peak"] * case.operations / operations
+        yield Figure(f"{name} at {size} cubed, share of its instruction's peak", share, "", 0.85)
 
 
 def halves() -> Iterator[Figure]:

@@ -83,7 +83,7 @@ def _seconds(process: subprocess.Popen) -> float:
     return _answer(process)[0]
 
 
-def ranks(size: int = 4096, rounds: int = 7) -> Iterator[Figure]:
+def ranks(size: int = 4096, rounds: int = 5) -> Iterator[Figure]:
     name = f"two ranks of one core over one process of two, at {size}³"
     mpiexec = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
     cores = sorted(os.sched_getaffinity(0))[:2]

@@ -14,7 +14,15 @@ import tuning
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(products.float32, products.narrow, products.halves, products.wide, products.broadcast, products.growth),
+        *(
+            products.float32,
+            products.narrow,
+            products.squares,
+            products.halves,
+            products.wide,
+            products.broadcast,
+            products.growth,
+        ),
         *(overheads.latency, overheads.first_call, overheads.scratch),
         *(tuning.deep, tuning.autotuning),
         *(layers.fused, layers.decoding, layers.model),

@@ -1,6 +1,7 @@
 """Each page's Python runs, top to bottom, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,8 @@ SNIPPETS = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL
 def test_the_snippets_run(name, monkeypatch, tmp_path):
     monkeypatch.setenv("XETILE_HOME", str(tmp_path))  # a page may autotune
     monkeypatch.syspath_prepend(ROOT / "examples")
-    exec("\n".join(SNIPPETS[name]), {})
+    (script := tmp_path / "snippets.py").write_text("\n".join(SNIPPETS[name]))  # a kernel needs its source
+    runpy.run_path(str(script))
 
 
 def anchors(page):

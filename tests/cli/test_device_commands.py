@@ -150,7 +150,7 @@ def test_compile_needs_no_device(tmp_path):
     ],
 )
 def test_compile_schedules_what_gemm_would(emulate, monkeypatch, dtype, batch, layout_a, tune):
-    monkeypatch.setattr("xetile.tile.Launch.prepare", lambda *_: None)
+    monkeypatch.setattr("xetile.tile.launching.Launch.prepare", lambda *_: None)
     kind = xt.hardware.dtypes.as_dtype(dtype.replace("tf32", "fp32"), "dtype")
     a = xt.asarray(np.zeros((batch, 128, 128), kind))
     b = xt.asarray(np.zeros((batch, 128, 192), kind))

@@ -14,8 +14,8 @@ A, B = small((5, 6)), small((6, 7), seed=1)
 
 @pytest.fixture
 def compiled(monkeypatch):
-    calls, lower = [], lowering.lower
-    monkeypatch.setattr(lowering, "lower", lambda *arguments: calls.append(1) or lower(*arguments))
+    calls, lower = [], lowering.stage
+    monkeypatch.setattr(lowering, "stage", lambda *arguments: calls.append(1) or lower(*arguments))
     return calls
 
 

@@ -355,7 +355,7 @@ def test_the_search_on_a_gpu_varies_its_keys_too(emulate, monkeypatch):
 
     a, b = operands(256, 256, 1024, bf16)
     monkeypatch.setattr(autotune._Search, "attempt", attempt)
-    monkeypatch.setattr("xetile.tile.Launch.prepare", lambda *_: None)
+    monkeypatch.setattr("xetile.tile.launching.Launch.prepare", lambda *_: None)
     emulate("pvc")
     xt.autotune(a, b)
     for key in set(KEYS) - {"mma_engine"}:

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernels import assert_clean, compile_kernel, disassemble
 from support import GPUS as ARCHES
-from xetile.linalg.machines import machine_of
 
 import xetile as xt
 from xetile import tile
@@ -24,6 +23,7 @@ from xetile.tensor import load_box, store_box
 from xetile.tensor.boxes import box_launch
 from xetile.tile import boxes
 from xetile.tile.boxes import BoxMap
+from xetile.tile.machines import machine_of
 
 LABELS = {"id", "topic", "op", "kind", "coords", "offsets", "smem_offset", "source", "bytes_written", "expected"}
 TOPICS = sorted({case["topic"] for case in CASES})

@@ -46,8 +46,8 @@ def _chain(memory: tile.Pointer, types: tuple[DType, DType], shape: Shape, depth
     tile.store(surface, 64, 0, acc)
 
 
-def compute_peak(dtype: Any, queue: dpctl.SyclQueue) -> float:
-    """Operations a second of the instruction that multiplies `dtype` on this device."""
+def chain(dtype: Any, queue: dpctl.SyclQueue) -> tuple[Callable[[], None], int]:
+    """A launch of nothing but the instruction that multiplies `dtype` on this device, and its operations."""
     machine, dtype = machine_of(queue), dtypes.as_dtype(dtype, "dtype")
     target, acc = machine.target, accumulator(dtype)
     types = operand_types(target, dtypes.uint8 if dtype == dtypes.int8 else dtype, dtype, acc)
@@ -62,7 +62,13 @@ def compute_peak(dtype: Any, queue: dpctl.SyclQueue) -> float:
         _chain, (Buffer("x", acc), types, shape, depth, Size(trips)), target, machine.cores, members
     ).prepare(queue)
     values = {"x": dpnp.zeros((128, 64), dtype=acc, sycl_queue=queue).get_array()}
-    return 2 * shape[0] * shape[1] * depth * trips * members * machine.cores / _best_time(lambda: launch(values), queue)
+    return lambda: launch(values), 2 * shape[0] * shape[1] * depth * trips * members * machine.cores
+
+
+def compute_peak(dtype: Any, queue: dpctl.SyclQueue) -> float:
+    """Operations a second."""
+    run, operations = chain(dtype, queue)
+    return operations / _best_time(run, queue)
 
 
 @tile.function

@@ -5,10 +5,10 @@ from typing import Any
 
 from xetile import epilogue as ep
 from xetile import tile
-from xetile.nn.softmax import LOG2_E
 from xetile.linalg.gemm import gemm
 from xetile.linalg.packing import pack
 from xetile.nn.arrays import Arrays, common_type, sum_type
+from xetile.nn.softmax import LOG2_E
 from xetile.tensor.einsum import permute
 
 _WORTH_PACKING = 4  # steps

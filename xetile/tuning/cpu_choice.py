@@ -79,7 +79,7 @@ def _block_cost(config: Config, work: Workload, target: Target) -> Callable[[int
     pack_a, pack_b, write = _PACK_A[work.layouts[0]], _PACK_B[work.layouts[1]], _WRITE[work.layouts[2]]
     if config.loop == "thin" and work.layouts[1] == COL_MAJOR:
         width, pack_b = 4, _PACK_B[ROW_MAJOR]
-    restart = _RESTART * (config.loop == "thin" and work.layouts[1] == ROW_MAJOR)
+    restart = _RESTART * (config.loop == "thin" and work.layouts[1] == ROW_MAJOR and work.n > _SMALL)
     rate = 8 * target.width * share / size  # two instructions a cycle
 
     def cycles(m: int, n: int) -> float:
@@ -99,6 +99,9 @@ def _cycles(block: tuple[int, int], one: float, parts: int, stream: bool, work: 
     span = blocks / min(cores, max(1, blocks * work.k // _SHORTEST)) if stream else cdiv(blocks * parts, cores) / parts
     parts = cdiv(cores, blocks) + 2 if stream else parts
     summing = (parts > 1) * (min(block[0], work.m) * min(block[1], work.n) * 2 * parts * max(1, span) + _SHARE)
+    slots = 2 * cores if stream else blocks * parts * (parts > 1)
+    if slots * min(block[0], work.m) * min(block[1], work.n) * work.acc.itemsize > SCRATCH_BYTES // 2:
+        one *= 2  # its partial sums are more than the scratch memory should hold
     span += _UNEVEN * (span if stream else 1 / parts) * (cores > 1)
     return float(span * one * (1.02 if stream else 1) + summing + (parts > 1 or blocks > work.batch) * _SHARE)
 

@@ -12,7 +12,7 @@ from xetile.cli.bench import contenders
 from xetile.cli.bench.cases import DTYPES, Case, Host, among, operands
 from xetile.cli.bench.contenders import LIBRARIES, OURS, PEERS, Peer, Product
 from xetile.cli.bench.results import Result, Timing
-from xetile.cli.bench.timing import PAUSE, race, timed
+from xetile.cli.bench.timing import LONG, PAUSE, race, timed
 from xetile.linalg.reference import Reference
 
 # A peer is slow when it takes this many times as long as the compute peak would. A slow peer is timed once if a call
@@ -78,8 +78,12 @@ class _Bench:
         a, b = operands(case, DTYPES[self.dtype])
         reference = Reference(a, b)
         ours = contenders.ours(contenders.to_device(a), contenders.to_device(b))
-        if fault := reference.fault(ours.first_call()[0]):
+        target = ours.engine()  # builds the kernel
+        time.sleep(self.pause)
+        result, seconds = ours.first_call()
+        if fault := reference.fault(result):
             raise RuntimeError(f"wrong {self.dtype} result for {case.name}: {fault}; please report this as a bug")
+        del result
         calls, timings, skipped = {OURS: ours.call}, {}, {}
         for peer in self.peers:
             try:
@@ -92,9 +96,11 @@ class _Bench:
             product, timings[peer.name] = entry
             if not timings[peer.name].once:
                 calls[peer.name] = product.call
-        medians = race(calls, self.repeats, pause=self.pause)
+        checked = min([seconds, *(timing.seconds for timing in timings.values())])
+        enough = self.repeats == 1 and checked > LONG  # the checked calls are that one turn
+        medians = {OURS: seconds} if enough else race(calls, self.repeats, pause=self.pause)
         timings = {name: replace(first, seconds=medians.get(name, first.seconds)) for name, first in timings.items()}
-        return Result(case, self.dtype, medians[OURS], ours.engine(), self.peak, self.bandwidth, timings, skipped)
+        return Result(case, self.dtype, medians[OURS], target, self.peak, self.bandwidth, timings, skipped)
 
 
 def measure(

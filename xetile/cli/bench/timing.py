@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 
 PAUSE = 0.2  # a library's threads spin for a while after its last call, and would slow the next library
+LONG = 0.5  # seconds of a call, against which warming up counts for nothing
 
 
 def timed(call: Callable[[], object]) -> float:
@@ -21,8 +22,8 @@ def race(
 ) -> dict[str, float]:
     """Each contender's median seconds for a call. A call must wait for its own work.
 
-    The contenders take turns, `repeats` times over. A turn is a pause, one untimed call, and then timed calls until
-    they add up to `burst` seconds. The result is the median of the turns' medians, so that a fast turn, which fits
+    The contenders take turns, `repeats` times over. A turn is a pause, one call that counts only if it is long, and then
+    calls until they add up to `burst` seconds. The result is the median of the turns' medians, so that a fast turn, which fits
     more calls, weighs no more than a slow one.
     """
     if repeats < 1:
@@ -31,8 +32,7 @@ def race(
     for _ in range(repeats):
         for name, call in contenders.items():
             time.sleep(pause)
-            call()
-            samples = [timed(call)]
+            samples = [first if (first := timed(call)) > LONG else timed(call)]
             while sum(samples) < burst and len(samples) < 200:
                 samples.append(timed(call))
             turns[name].append(statistics.median(samples))
