@@ -12,6 +12,7 @@ import numpy as np
 
 import xetile as xt
 from xetile.cli.bench import Reference, race
+from xetile.cli.bench.timing import LONG
 from xetile.runtime.devices import default_queue
 
 Call = Callable[[], object]
@@ -102,6 +103,6 @@ def speedups(
 
     A shared machine's speed drifts, so each ratio is taken within a round, and the median is over the rounds.
     """
-    laps = [race({"": ours, **others}, 1, pause=pause) for _ in range(rounds)]
+    laps = [race({"": ours, **others}, 1, pause=pause, long=LONG) for _ in range(rounds)]
     ratios = {name: statistics.median(lap[name] / lap[""] for lap in laps) for name in others}
     return statistics.median(lap[""] for lap in laps), ratios

@@ -23,6 +23,7 @@ from xetile.tensor import load_box, store_box
 from xetile.tensor.boxes import box_launch
 from xetile.tile import boxes
 from xetile.tile.boxes import BoxMap
+from xetile.tile.launching import Launch
 from xetile.tile.machines import machine_of
 
 LABELS = {"id", "topic", "op", "kind", "coords", "offsets", "smem_offset", "source", "bytes_written", "expected"}
@@ -221,7 +222,7 @@ def test_a_kernel_copies_through_local_memory(emulate, target):
     host = np.arange(240, dtype="f2").reshape(10, 24)
     arrays, maps = relay_arguments(host)
     queue = arrays["out"].sycl_queue
-    launcher = tile.Launch(relay, maps, machine_of(queue).target, 3).prepare(queue)
+    launcher = Launch(relay, maps, machine_of(queue).target, 3).prepare(queue)
     launcher({name: x.get_array() for name, x in arrays.items()})
     np.testing.assert_array_equal(arrays["out"].asnumpy(), np.pad(host[:, 1:21], ((0, 0), (0, 1))))
 
@@ -238,7 +239,7 @@ def test_a_kernel_copies_through_local_memory(emulate, target):
 def test_a_kernels_mistakes_are_named(kernel, error, words):
     arguments = relay_arguments(np.zeros((10, 24), "f2"))[1][0], Buffer("box", dtypes.uint8)
     with pytest.raises(error, match=words):
-        tile.Launch(kernel, arguments, GPUS["pvc"], 1).spirv()
+        Launch(kernel, arguments, GPUS["pvc"], 1).spirv()
 
 
 @pytest.mark.slow

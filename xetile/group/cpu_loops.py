@@ -111,7 +111,7 @@ class Blocked(CpuLoop):
         return lambda word: self.a_panels.read(panel, word, self.step).T
 
     def _fetcher(self, rows: Loader, k: Index, k_end: Index, top: Index, words: Index, panels: Index) -> Any:
-        """Prefetches the next panel of A, a few cache lines in each stretch of the products, where they cost nothing."""
+        """Prefetches the next panel of A, a few cache lines in each stretch of products, where they cost little."""
         line = _CACHE_LINE // rows.dtype.itemsize
         reach = round_up(cdiv(k_end - k, tile.maximum(cdiv(words, _STRETCH) * panels, 1)), line)
 

@@ -42,7 +42,7 @@ def _spread(offsets: Tile, mask: Any, *more: Any) -> tuple[int, list[Tile]]:
 
 
 def gather(base: Pointer, offsets: Tile, mask: Any = None, hints: Any = None) -> Tile:
-    """`base[offsets]` where the mask is true, and zero elsewhere. There `base[0]` may be read in its place."""
+    """`base[offsets]` where the mask is true, and zero elsewhere. There Xe reads `base[0]` in its place."""
     cols, (offsets, mask) = _spread(offsets, mask)
     x = emitter().gather(_pointer(base), offsets, mask, checked_hints("load", hints))
     return x[:, :1] if cols == 1 else x

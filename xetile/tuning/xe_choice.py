@@ -129,7 +129,7 @@ def _with_slices(work: Workload, tune: dict[str, Any]) -> Workload:
 
 
 def _is_better_turned(work: Workload, tune: dict[str, Any], target: Target) -> bool:
-    """A result is best written along its rows. But with a long K it counts for more that both operands are row-major."""
+    """A result is best written along its rows. With a long K it counts for more that both operands are row-major."""
     direct = target.block_2d and work.aligned and _engine(work, tune, target) == "xmx"
     deciding = 0 if direct and work.layouts[0] == work.layouts[1] and work.k >= _LONG else 2
     return work.layouts[deciding] == COL_MAJOR

@@ -98,7 +98,7 @@ class _Bench:
                 calls[peer.name] = product.call
         checked = min([seconds, *(timing.seconds for timing in timings.values())])
         enough = self.repeats == 1 and checked > LONG  # the checked calls are that one turn
-        medians = {OURS: seconds} if enough else race(calls, self.repeats, pause=self.pause)
+        medians = {OURS: seconds} if enough else race(calls, self.repeats, pause=self.pause, long=LONG)
         timings = {name: replace(first, seconds=medians.get(name, first.seconds)) for name, first in timings.items()}
         return Result(case, self.dtype, medians[OURS], target, self.peak, self.bandwidth, timings, skipped)
 

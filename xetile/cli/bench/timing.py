@@ -1,5 +1,6 @@
 """The timing protocol."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -18,13 +19,18 @@ def timed(call: Callable[[], object]) -> float:
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], repeats: int = 3, *, pause: float = PAUSE, burst: float = 0.08
+    contenders: Mapping[str, Callable[[], object]],
+    repeats: int = 3,
+    *,
+    pause: float = PAUSE,
+    burst: float = 0.08,
+    long: float = math.inf,
 ) -> dict[str, float]:
     """Each contender's median seconds for a call. A call must wait for its own work.
 
-    The contenders take turns, `repeats` times over. A turn is a pause, one call that counts only if it is long, and then
-    calls until they add up to `burst` seconds. The result is the median of the turns' medians, so that a fast turn, which fits
-    more calls, weighs no more than a slow one.
+    The contenders take turns, `repeats` times over. A turn is a pause, one call that counts only if it takes over
+    `long` seconds, and then calls until they add up to `burst` seconds. The result is the median of the turns' medians,
+    so that a fast turn, which fits more calls, weighs no more than a slow one.
     """
     if repeats < 1:
         raise ValueError(f"repeats: {repeats} leaves nothing to time; use 1 or more")
@@ -32,7 +38,7 @@ def race(
     for _ in range(repeats):
         for name, call in contenders.items():
             time.sleep(pause)
-            samples = [first if (first := timed(call)) > LONG else timed(call)]
+            samples = [first if (first := timed(call)) > long else timed(call)]
             while sum(samples) < burst and len(samples) < 200:
                 samples.append(timed(call))
             turns[name].append(statistics.median(samples))

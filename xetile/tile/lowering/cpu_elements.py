@@ -53,14 +53,11 @@ def gather(cpu: Emitter, base: Pointer, offsets: Tile, mask: Tile) -> Tile:
     code, elements, registers = cpu.code, cpu.elements(base), {}
     if base.stored or len(offsets.cells) > _UNROLLED:
         return each_element(cpu, base, offsets, mask, [], lambda offset: elements.read(code, offset))
+    code.write(zero := code.private(stored_type(base.dtype), 1), stored_type(base.dtype)(None))
     for cell in offsets.cells:
-        wanted, places = mask(*cell), offsets(*cell)
-        if offsets.shape[1] == 1:
-            wanted = cpu.splat(code.part(wanted, 0))
-        places = code.select(wanted, places, places.type(None))
-        parts = [elements.read(code, code.part(places, lane)) for lane in _lanes(cpu, offsets, cell[1])]
-        values = _filled(code, parts, cpu.target.width)
-        registers[cell] = from_memory(code, code.select(wanted, values, values.type(None)), base.dtype)
+        lanes = ((code.part(mask(*cell), i), code.part(offsets(*cell), i)) for i in _lanes(cpu, offsets, cell[1]))
+        parts = [code.read(_or_spare(code, wanted, elements.address(code, at), zero)) for wanted, at in lanes]
+        registers[cell] = from_memory(code, _filled(code, parts, cpu.target.width), base.dtype)
     return settled(Tile(offsets.shape, base.dtype, offsets), registers)
 
 
