@@ -3,6 +3,7 @@
 import runpy
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import dpnp
 import numpy as np
@@ -110,20 +111,35 @@ def chains() -> Iterator[Figure]:
     apart = awaited(lambda: xt.gemm(xt.gemm(x, w1, epilogue=[ep.relu()]), w2))
     yield Figure("the MLP over its two products", speedups(ours, {"apart": apart}, 9, 0)[1]["apart"], "x", 1)
     for steps, batch in (2, 512), (32, 16):
-        yield Figure(f"the GRU of {steps} steps of {batch} over its products", _gru(steps, batch), "x", 1)
+        ratios = _gru(steps, batch)
+        yield Figure(f"the GRU of {steps} steps of {batch} over its products, one by one", ratios["whole"], "x", 1)
+        yield Figure("  and over two bare products a step, with no gates", ratios["bare"], "x")
 
 
-def _gru(steps: int, batch: int, inputs: int = 384, hidden: int = 704) -> float:
+def _cell(x: Any, h: Any, gates: list[tuple[Any, ...]]) -> Any:
+    """One step of a GRU as six products, with the gates in their epilogues."""
+    from_x = [xt.gemm(x, w, epilogue=[ep.bias(b)]) for w, _, b, _ in gates]
+    reset, update = (xt.gemm(h, gates[i][1], from_x[i], epilogue=[ep.bias(gates[i][3]), ep.sigmoid()]) for i in (0, 1))
+    new = ep.bias(gates[2][3]), ep.multiply(reset), ep.residual(from_x[2]), ep.tanh()
+    return xt.gemm(h, gates[2][1], epilogue=[*new, ep.apply(lambda n, z, old: n + z * (old - n), update, h)])
+
+
+def _gru(steps: int, batch: int, inputs: int = 384, hidden: int = 704) -> dict[str, float]:
     import torch
 
     model, x, h0 = torch.nn.GRU(inputs, hidden, 3), normal(steps, batch, inputs), normal(3, batch, hidden)
     layers = [[xt.asarray(y.detach().numpy()) for y in layer] for layer in model.all_weights]
+    gates = [list(zip(*([part.T for part in dpnp.split(y, 3)] for y in layer), strict=True)) for layer in layers]
     sequence, first = xt.asarray(x), xt.asarray(h0)
     exact = model(torch.from_numpy(x), torch.from_numpy(h0))[0].detach().numpy()
-    pairs = [
-        (y, layer[side].T)
-        for n, layer in enumerate(layers)
-        for side, y in enumerate((first[n] if n else sequence[0], first[n]))
-    ]
-    apart = awaited(lambda: [xt.gemm(*pair) for pair in pairs * steps])
-    return speedups(verified(lambda: xt.nn.gru(sequence, layers, first)[0], exact), {"apart": apart}, 5, 0)[1]["apart"]
+
+    def whole() -> Any:
+        states = list(first)
+        for step in sequence:
+            for n in range(3):
+                states[n] = _cell(states[n - 1] if n else step, states[n], gates[n])
+        return states[-1]
+
+    pairs = [(first[n] if n or side else sequence[0], layers[n][side].T) for n in range(3) for side in (0, 1)]
+    others = {"whole": verified(whole, exact[-1]), "bare": awaited(lambda: [xt.gemm(*pair) for pair in pairs * steps])}
+    return speedups(verified(lambda: xt.nn.gru(sequence, layers, first)[0], exact), others, 5, 0)[1]

@@ -7,8 +7,8 @@ import dpctl
 import dpctl.utils
 from mpi4py import MPI
 
-_SHORTEST_NAP, _LONGEST_NAP = 2e-5, 4e-3
-_BUSY = 1e-4  # seconds of processor time; a poll that takes longer has moved data, and more is likely to follow
+_SHORTEST_NAP, _LONGEST_NAP = 2e-5, 1e-2
+_BUSY = 5e-4  # seconds of processor time; a poll that takes longer has moved data, and more is likely to follow
 
 
 def _poll(done: Callable[[], bool]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from xetile import tile
 from xetile.group import loops
 from xetile.group.operands import Batch, Tf32
-from xetile.group.work import Arena, MainLoop, Slots, Work
+from xetile.group.work import Arena, MainLoop, Slots, Work, counter
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
 from xetile.hardware.dtypes import DType
@@ -143,14 +143,13 @@ def gemm(
     out = out.clipped(*(None if exact else end for exact, end in zip(whole, ends, strict=True)))
     edges = out.shape[0] - getattr(out, "row_offset", 0), out.shape[1] - getattr(out, "col_offset", 0)
     row_end, col_end = (edge if end is None else tile.minimum(end, edge) for end, edge in zip(ends, edges, strict=True))
-    word = dtypes.int64 if target.is_cpu else dtypes.int32
-    depth = tile.scalar(a.shape[1] - getattr(a, "col_offset", 0), word)
+    depth = a.shape[1] - getattr(a, "col_offset", 0)
     left, right = (Tf32(_Surface(x)) if work.tf32 and not target.tf32 else _Surface(x) for x in (a, b))
     if tile.sub_group_id() < loop.members:
-        for top in range(tile.scalar(row, word), row_end, block[0]):
-            for start in range(tile.scalar(col, word), col_end, block[1]):
+        for top in range(counter(row), row_end, block[0]):
+            for start in range(counter(col), col_end, block[1]):
                 bottom, stop = tile.minimum(top + block[0], row_end), tile.minimum(start + block[1], col_end)
-                part = Work((), (row_end, col_end), top, bottom, start, stop, tile.scalar(0, word), depth, depth, depth)
+                part = Work.of((), (row_end, col_end), (top, bottom), (start, stop), (0, depth))
                 loop.multiply(
                     left, right, part, _Surface(out.clipped(bottom, stop) if target.is_cpu else out, epilogue)
                 )

@@ -10,12 +10,16 @@ from typing import Any, Self
 
 from xetile import tile
 from xetile.group.operands import Batch, Loader, Writer
-from xetile.group.work import MainLoop, Slots, Work
+from xetile.group.work import Arena, MainLoop, Slots, Work
 from xetile.hardware import dtypes
+from xetile.runtime.arguments import Size
+from xetile.runtime.launch import COUNTERS
 from xetile.tile import Index, Shape, Tile
 from xetile.tuning.kslicing import KSlicing
 from xetile.tuning.stream_k import StreamK
 from xetile.tuning.swizzles import Swizzle
+
+_DRAWS = 64  # how often a CPU core comes back for work, at most
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,7 @@ class Grid:
         row_end, col_end = (
             tile.minimum(at + size, end) for at, size, end in zip((row, col), self.block, self.extents, strict=True)
         )
-        sizes = row, row_end, col, col_end, k, k_end, k_end - k, k_end - k
-        word = dtypes.int64 if tile.target().is_cpu else dtypes.int32  # the width at which loops count fastest
-        return Work((batch, *index), self.extents, *(tile.scalar(size, word) for size in sizes))
+        return Work.of((batch, *index), self.extents, (row, row_end), (col, col_end), (k, k_end))
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,12 @@ class Crew:
     chunk: Index
     workers: Index
     counter: Slots
+
+    @classmethod
+    def of(cls, pieces: int, cores: int, arena: Arena) -> Self:
+        workers = max(1, min(cores, pieces))
+        chunk = max(1, pieces // (_DRAWS * workers))
+        return cls(Size(pieces), Size(chunk), Size(workers), arena.take(COUNTERS, dtypes.int32, 1))
 
     @tile.function
     def each(self, body: Callable[[Index], None]) -> None:

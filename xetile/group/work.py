@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from xetile import tile
 from xetile.group.operands import Batch, Loader, Writer
+from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.runtime.arguments import Buffer, Stride
 from xetile.tile import Index, Shape
 from xetile.tuning.kslicing import round_up
 
 Visitor = Callable[[Index, Index, Shape], None]
+Span = tuple[Index, Index]
+
+
+def counter(x: Index) -> tile.Scalar:
+    """At the width at which the target's loops count fastest."""
+    return tile.scalar(x, dtypes.int64 if tile.target().is_cpu else dtypes.int32)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,11 @@ class Work:
     k_end: Index
     longest: Index  # of the parts of K in the work-group
     shortest: Index
+
+    @classmethod
+    def of(cls, batch: Batch, extents: tuple[Index, Index], rows: Span, cols: Span, depth: Span) -> Self:
+        length = depth[1] - depth[0]
+        return cls(batch, extents, *map(counter, (*rows, *cols, *depth, length, length)))
 
 
 class MainLoop(Protocol):

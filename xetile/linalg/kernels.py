@@ -25,7 +25,6 @@ from xetile.tuning.stream_k import plan_stream_k
 
 _TINY = 1 << 13  # multiplications that take less time than the launch
 _TINY_MIXED = 1 << 17  # or, among many pairs of types, less than a kernel for each would be worth
-_DRAWS = 64  # how often a CPU core comes back for work, at most
 
 
 def _is_universal(problem: Problem, target: Target) -> bool:
@@ -141,11 +140,9 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
         grid, work, config, machine, arena
     )
     if target.is_cpu:
-        workers = min(machine.cores, groups)
-        product = Product(a, b, operands.writer(), loops.cpu_loop(work, config, machine, arena, workers))
-        chunk = Size(max(1, groups // (_DRAWS * workers)))
-        crew = Crew(Size(groups), chunk, Size(workers), arena.take(COUNTERS, dtypes.int32, 1))
-        return Launch(gemm, (product, policy, crew), target, workers, 1, arena.sizes)
+        crew = Crew.of(groups, machine.cores, arena)
+        product = Product(a, b, operands.writer(), loops.cpu_loop(work, config, machine, arena, crew.workers))
+        return Launch(gemm, (product, policy, crew), target, int(crew.workers), 1, arena.sizes)
     product = Product(a, b, operands.writer(), loops.xe_loop(work, config, target, (a_blocks, b_blocks)))
     members = product.loop.members * config.local_kslicing_ratio
     return Launch(gemm, (product, policy, None), target, groups, members, arena.sizes)

@@ -57,12 +57,13 @@ def chain(dtype: Any, queue: dpctl.SyclQueue) -> tuple[Callable[[], None], int]:
         if target.is_cpu
         else ((16, wide), 32 // types[0].itemsize)
     )
-    members, trips = target.max_sub_groups, 8 if target.emulated else 1 << (19 if target.is_cpu else 15)
-    launch = Launch(
-        _chain, (Buffer("x", acc), types, shape, depth, Size(trips)), target, machine.cores, members
-    ).prepare(queue)
+    members, trips = target.max_sub_groups, 8 if target.emulated else 1 << 15
+    groups = machine.cores * (16 if target.is_cpu else 1)  # a CPU's cores are seldom equally fast
+    launch = Launch(_chain, (Buffer("x", acc), types, shape, depth, Size(trips)), target, groups, members).prepare(
+        queue
+    )
     values = {"x": dpnp.zeros((128, 64), dtype=acc, sycl_queue=queue).get_array()}
-    return lambda: launch(values), 2 * shape[0] * shape[1] * depth * trips * members * machine.cores
+    return lambda: launch(values), 2 * shape[0] * shape[1] * depth * trips * members * groups
 
 
 def compute_peak(dtype: Any, queue: dpctl.SyclQueue) -> float:

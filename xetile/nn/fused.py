@@ -71,11 +71,12 @@ def _biased(x: Tile, bias: Any, col: Index) -> Any:
 
 @tile.kernel
 def _mlp(
-    x: Any, w1: Any, b1: Any, w2: Any, b2: Any, out: Any, scratch: Any, activation: str, rows: tile.Constant
+    x: Any, w1: Any, b1: Any, w2: Any, b2: Any, out: Any, scratch: Any, activation: str, fixed: tile.Constant
 ) -> None:
-    hidden, height, activate = scratch[tile.group_id()], rows or scratch.shape[1], _ACTIVATIONS[activation][1]
+    """A `fixed` number of rows at a time lets Xe store with block messages."""
+    hidden, height, activate = scratch[tile.group_id()], fixed or scratch.shape[1], _ACTIVATIONS[activation][1]
     for top in range(tile.group_id() * height, x.rows, tile.num_groups() * height):
-        shape = rows or min(height, x.rows - top), None
+        shape = fixed or min(height, x.rows - top), None
         group.gemm(x.advance(top, 0), w1, hidden, 0, 0, shape, lambda y, _, col: activate(_biased(y, b1, col)))
         _meet()
         group.gemm(hidden, w2, out.advance(top, 0), 0, 0, shape, lambda y, _, col: _biased(y, b2, col))
@@ -102,6 +103,6 @@ def mlp(x: Any, w1: Any, w2: Any, b1: Any = None, b2: Any = None, *, activation:
         return gemm(gemm(x, w1, epilogue=[*first, _ACTIVATIONS[activation][0]()], out_dtype=dtype), w2, epilogue=second)
     groups, height, team = _team(arrays, count, width * dtype.itemsize)
     out, scratch = arrays.empty((*x.shape[:-1], outputs), dtype), arrays.empty((groups, height, width), dtype)
-    rows = 0 if arrays.target.is_cpu else height
-    _mlp[groups](as_rows(x), w1, b1, w2, b2, as_rows(out), scratch, activation, rows, sub_groups=team)
+    fixed = 0 if arrays.target.is_cpu else height
+    _mlp[groups](as_rows(x), w1, b1, w2, b2, as_rows(out), scratch, activation, fixed, sub_groups=team)
     return out

@@ -17,11 +17,10 @@ from xetile.runtime.data import Data, Memory
 from xetile.runtime.devices import Machine
 from xetile.runtime.launch import KEPT, SCRATCH
 from xetile.runtime.views import ALIGNMENT, View, may_overlap
-from xetile.tensor import sparse, sparse_blocks
+from xetile.tensor import sparse, sparse_blocks, sparse_tables
 from xetile.tensor.contraction import scratch_of
 from xetile.tensor.operations import OperationDescriptor
 from xetile.tensor.recipes import Call, Recipe
-from xetile.tensor.sparse_tables import Tables
 
 Start = Callable[[], None]  # launches an execution that has been checked and built
 
@@ -162,7 +161,9 @@ class Dense(Executor):
 class Sparse(Executor):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._tables = Tables(*((x.descriptor, x.modes) for x in self.operation._operands))
+        self._tables = sparse_tables.Tables(
+            *(sparse_tables.Sparse(x.descriptor, x.modes) for x in self.operation._operands)
+        )
         self._frugal, self._launchers = False, functools.cache(self._build)
         self._frugal = scratch_of(self._launch((1, 1))[0]) > self.limit
         self.size = scratch_of(self._launch((1, 1))[0])

@@ -216,7 +216,7 @@ class OperationDescriptor:
     def flops(self) -> int:
         """Real additions and multiplications, apart from the scalars and the unary operators."""
         if self.kind == "block_sparse_contract":
-            products = sparse_tables.products(*((x.descriptor, x.modes) for x in self._operands))
+            products = sparse_tables.products(*(sparse_tables.Sparse(x.descriptor, x.modes) for x in self._operands))
         elif self.kind == "contract_trinary":
             products = self._pairing()[0]
         elif self.kind == "contract":

@@ -1,5 +1,6 @@
 """The block-sparse kernel: one launch, in which the GEMM's main loop adds each pair of blocks to its result."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -18,7 +19,6 @@ from xetile.hardware.dtypes import DType
 from xetile.linalg.problem import accumulator
 from xetile.runtime.arguments import Buffer, Size, substitute
 from xetile.runtime.devices import Machine
-from xetile.runtime.launch import COUNTERS
 from xetile.tensor.elementwise import scalar_parts
 from xetile.tensor.sparse_tables import Column, Forms, Tables
 from xetile.tile import Index, Shape, Tile
@@ -80,31 +80,22 @@ class _Job:
     beta: tuple[Any, ...]
 
     def _start(self, addend: Any, out: Any, row: Index, col: Index, shape: Shape) -> None:
-        out.store(
-            row, col, times(addend.load(row, col, shape), *self.beta) if self.beta else tile.zeros(shape, out.dtype)
-        )
+        x = times(addend.load(row, col, shape), *self.beta) if self.beta else tile.zeros(shape, out.dtype)
+        out.store(row, col, x)
 
     @tile.function
     def run(self, task: Index) -> None:
         block, form, batch, row, col, first, last = (self.tasks(task, column) for column in range(7))
-        extents, word = (
-            (self.out.forms(form, 1), self.out.forms(form, 2)),
-            dtypes.int64 if tile.target().is_cpu else dtypes.int32,
-        )
-        ends = [tile.minimum(at + size, end) for at, size, end in zip((row, col), self.block, extents, strict=True)]
-        work = Work((batch,), extents, *(tile.scalar(x, word) for x in (row, ends[0], col, ends[1], 0, 0, 0, 0)))
-        addend, out = (
-            self.out.matrix(self.first_addend + at, form).at((batch,), *ends) for at in (block, self.count + block)
-        )
-        self.loop.sweep(work, lambda top, left, shape: self._start(addend, out, top, left, shape))
+        extents = self.out.forms(form, 1), self.out.forms(form, 2)
+        rows, cols = (row, min(row + self.block[0], extents[0])), (col, min(col + self.block[1], extents[1]))
+        addend = self.out.matrix(self.first_addend + block, form).at((batch,), rows[1], cols[1])
+        out = self.out.matrix(self.first_addend + self.count + block, form).at((batch,), rows[1], cols[1])
+        self.loop.sweep(Work.of((batch,), extents, rows, cols, (0, 0)), functools.partial(self._start, addend, out))
         for pair in range(first, last) if self.alpha else ():
-            a, b = (
-                self.a.matrix(self.pairs(pair, 0), self.pairs(pair, 1)),
-                self.b.matrix(self.pairs(pair, 2), self.pairs(pair, 3)),
-            )
-            k = self.a.forms(self.pairs(pair, 1), 2, word)
-            b = Rotated(b) if self.is_complex else b
-            self.loop.multiply(a, b, replace(work, k_end=k, longest=k, shortest=k), _Adding(out, self.alpha))
+            block_a, form_a, block_b, form_b = (self.pairs(pair, column) for column in range(4))
+            a, b = self.a.matrix(block_a, form_a), self.b.matrix(block_b, form_b)
+            work = Work.of((batch,), extents, rows, cols, (0, self.a.forms(form_a, 2)))
+            self.loop.multiply(a, Rotated(b) if self.is_complex else b, work, _Adding(out, self.alpha))
 
 
 def _kernel(job: _Job, crew: Crew | None) -> None:
@@ -143,11 +134,8 @@ def launch_of(
 
     loop: MainLoop
     if target.is_cpu:
-        tasks, groups = groups, max(1, min(groups, machine.cores))
-        loop = loops.cpu_loop(work, config, machine, arena, groups)
-        crew = Crew(
-            Size(tasks), Size(max(1, tasks // (64 * groups))), Size(groups), arena.take(COUNTERS, dtypes.int32, 1)
-        )
+        crew = Crew.of(groups, machine.cores, arena)
+        loop, groups = loops.cpu_loop(work, config, machine, arena, crew.workers), int(crew.workers)
     else:
         loop, crew = loops.xe_loop(work, config, target, (False, False)), None
     alpha, beta = (scalar_parts(number, count, real) for number, count in enumerate(parts))

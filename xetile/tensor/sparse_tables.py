@@ -1,9 +1,10 @@
 """Which blocks of a block-sparse contraction meet, and how each lies in memory, as tables for one kernel."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,46 +12,62 @@ import numpy as np
 
 from xetile.group.operands import Matrix
 from xetile.hardware import dtypes
-from xetile.runtime.arguments import Buffer, Size, Stride, flatten, substitute
+from xetile.runtime.arguments import Buffer, Stride, flatten, substitute, type_of
 from xetile.runtime.views import View
 from xetile.tensor.descriptors import BlockSparseTensorDescriptor
 from xetile.tensor.modes import Digit, Labelled, Mode
 from xetile.tile.mapped import Mapped
 from xetile.tuning.config import COL_MAJOR, ROW_MAJOR, STRIDED
 
-Sparse = tuple[BlockSparseTensorDescriptor, tuple[Mode, ...]]
 Meeting = tuple[int, int, int]  # a block of the result, one of A and one of B
+Extents = tuple[tuple[Mode, int], ...]
 
 
-def _sections(x: Sparse, modes: Sequence[Mode]) -> list[tuple[int, ...]]:
-    axes = [x[1].index(mode) for mode in modes]
-    return [tuple(place[axis] for axis in axes) for place in x[0].coordinates]
+@dataclass(frozen=True)
+class Sparse:
+    descriptor: BlockSparseTensorDescriptor
+    modes: tuple[Mode, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.descriptor.coordinates)
+
+    def extents(self) -> list[Extents]:
+        """Of each block."""
+        blocks = map(self.descriptor.block_extents, range(self.count))
+        return [tuple(zip(self.modes, extents, strict=True)) for extents in blocks]
+
+    def sections(self, modes: Sequence[Mode]) -> list[tuple[int, ...]]:
+        """Where each block is, along these modes."""
+        axes = [self.modes.index(mode) for mode in modes]
+        return [tuple(place[axis] for axis in axes) for place in self.descriptor.coordinates]
+
+    def blocks_by(self, modes: Sequence[Mode]) -> dict[tuple[int, ...], list[int]]:
+        blocks = defaultdict(list)
+        for block, key in enumerate(self.sections(modes)):
+            blocks[key].append(block)
+        return blocks
+
+    def slowest_first(self) -> list[Mode]:
+        """By the strides of the largest block."""
+        if not self.count:
+            return list(self.modes)
+        largest = max(range(self.count), key=lambda block: math.prod(self.descriptor.block_extents(block)))
+        strides = dict(zip(self.modes, self.descriptor.strides[largest], strict=True))
+        return sorted(self.modes, key=lambda mode: -strides[mode])
 
 
-def _blocks_by(x: Sparse, modes: Sequence[Mode]) -> dict[tuple[int, ...], list[int]]:
-    blocks = defaultdict(list)
-    for block, key in enumerate(_sections(x, modes)):
-        blocks[key].append(block)
-    return blocks
-
-
-def meetings(a: Sparse, b: Sparse, out: Sparse) -> list[Meeting]:
+def meetings(a: Sparse, b: Sparse, out: Sparse) -> Iterator[Meeting]:
     """In order of the result's blocks. Products that land on no stored block are left out."""
-    with_a, with_both = [mode for mode in out[1] if mode in a[1]], [mode for mode in b[1] if mode in a[1]]
-    with_b = [mode for mode in out[1] if mode in b[1] and mode not in a[1]]
-    lefts, rights, shared = _blocks_by(a, with_a), _blocks_by(b, with_both + with_b), _sections(a, with_both)
-    keys = enumerate(zip(_sections(out, with_a), _sections(out, with_b), strict=True))
-    return [
-        (block, i, j) for block, (row, col) in keys for i in lefts.get(row, ()) for j in rights.get(shared[i] + col, ())
-    ]
-
-
-def _extents(x: Sparse) -> list[tuple[tuple[Mode, int], ...]]:
-    return [tuple(zip(x[1], x[0].block_extents(block), strict=True)) for block in range(len(x[0].coordinates))]
+    from_a, shared = ([mode for mode in x.modes if mode in a.modes] for x in (out, b))
+    from_b = [mode for mode in out.modes if mode in b.modes and mode not in a.modes]
+    lefts, rights, links = a.blocks_by(from_a), b.blocks_by(shared + from_b), a.sections(shared)
+    for block, (row, col) in enumerate(zip(out.sections(from_a), out.sections(from_b), strict=True)):
+        yield from ((block, i, j) for i in lefts.get(row, ()) for j in rights.get(links[i] + col, ()))
 
 
 def products(a: Sparse, b: Sparse, out: Sparse) -> int:
-    results, lefts, rights = map(_extents, (out, a, b))
+    results, lefts, rights = out.extents(), a.extents(), b.extents()
     return sum(math.prod(dict(results[d] + lefts[i] + rights[j]).values()) for d, i, j in meetings(a, b, out))
 
 
@@ -70,90 +87,72 @@ class Forms(NamedTuple):
     layout: str
 
 
+def _loaders(views: Sequence[View], base: Buffer) -> tuple[list[Any], str]:
+    """One for each view, all of one form; and their layout."""
+    if all(x.mapping is None for x in views):
+        axis = next((axis for axis in (2, 1) if all(x.strides[axis] == 1 or x.shape[axis] == 1 for x in views)), 0)
+        strides = ([1 if at == axis > 0 else Stride(stride) for at, stride in enumerate(x.strides)] for x in views)
+        return [Matrix(base, (batch,), row, col) for batch, row, col in strides], [STRIDED, COL_MAJOR, ROW_MAJOR][axis]
+    loaders = [Mapped.of(base, x.map) for x in views]
+    if len({flatten(loader)[0] for loader in loaders}) > 1:
+        atoms = max(len(x.map.atoms) for x in views)
+        loaders = [Mapped.of(base, x.map, atoms=atoms) for x in views]
+    return loaders, {-1: ROW_MAJOR, -2: COL_MAJOR, None: STRIDED}[loaders[0].along]
+
+
 def _forms(views: Sequence[View]) -> Forms:
     """Each row of the table starts with the batch, the rows and the columns."""
-    base, layout = Buffer("", dtypes.real_part(views[0].dtype)), STRIDED
-    if is_complex := views[0].dtype.kind == "c":
+    base = Buffer("", dtypes.real_part(views[0].dtype))
+    if views[0].dtype.kind == "c":
         views = [x._replace(dtype=base.dtype).through(x.map.paired(2)) for x in views]
-    if all(x.mapping is None for x in views):
-        strides = [[Stride(stride) for stride in x.strides] for x in views]
-        axis = next((axis for axis in (2, 1) if all(x.strides[axis] == 1 or x.shape[axis] == 1 for x in views)), 0)
-        layout = [STRIDED, COL_MAJOR, ROW_MAJOR][axis]
-        trees: list[Any] = [Matrix(base, (x[0],), 1 if axis == 1 else x[1], 1 if axis == 2 else x[2]) for x in strides]
-    else:
-        trees = [Mapped.of(base, x.map) for x in views]
-        if len({flatten(tree)[0] for tree in trees}) > 1:
-            atoms = max(len(x.map.atoms) for x in views)
-            trees = [Mapped.of(base, x.map, atoms=atoms) for x in views]
-        layout = {-1: ROW_MAJOR, -2: COL_MAJOR, None: STRIDED}[trees[0].along]
-    numbers = [
-        [*x.shape, *(n for n in flatten(tree)[1] if isinstance(n, int))] for x, tree in zip(views, trees, strict=True)
-    ]
-    places = iter(range(3, len(numbers[0])))
+    (loaders, layout), places = _loaders(views, base), itertools.count(3)
+    numbers = ([leaf for leaf in flatten(loader)[1] if isinstance(leaf, int)] for loader in loaders)
+    table = np.array([[*x.shape, *row] for x, row in zip(views, numbers, strict=True)], np.int64)
+    template = substitute(loaders[0], lambda x: None if isinstance(x, Buffer) else Column(next(places), type_of(x)))
+    return Forms(template, table, layout)
 
-    def column(leaf: Any) -> Column | None:
-        return (
-            None
-            if isinstance(leaf, Buffer)
-            else Column(next(places), dtypes.int32 if isinstance(leaf, Size) else dtypes.int64)
-        )
 
-    return Forms(
-        substitute(trees[0], column),
-        np.array(numbers, np.int64),
-        layout if not is_complex or layout == ROW_MAJOR else STRIDED,
-    )
+class _Matrices:
+    """The distinct ways in which a tensor's blocks lie, each as a batch of matrices."""
+
+    def __init__(self, x: Sparse, *groups: list[Mode]) -> None:
+        self._x, self._groups, self._views = x, groups, dict[View, int]()
+        self.extents, self._number = x.extents(), functools.cache(self._add)
+
+    def _add(self, own: Extents, strides: tuple[int, ...], others: Extents) -> int:
+        view, extents = View("", self._x.descriptor.dtype, tuple(dict(own).values()), strides), dict(others + own)
+        groups = [[Digit(mode, extents[mode]) for mode in group] for group in self._groups]
+        return self._views.setdefault(Labelled(view, self._x.modes).grouped(groups, extents), len(self._views))
+
+    def form_of(self, block: int, others: Extents = ()) -> int:
+        """`others` has the extents of the modes along which the block is broadcast."""
+        return self._number(self.extents[block], self._x.descriptor.strides[block], others)
+
+    def forms(self) -> Forms:
+        return _forms(list(self._views) or [View.dense("", self._x.descriptor.dtype, (1, 1, 1))])
 
 
 class Tables:
     """Blocks are numbered in one run: A's, B's, the addend's and the result's."""
 
     def __init__(self, a: Sparse, b: Sparse, out: Sparse) -> None:
-        starts = 0, len(a[0].coordinates), len(a[0].coordinates) + len(b[0].coordinates)
-        self.first_addend, self.count = starts[2], len(out[0].coordinates)
-        fastest = self._by_speed(out, out[1])[-1:]
-        if set(fastest) & (set(a[1]) - set(b[1])):  # the result is written along N
-            a, b, starts = b, a, (starts[1], starts[0], starts[2])
-        m, n = (
-            [mode for mode in self._by_speed(out, out[1]) if mode in x[1] and mode not in y[1]]
-            for x, y in ((a, b), (b, a))
-        )
-        batch = [mode for mode in out[1] if mode not in m + n]
-        k = [mode for mode in dict.fromkeys(self._by_speed(a, a[1]) + list(b[1])) if mode not in out[1]]
-        results, lefts, rights = map(_extents, (out, a, b))
-        known: list[dict[View, int]] = [{}, {}, {}]
-
-        @functools.cache
-        def form(side: int, own: Any, strides: tuple[int, ...], others: Any) -> int:
-            (x, modes), extents = (a, b, out)[side], dict(others + own)
-            view = Labelled(View("", x.dtype, tuple(extent for _, extent in own), strides), modes)
-            groups = [
-                [Digit(mode, extents[mode]) for mode in group] for group in (batch, *((m, k), (k, n), (m, n))[side])
-            ]
-            return known[side].setdefault(view.grouped(groups, extents), len(known[side]))
-
-        self.result_forms = [form(2, own, strides, ()) for own, strides in zip(results, out[0].strides, strict=True)]
-        met = meetings(a, b, out)
-        pairs = [
-            (
-                starts[0] + i, form(0, lefts[i], a[0].strides[i], results[d] + rights[j]),
-                starts[1] + j, form(1, rights[j], b[0].strides[j], results[d] + lefts[i]),
-            )
-            for d, i, j in met
-        ]  # fmt: skip
+        self.first_addend, self.count, first_a, first_b = a.count + b.count, out.count, 0, a.count
+        kept = out.slowest_first()
+        if set(kept[-1:]) & (set(a.modes) - set(b.modes)):  # the result is written along N
+            a, b, first_a, first_b = b, a, first_b, first_a
+        m, n = ([mode for mode in kept if mode in x.modes and mode not in y.modes] for x, y in ((a, b), (b, a)))
+        batch = [mode for mode in kept if mode not in m + n]
+        k = [mode for mode in dict.fromkeys([*a.slowest_first(), *b.modes]) if mode not in kept]
+        left, right, result = _Matrices(a, batch, m, k), _Matrices(b, batch, k, n), _Matrices(out, batch, m, n)
+        self.result_forms, owners, pairs = list(map(result.form_of, range(out.count))), [], []
+        for d, i, j in meetings(a, b, out):
+            form_a = left.form_of(i, result.extents[d] + right.extents[j])
+            form_b = right.form_of(j, result.extents[d] + left.extents[i])
+            owners.append(d)
+            pairs.append((first_a + i, form_a, first_b + j, form_b))
         self.pairs = np.array(pairs or [(0,) * 4], np.int64)
-        self.firsts = np.searchsorted([d for d, _, _ in met], np.arange(self.count + 1))
-        empty = [View.dense("", out[0].dtype, (1, 1, 1))]
-        self.a, self.b, self.out = (_forms(list(views) or empty) for views in known)
-
-    @staticmethod
-    def _by_speed(x: Sparse, modes: Sequence[Mode]) -> list[Mode]:
-        """The slowest first, by the strides of the largest block."""
-        blocks = range(len(x[0].coordinates))
-        largest = max(blocks, key=lambda block: math.prod(x[0].block_extents(block)), default=None)
-        return (
-            list(modes) if largest is None else sorted(modes, key=lambda mode: -x[0].strides[largest][x[1].index(mode)])
-        )
+        self.firsts = np.searchsorted(owners, np.arange(self.count + 1))  # of each result's pairs
+        self.a, self.b, self.out = left.forms(), right.forms(), result.forms()
 
     def tasks(self, block: tuple[int, int]) -> np.ndarray[Any, Any]:
         """The work, in pieces of at most `block`: result, its form, batch, row, column, first pair and last."""
