@@ -44,6 +44,7 @@ MISTAKES = [
     (lambda x, n: tile.load(x, 0, 0, (1000, 1000)), "too large"),
     (lambda x, n: tile.store(x, 0, 0, 1.0), "not a tile"),
     (lambda x, n: x[0, 1], "no further axis"),
+    (lambda x, n: list(x), "known only at run time"),
     (lambda x, n: x * 2, "unsupported operand"),
     (lambda x, n: line(x)[n], "constant slices"),
     (lambda x, n: line(x) << 1, "needs integers"),

@@ -307,3 +307,19 @@ def test_kernels_that_differ_only_in_a_closure_or_a_constants_type_stay_apart():
         kernel[1](x, value)
         found.append(float(x[0]))
     assert found == [1, 2, 2**32]
+
+
+@tile.kernel
+def counting(kept, scratch):
+    total = tile.zeros((1, 4))
+    for _ in range(10**6):
+        total += 1
+    for i in range(128):
+        total = (total + i + 1 - 1) * 1
+    tile.store(kept, 0, 0, total + scratch)
+
+
+def test_long_loops_over_constants_and_any_names():
+    out = np.zeros(4, "f4")
+    run(counting, 1, out, 5)
+    assert out.tolist() == [10**6 + sum(range(128)) + 5] * 4

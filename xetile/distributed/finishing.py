@@ -13,9 +13,9 @@ from xetile.distributed.partition import Partition, length
 from xetile.epilogue import scale, scaling
 from xetile.epilogue.operation import Formula, Operand, Operation, Position
 from xetile.hardware import dtypes
+from xetile.hardware.engines import accumulator
 from xetile.interop.arrays import asarray
 from xetile.linalg.gemm import describe, gemm
-from xetile.linalg.problem import accumulator
 from xetile.linalg.steps import operations
 from xetile.runtime.array import unwrap, wrap
 from xetile.runtime.views import may_overlap

@@ -9,7 +9,7 @@ from xetile import tile
 from xetile.group.operands import Loader, Transposed, Writer
 from xetile.group.packing import Panels
 from xetile.group.weights import Quantised
-from xetile.group.work import Slots, Visitor, Work
+from xetile.group.work import Slots, Span, Visitor, Work
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.products import fold, per_word
@@ -70,9 +70,9 @@ class Blocked(CpuLoop):
 
     @tile.function
     def _steps(
-        self, left: Callable[[Index], Tile], right: Callable[[Index, Tile, Tile], Tile], words: Any, acc: Tile
+        self, left: Callable[[Index], Tile], right: Callable[[Index, Tile, Tile], Tile], words: Span, acc: Tile
     ) -> Tile:
-        for word in range(*words, self.step // per_word(self.a_panels.dtype)):
+        for word in range(words[0], words[1], self.step // per_word(self.a_panels.dtype)):
             acc = right(word, left(word), acc)
         return acc
 

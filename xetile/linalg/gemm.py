@@ -8,10 +8,10 @@ import numpy as np
 from xetile.epilogue.operation import Operation
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.hardware.engines import BYTES
+from xetile.hardware.engines import BYTES, accumulator
 from xetile.layout.views import NullTensorView
 from xetile.linalg.execution import Request
-from xetile.linalg.problem import accumulator, result_shape
+from xetile.linalg.problem import result_shape
 from xetile.linalg.shortcuts import Shortcuts
 from xetile.linalg.steps import Steps, number_type, operations
 from xetile.linalg.weights import add_operands

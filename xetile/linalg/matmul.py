@@ -9,9 +9,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
+from xetile.hardware.engines import accumulator
 from xetile.linalg import execution
 from xetile.linalg.execution import Request
-from xetile.linalg.problem import accumulator, result_shape
+from xetile.linalg.problem import result_shape
 from xetile.linalg.shortcuts import Shortcuts
 from xetile.linalg.steps import Steps
 from xetile.linalg.weights import add_operands

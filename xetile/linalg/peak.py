@@ -10,9 +10,8 @@ import dpnp
 from xetile import tile
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.hardware.engines import operand_types
+from xetile.hardware.engines import accumulator, operand_types
 from xetile.linalg import copies
-from xetile.linalg.problem import accumulator
 from xetile.runtime.arguments import Buffer, Size, Stride
 from xetile.runtime.views import View
 from xetile.tile import Index, Shape

@@ -68,7 +68,7 @@ def _hide(
 
 
 @tile.function
-def _softmax(table: Any, count: Index, stats: Any, queries: int) -> Tile:
+def _softmax(table: Any, count: Index, stats: Any, queries: int) -> Any:
     """Turns scores into weights, and updates the maxima and the totals. It gives the factor for earlier results."""
     line = 1, queries
     highest = before = tile.load(stats, 0, 0, line)

@@ -1,6 +1,7 @@
 """Products that a work-group finishes while their rows are still in its cache: GEMM with softmax, and the MLP."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from xetile import epilogue as ep
@@ -12,7 +13,7 @@ from xetile.nn.arrays import Arrays, as_rows, common_type, real, sum_type
 from xetile.nn.softmax import softmax_rows
 from xetile.tile import Index, Tile
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, tuple[Callable[[], ep.Operation], Callable[[Any], Any]]] = {
     "relu": (ep.relu, lambda x: tile.where(x <= 0, 0, x)),
     "gelu": (ep.gelu, formulas.gelu),
     "silu": (ep.silu, formulas.silu),

@@ -20,7 +20,7 @@ from xetile.runtime.memory import allocate
 
 ENTRY = "xetile_kernel"
 SCRATCH = "scratch"  # names a queue's workspace, whose contents last for one launch
-KEPT = "kept"  # names a list of the further memory that a launch reaches, by address
+KEPT = "kept alive"  # names a list of the further memory that a launch reaches, by address
 COUNTERS = "counters"  # names a queue's counters, which every kernel finds zero and leaves zero
 
 _MAX_IN_FLIGHT = 64  # behind a slow kernel, each further launch takes longer to submit

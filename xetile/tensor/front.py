@@ -7,8 +7,8 @@ import dpctl
 
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
+from xetile.hardware.engines import accumulator
 from xetile.linalg import copies, execution, planning
-from xetile.linalg.problem import accumulator
 from xetile.linalg.steps import Steps
 from xetile.runtime import launch
 from xetile.runtime.data import Data, fresh

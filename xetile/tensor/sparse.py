@@ -16,7 +16,7 @@ from xetile.group.operands import Batch
 from xetile.group.work import Arena, MainLoop, Work
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.linalg.problem import accumulator
+from xetile.hardware.engines import accumulator
 from xetile.runtime.arguments import Buffer, Size, substitute
 from xetile.runtime.devices import Machine
 from xetile.tensor.elementwise import scalar_parts

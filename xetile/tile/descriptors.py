@@ -1,7 +1,7 @@
 """Where a kernel's data is: pointers, and descriptors of strided matrices."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -91,6 +91,9 @@ class Descriptor:
         return replace(
             self, rows=self.cols, cols=self.rows, row_offset=self.col_offset, col_offset=self.row_offset, **strides
         )
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a batch's length is known only at run time; write `for i in range(x.shape[0])`")
 
     def __getitem__(self, index: Any) -> Self:
         """One of the batch. Beyond the batch, the matrix is empty."""

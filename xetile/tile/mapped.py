@@ -94,6 +94,8 @@ class Mapped:
         )
         return replace(self, cut=(rows, cols))
 
+    __iter__ = Descriptor.__iter__
+
     def __getitem__(self, index: Any) -> Self:
         """One of the batch. Beyond the batch, the matrix is empty."""
         view = self

@@ -24,6 +24,7 @@ from xetile.tile.values import Scalar, Tile, Value, as_index, common_type, facts
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _SIMPLE = ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Raise, ast.Pass, ast.FunctionDef
+_MOST_UNROLLED, _LAZY_TRIPS = 128, 17
 _IMPORTS = ast.Import, ast.ImportFrom
 
 
@@ -189,13 +190,23 @@ class _Frame:
             f"`{name}` must hold as many scalars and tiles on every path, and a descriptor may only move",
         )
 
+    def unroll(self, node: ast.For, items: Any) -> _Returned | None:
+        """Tiles are lazy, so those that build up over many trips are emitted now and then."""
+        growing = [name for name in self.assigned(node) if isinstance(self.scope.get(name), Tile)]
+        for trip, item in enumerate(items, 1):
+            self.bind(node.target, item)
+            if (returned := self.run(node.body)) is not None:
+                return returned
+            for name in growing if trip % _LAZY_TRIPS == 0 else ():
+                if isinstance(x := self.scope.get(name), Tile) and x.window is None and x.stowed is None:
+                    self.scope[name] = emitter().settle(x)
+        return None
+
     def iterate(self, node: ast.For, items: Any) -> _Returned | None:
+        if isinstance(items, range) and len(items) > _MOST_UNROLLED and emitter().guarded:
+            items = _Range(items.start, items.stop, items.step, surely=True)
         if not isinstance(items, _Range):
-            for item in items:
-                self.bind(node.target, item)
-                if (returned := self.run(node.body)) is not None:
-                    return returned
-            return None
+            return self.unroll(node, items)
         if isinstance(items.step, int) and not items.step:
             raise self.refuse(node, "a range needs a step other than 0")
         counter, more = f"{node.lineno} counter", f"{node.lineno} more"
