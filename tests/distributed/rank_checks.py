@@ -106,7 +106,7 @@ def check_epilogues_apply_once():
             rows, cols = addend.index
             for given, (column, row, other) in (
                 (xt.asarray(c), map(xt.asarray, (v, u, r))),
-                (addend, (xt.asarray(v[cols]), xt.asarray(u[rows]), residual.local)),
+                (addend, (xt.asarray(v[cols]), xt.asarray(u[rows]), residual)),
             ):
                 chain = [ep.bias(column), ep.relu(), ep.scale(row, by="row"), ep.residual(other)]
                 got = form(left, right, given, alpha=0.5, beta=-2, epilogue=chain, panel=2)

@@ -65,3 +65,8 @@ def test_a_device_without_doubles(emulate):
     x = xt.asarray(np.ones((4, 4)))
     with pytest.raises(TypeError, match="lacks the fp64 feature"):
         xt.gemm(x, x)
+
+
+def test_two_long_column_major_operands_are_multiplied_as_their_transposes(emulate):
+    emulate("pvc")
+    check_gemm(40, 48, 1056, bf16, "FFC", tune={"sg_tile_shape": (16, 16), "wg_tile_shape": (32, 32)})

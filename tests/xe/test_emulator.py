@@ -144,13 +144,14 @@ def test_offsets_beyond_32_bits():
     import dpnp
 
     from xetile.runtime.arguments import Buffer
+    from xetile.tile.launching import Launch
     from xetile.tile.machines import machine_of
 
     pitch = 1 << 22
     x, out = dpnp.empty((600, pitch), dtype="i2"), dpnp.zeros(16, dtype="i2")  # untouched, but for one row's start
     x[599, :32] = dpnp.arange(32)
     arguments = Buffer("x", x.dtype), Buffer("out", x.dtype), Stride(pitch)
-    launch = tile.Launch(far_rows, arguments, machine_of(x.sycl_queue).target, 1).prepare(x.sycl_queue)
+    launch = Launch(far_rows, arguments, machine_of(x.sycl_queue).target, 1).prepare(x.sycl_queue)
     launch({"x": unwrap(x, "x")[0], "out": unwrap(out, "out")[0]})
     assert out.tolist() == list(range(16))
 

@@ -76,7 +76,13 @@ def test_each_type_and_layout(arch, dtype, layout_a, layout_b):
     assert schedule.config.mma_engine == ("xmx" if target.xmx and dtype not in ("fp32", "fp64") else "fpu")
     if target.xmx or dtype != "int8":  # with integers and no dpas, nothing marks the main loop
         assert products(report) == expected_products(schedule, SIZES[dtype])
-    if target.block_2d and dtype != "fp64":
+    turned = layout_a == layout_b == COL and target.block_2d and schedule.config.mma_engine == "xmx"
+    assert schedule.config.transposed == turned
+    if turned:  # the loop is the row-major one, and the result is scattered
+        assert messages(report.main_loop, "load") == expected_loads(schedule.config, SIZES[dtype], ROW, ROW)
+        assert not messages(report.instructions, "store_block2d")
+        assert dtype != "bf16" or len(report.main_loop) <= {"pvc": 72, "bmg": 63}[arch]
+    elif target.block_2d and dtype != "fp64":
         assert messages(report.main_loop, "load") == expected_loads(schedule.config, SIZES[dtype], layout_a, layout_b)
         assert set(messages(report.main_loop, "prefetch")) == {f"prefetch_block2d.d{8 * SIZES[dtype]}.ca.ca"}
         height, width = schedule.config.sg_tile_shape
