@@ -27,7 +27,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_the_links_lead_somewhere(name):
-    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", PAGES[name].read_text()):
+    prose = re.sub(r"(?s)(`+).*?\1", "", PAGES[name].read_text())
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", prose):
         page = PAGES[name].parent / path if path else PAGES[name]
         assert page.exists(), path
         assert not anchor or anchor in anchors(page), f"{path}#{anchor}"
