@@ -15,6 +15,7 @@ import numpy as np
 
 from xetile.hardware import dtypes
 from xetile.hardware.architectures import Target
+from xetile.runtime import recycling
 from xetile.runtime.arguments import Leaf, Number, Parameters, type_of
 from xetile.runtime.memory import allocate
 
@@ -25,7 +26,7 @@ COUNTERS = "counters"  # names a queue's counters, which every kernel finds zero
 
 _MAX_IN_FLIGHT = 64  # behind a slow kernel, each further launch takes longer to submit
 _DRAIN_EVERY = 4096  # launches; until a queue is waited for, SYCL keeps about 250 bytes of each
-_SMALL, _MOST_HELD = 1 << 18, 32 << 20  # bytes that may outlive their launch: always, and of larger ones in all
+_MOST_HELD = 32 << 20  # bytes of arrays that may outlive their launch, besides those too small to recycle
 _CTYPES = {kind: np.ctypeslib.as_ctypes_type(kind) for kind in (*dtypes.INTEGERS, dtypes.float32, dtypes.float64)}
 
 _building = threading.Lock()
@@ -92,7 +93,7 @@ class _Stream:
             oldest.wait()
             self._held -= size
         event = ended = self.queue.submit_async(kernel, [*arrays, scalars], *ranges, order.submitted_events)
-        size = sum(x.nbytes for x in arrays if x.nbytes > _SMALL and x is not self.workspaces.get(SCRATCH))
+        size = sum(x.nbytes for x in arrays if x.nbytes >= recycling.LEAST and x is not self.workspaces.get(SCRATCH))
         if kept or self._held + size > _MOST_HELD:
             ended, arrays, size = self.queue._submit_keep_args_alive([*arrays, *kept], [event]), [], 0
         self._held += size

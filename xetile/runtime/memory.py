@@ -10,6 +10,7 @@ import dpctl.memory
 import dpnp.tensor
 
 from xetile.hardware.dtypes import DType
+from xetile.runtime import recycling
 
 _HUGE_PAGE = 2 << 20
 _KINDS = {
@@ -19,6 +20,7 @@ _KINDS = {
 }
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_results = recycling.Recycler()
 
 
 def allocate(size: int, queue: dpctl.SyclQueue, usm_type: str = "device") -> Any:
@@ -40,5 +42,7 @@ def empty(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, queue: dpctl.SyclQueue, usm_type: str
 ) -> dpnp.tensor.usm_ndarray:
     """A dense array with these strides, in elements."""
-    memory = allocate(max(math.prod(shape), 1) * dtype.itemsize, queue, usm_type)
+    block = max(math.prod(shape), 1) * dtype.itemsize, queue, usm_type
+    recycled = recycling.LEAST <= block[0] <= recycling.MOST and queue.sycl_device.is_cpu
+    memory = _results.take(block, lambda: allocate(*block)) if recycled else allocate(*block)
     return dpnp.tensor.usm_ndarray(shape, dtype, strides if all(shape) and shape else None, memory)

@@ -1,0 +1,86 @@
+"""A result's memory serves the next result once, and only once, nothing can reach it."""
+
+import weakref
+
+import dpctl
+import dpctl.memory
+import dpnp
+import numpy as np
+import pytest
+
+import xetile as xt
+from xetile.runtime import memory, recycling
+
+pytestmark = pytest.mark.skipif(not dpctl.SyclDevice().is_cpu, reason="only the CPU's results are recycled")
+SIZE = 1 << 18
+
+
+def new(queue, size=SIZE, usm_type="device"):
+    return dpnp.ndarray._create_from_usm_ndarray(memory.empty((size,), (1,), np.dtype("f4"), queue, usm_type))
+
+
+def address(x):
+    return x.get_array()._pointer
+
+
+def test_a_loop_of_products_takes_no_new_memory(monkeypatch):
+    x = dpnp.ones((300, 300), dtype="f4", sycl_queue=dpctl.SyclQueue())
+    calls, allocate = [], memory.allocate
+    monkeypatch.setattr(memory, "allocate", lambda *block: calls.append(block) or allocate(*block))
+    for scale in range(2, 22):
+        assert (xt.gemm(x, x, alpha=scale).asnumpy() == 300 * scale).all()
+    assert 1 <= len(calls) <= 4
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda x: x,
+        lambda x: x[5:9],
+        lambda x: x.get_array().usm_data,
+        lambda x: dpctl.memory.MemoryUSMShared(x.get_array().usm_data),
+        lambda x: dpctl.memory.as_usm_memory(x),
+        lambda x: x.__dlpack__(),
+        lambda x: memoryview(x.get_array().usm_data),
+        lambda x: x.to_device(dpctl.SyclQueue()),
+    ],
+)
+def test_whatever_refers_to_a_block_keeps_it(hold):
+    x = new(queue := dpctl.SyclQueue(), usm_type="shared")
+    first, held = address(x), hold(x)
+    del x
+    assert address(other := new(queue, usm_type="shared")) != first
+    del held
+    assert address(new(queue, usm_type="shared")) == first != address(other)
+
+
+@pytest.mark.parametrize(("read", "expected"), [(lambda x: x + x, 2), (lambda x: xt.matmul(x, x), 512)])
+def test_a_kernel_that_waits_on_another_queue_keeps_it(read, expected):
+    queue, busy = dpctl.SyclQueue(), dpctl.SyclQueue()
+    slow = dpnp.ones((1500, 1500), dtype="f4", sycl_queue=busy)
+    read(slow[:512, :512].copy()).asnumpy()
+    (x := new(queue, usm_type="shared").reshape(512, 512))[...] = 1
+    queue.wait()
+    xt.matmul(slow, slow)
+    result = read(x.to_device(busy))
+    del x
+    np.asarray(new(queue, usm_type="shared").get_array().usm_data)[...] = 0
+    assert (result.asnumpy() == expected).all()
+
+
+def test_a_block_keeps_its_queue_size_and_kind():
+    queues = dpctl.SyclQueue(), dpctl.SyclQueue()
+    for queue, size, kind in [(q, n, k) for q in queues for n in (SIZE, SIZE + 1) for k in ("device", "host")] * 2:
+        x = new(queue, size, kind)
+        assert (x.sycl_queue, x.get_array().usm_data.nbytes, x.usm_type) == (queue, 4 * size, kind)
+        del x
+
+
+@pytest.mark.parametrize(("size", "kept"), [(1 << 16, 32), (20 << 20, 3)])
+def test_only_the_last_blocks_are_kept(size, kept):
+    class Memory:
+        nbytes = size
+
+    recycler = recycling.Recycler()
+    blocks = [weakref.ref(recycler.take(kind, Memory)) for kind in range(40)]
+    assert [block() is not None for block in blocks] == [False] * (40 - kept) + [True] * kept
