@@ -11,6 +11,7 @@ from measuring import Figure, awaited, bandwidth_shares, checked, normal, speedu
 
 import xetile as xt
 from xetile import epilogue as ep
+from xetile.runtime import recycling
 
 FEW_CHANNELS = [  # (n, h, w, c), (k, r, s), stride, padding: DeepBench's speech layers, AlexNet's first, and a 1 x 31
     ((4, 161, 700, 1), (32, 5, 20), 2, 0),
@@ -83,8 +84,8 @@ def attention() -> Iterator[Figure]:
 
 
 def rows() -> Iterator[Figure]:
-    """Their results are new arrays, whose first touch is a large part of the time; so is the copy's here."""
-    for shape in (16384, 768), (3072, 4096):
+    """The last shape's result is too large to be recycled, so its time includes the first touch of each page."""
+    for shape in (16384, 768), (3072, 4096), (8192, 4096):
         host = normal(*shape)
         x, weight = xt.asarray(host), xt.asarray(host[0])
         powers, centred = np.exp(host), host - host.mean(1, keepdims=True)
@@ -97,10 +98,12 @@ def rows() -> Iterator[Figure]:
         }
         for name, (call, exact) in cases.items():
             ours = verified(call, exact)
-            copies = {"ours": awaited(lambda: xt.permute(x, (0, 1))), "dpnp": awaited(x.copy)}
-            fresh, reused = min(speedups(ours, copies, 5, 0)[1].values()), bandwidth_shares(ours, 2 * x.nbytes, 3)[0]
-            yield Figure(f"{name} {shape}, share of the bandwidth of a copy to a new array", fresh, "", 0.7)
-            yield Figure("  and of a plain copy to an old one", reused, "")
+            if x.nbytes > recycling.MOST:
+                ratio = speedups(ours, {"copy": awaited(x.copy)}, 5, 0)[1]["copy"]
+                yield Figure(f"{name} {shape}, share of the bandwidth of dpnp's copy to a new array", ratio, "", 0.7)
+            else:
+                plain, streaming = bandwidth_shares(ours, 2 * x.nbytes)
+                yield Figure(f"{name} {shape}, share of a plain copy's bandwidth", plain, f"({streaming:.2f})", 0.7)
 
 
 def chains() -> Iterator[Figure]:

@@ -54,18 +54,18 @@ def test_whatever_refers_to_a_block_keeps_it(hold):
     assert address(new(queue, usm_type="shared")) == first != address(other)
 
 
-@pytest.mark.parametrize(("read", "expected"), [(lambda x: x + x, 2), (lambda x: xt.matmul(x, x), 512)])
-def test_a_kernel_that_waits_on_another_queue_keeps_it(read, expected):
-    queue, busy = dpctl.SyclQueue(), dpctl.SyclQueue()
-    slow = dpnp.ones((1500, 1500), dtype="f4", sycl_queue=busy)
-    read(slow[:512, :512].copy()).asnumpy()
-    (x := new(queue, usm_type="shared").reshape(512, 512))[...] = 1
-    queue.wait()
-    xt.matmul(slow, slow)
-    result = read(x.to_device(busy))
-    del x
-    np.asarray(new(queue, usm_type="shared").get_array().usm_data)[...] = 0
-    assert (result.asnumpy() == expected).all()
+@pytest.mark.parametrize("library", [dpnp, xt])
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_kernel_in_flight_keeps_it(library, elsewhere):
+    queue = dpctl.SyclQueue()
+    reader = dpctl.SyclQueue() if elsewhere else queue
+    for _ in range(2):  # the first call builds its kernel
+        (x := new(queue, 1024**2, "shared").reshape(1024, 1024))[...] = 1
+        queue.wait()
+        result = library.matmul(*[x.to_device(reader) if elsewhere else x] * 2)
+        del x
+        np.asarray(new(queue, 1024**2, "shared").get_array().usm_data)[...] = 0
+        assert (result.asnumpy() == 1024).all()
 
 
 def test_a_block_keeps_its_queue_size_and_kind():
@@ -76,7 +76,7 @@ def test_a_block_keeps_its_queue_size_and_kind():
         del x
 
 
-@pytest.mark.parametrize(("size", "kept"), [(1 << 16, 32), (20 << 20, 3)])
+@pytest.mark.parametrize(("size", "kept"), [(1 << 16, 32), (40 << 20, 3)])
 def test_only_the_last_blocks_are_kept(size, kept):
     class Memory:
         nbytes = size

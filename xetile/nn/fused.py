@@ -47,7 +47,7 @@ def _gemm_softmax(a: Any, b: Any, out: Any, scratch: Any, scale: float, flipped:
         _meet()
         result, step = out[batch].advance(top, 0), walk.shape[0]
         for row in range(tile.sub_group_id() * step, min(height, out.rows - top), tile.num_sub_groups() * step):
-            softmax_rows(logits, result, row, scale, flipped, walk)
+            softmax_rows(logits, result, rows.Rows(row, logits.cols, walk), scale, flipped)
         _meet()
 
 

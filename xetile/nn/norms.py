@@ -13,22 +13,21 @@ from xetile.tile import Index, Shape
 def _forward(
     x: Any, weight: Any, bias: Any, out: Any, means: Any, rstds: Any, eps: float, share: int, walk: rows.Walk
 ) -> None:
-    shape, length, dtype = walk.shape, x.shape[1], sum_type(x, out)
+    def square(at: rows.Piece) -> Any:
+        at.prefetch_next(x)
+        return (at.load(x) - mean) ** 2
+
+    def result(at: rows.Piece) -> Any:
+        y = (at.load(x) - mean) * rstd
+        y = y if weight is None else y * at.load_vector(weight)
+        return y if bias is None else y + at.load_vector(bias)
+
+    length, dtype = x.shape[1], sum_type(x, out)
     for row in range(*rows.my_rows(x, share, walk)):
-
-        def square(col: Index) -> Any:
-            tile.prefetch(x, row + shape[0], col, shape)
-            return (tile.load(x, row, col, shape) - mean) ** 2
-
-        mean = rows.row_sum(length, shape, dtype, lambda col: tile.load(x, row, col, shape)) / length
-        rstd = 1 / tile.sqrt(rows.row_sum(length, shape, dtype, square) / length + eps)
-        for col in range(0, length, shape[1]):
-            y = (tile.load(x, row, col, shape) - mean) * rstd
-            if weight is not None:
-                y *= tile.load(weight, 0, col, (1, shape[1]))
-            if bias is not None:
-                y += tile.load(bias, 0, col, (1, shape[1]))
-            tile.store(out, row, col, y, walk.hints)
+        these = rows.Rows(row, length, walk)
+        mean = these.sum(dtype, lambda at: at.load(x)) / length
+        rstd = 1 / tile.sqrt(these.sum(dtype, square) / length + eps)
+        these.write(out, result)
         if means is not None:
             tile.store(means, row, 0, mean)
             tile.store(rstds, row, 0, rstd)
@@ -41,26 +40,27 @@ def _normalised(x: Any, means: Any, rstds: Any, row: Index, col: Index, shape: S
 
 @tile.kernel
 def _backward(dy: Any, x: Any, weight: Any, means: Any, rstds: Any, dx: Any, share: int, walk: rows.Walk) -> None:
+    def terms(at: rows.Piece) -> tuple[Any, Any]:
+        slope = at.load(dy).astype(dtype)
+        return slope if weight is None else slope * at.load_vector(weight), (at.load(x) - mean) * rstd
+
+    def add(sums: Any, at: rows.Piece) -> Any:
+        slope, normal = terms(at)  # beyond the row the slope is zero
+        return sums[0] + slope, sums[1] + slope * normal
+
+    def result(at: rows.Piece) -> Any:
+        at.prefetch_next(dy)
+        at.prefetch_next(x)
+        slope, normal = terms(at)
+        return (slope - level - normal * tilt) * rstd
+
     shape, length, dtype = walk.shape, x.shape[1], sum_type(dy, x, means)
     for row in range(*rows.my_rows(x, share, walk)):
+        these = rows.Rows(row, length, walk)
         mean, rstd = (tile.load(stats, row, 0, (shape[0], 1)) for stats in (means, rstds))
-
-        def terms(col: Index) -> tuple[Any, Any]:
-            slope = tile.load(dy, row, col, shape).astype(dtype)
-            slope = slope if weight is None else slope * tile.load(weight, 0, col, (1, shape[1]))
-            return slope, (tile.load(x, row, col, shape) - mean) * rstd
-
-        def add(sums: Any, col: Index, _keep: rows.Keep) -> Any:
-            slope, normal = terms(col)  # beyond the row the slope is zero
-            return sums[0] + slope, sums[1] + slope * normal
-
-        sums = rows.fold(length, shape, (tile.zeros(shape, dtype), tile.zeros(shape, dtype)), add)
+        sums = these.fold((tile.zeros(shape, dtype), tile.zeros(shape, dtype)), add)
         level, tilt = (tile.reduce(total, "sum", 1) / length for total in sums)
-        for col in range(0, length, shape[1]):
-            tile.prefetch(dy, row + shape[0], col, shape)
-            tile.prefetch(x, row + shape[0], col, shape)
-            slope, normal = terms(col)
-            tile.store(dx, row, col, (slope - level - normal * tilt) * rstd, walk.hints)
+        these.write(dx, result)
 
 
 @tile.kernel

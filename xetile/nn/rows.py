@@ -1,13 +1,13 @@
 """How kernels walk long rows: a work-group takes a run of them, and passes over each a tile at a time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xetile import tile
 from xetile.hardware.architectures import Target
 from xetile.tile import Index, Shape, Tile
 
-Keep = Callable[[Tile, float], Tile]  # replaces what lies beyond the end of the row
 _BEYOND_CACHES = 16 << 20  # bytes
 
 
@@ -33,18 +33,63 @@ def my_rows(x: Any, share: Index, walk: Walk) -> tuple[Index, Index, int]:
     return first, tile.minimum(first + share, x.shape[0]), walk.shape[0]
 
 
-@tile.function
-def fold(length: Index, shape: Shape, state: Any, step: Callable[[Any, Index, Keep], Any]) -> Any:
-    """`state = step(state, col, keep)` for each tile of a row. Only the last pays for its edge."""
-    whole = length // shape[1] * shape[1]
-    for col in range(0, whole, shape[1]):
-        state = step(state, col, lambda x, _: x)
-    if whole < length:
-        inside = tile.indices(shape)[1] < length - whole
-        state = step(state, whole, lambda x, other: tile.where(inside, x, other))
-    return state
+@dataclass(frozen=True)
+class Piece:
+    """A tile's place on a walk."""
+
+    row: Index
+    col: Index
+    walk: Walk
+    inside: Any = None  # which of its columns exist, if it may reach beyond the end of the row
+
+    def _surface(self, x: Any) -> Any:
+        """A whole piece of one row needs no check of its edges."""
+        plain = tile.target().is_cpu and isinstance(x, tile.Descriptor) and self.walk.shape[0] == 1
+        return x.set_shape(None, None) if plain and self.inside is None else x
+
+    def load(self, x: Any) -> Tile:
+        return tile.load(self._surface(x), self.row, self.col, self.walk.shape)
+
+    def load_vector(self, x: Any) -> Tile:
+        return tile.load(self._surface(x), 0, self.col, (1, self.walk.shape[1]))
+
+    def store(self, out: Any, x: Any) -> None:
+        tile.store(self._surface(out), self.row, self.col, x, self.walk.hints)
+
+    def prefetch_next(self, x: Any) -> None:
+        tile.prefetch(x, self.row + self.walk.shape[0], self.col, self.walk.shape)
+
+    def keep(self, x: Any, other: float) -> Any:
+        """With `other` beyond the end of the row."""
+        return x if self.inside is None else tile.where(self.inside, x, other)
 
 
-def row_sum(length: Index, shape: Shape, dtype: Any, term: Callable[[Index], Tile]) -> Tile:
-    sums = fold(length, shape, tile.zeros(shape, dtype), lambda total, col, keep: total + keep(term(col), 0))
-    return tile.reduce(sums, "sum", 1)
+@dataclass(frozen=True)
+class Rows:
+    """One tile's height of rows."""
+
+    row: Index
+    length: Index
+    walk: Walk
+
+    @tile.function
+    def fold(self, state: Any, step: Callable[[Any, Piece], Any]) -> Any:
+        """`state = step(state, piece)` for each piece. Only the last pays for its edge."""
+        shape = self.walk.shape
+        whole = self.length // shape[1] * shape[1]
+        for col in range(0, whole, shape[1]):
+            state = step(state, Piece(self.row, col, self.walk))
+        if whole < self.length:
+            state = step(state, Piece(self.row, whole, self.walk, tile.indices(shape)[1] < self.length - whole))
+        return state
+
+    def sum(self, dtype: Any, term: Callable[[Piece], Any]) -> Tile:
+        sums = self.fold(tile.zeros(self.walk.shape, dtype), lambda total, at: total + at.keep(term(at), 0))
+        return tile.reduce(sums, "sum", 1)
+
+    def write(self, out: Any, term: Callable[[Piece], Any]) -> None:
+        def step(nothing: Any, at: Piece) -> Any:
+            at.store(out, term(at))
+            return nothing
+
+        self.fold((), step)

@@ -12,8 +12,8 @@ from typing import Any
 
 import dpctl.memory._memory
 
-LEAST, MOST = 1 << 16, 32 << 20  # bytes of a block
-_TOTAL, _BLOCKS = 64 << 20, 32  # that are watched, whether in use or not
+LEAST, MOST = 1 << 16, 64 << 20  # bytes of a block
+_TOTAL, _BLOCKS = 128 << 20, 32  # that are watched, whether in use or not
 
 
 def _exported(name: str, result: Any, *arguments: Any) -> Any:

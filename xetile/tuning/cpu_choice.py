@@ -106,6 +106,13 @@ def _cycles(block: tuple[int, int], one: float, parts: int, stream: bool, work: 
     return float(span * one * (1.02 if stream else 1) + summing + (parts > 1 or blocks > work.batch) * _SHARE)
 
 
+def _prefetch_distance(work: Workload, loop: str) -> int:
+    """The hardware's prefetcher keeps up with a stream of weights, unless they are halves, which are widened."""
+    if work.packed and work.m <= 4:
+        return 2 * (work.types[1].itemsize == 2 and not work.encoded)
+    return int(loop == "blocked")
+
+
 def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Config:
     loop = _loop_for(work)
     size, share = _word_bytes(work, target, loop)
@@ -121,7 +128,7 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
         depth,
         tile,
         "fpu",
-        int(loop == "blocked" and not (work.packed and work.m <= 4)),
+        _prefetch_distance(work, loop),
     )
 
 
