@@ -162,3 +162,27 @@ def test_refusals():
     with pytest.raises(TypeError, match="cannot update"):
         ly.make_tensor_view(dpnp.zeros(4, dtype="c8"), operation="atomic_add")
     assert not x.any() and ly.make_tensor_view(x, address_space="global").address_space == 1
+
+
+@pytest.mark.parametrize("offset", [0, 7])
+def test_a_repeated_product_of_strided_views_reads_the_buffers_that_it_is_given(offset):
+    descriptor = ly.make_naive_tensor_descriptor((40, 40), (50, 1), offset=offset)
+    hosts = np.random.default_rng(0).integers(-4, 5, (3, 2016)).astype("f4")
+    for host, buffer in zip(hosts, xt.asarray(hosts), strict=True):
+        view, matrix = ly.make_tensor_view(buffer, descriptor), host[offset:][:2000].reshape(40, 50)[:, :40]
+        np.testing.assert_array_equal(xt.asnumpy(xt.gemm(view, view)), matrix @ matrix)
+
+
+@pytest.mark.parametrize("tune", [None, {"global_kslicing_ratio": 3, "wg_tile_k": 40}])
+def test_rows_made_of_runs_of_any_length_with_gaps_of_any_length(tune):
+    rng = np.random.default_rng(0)
+    for rows, runs, length, left, right in rng.integers([1, 2, 7, 1, 1], [40, 9, 40, 20, 20], (25, 5)).tolist():
+        host = rng.integers(-4, 5, (rows, runs, length + 3)).astype("f4")
+        view, axes = ly.make_tensor_view(xt.asarray(host)[..., :length]), [[0], [1], [2]]
+        keep = [ly.make_pass_through_transform(n) for n in (rows, runs)]
+        view = ly.transform_tensor_view(view, [*keep, ly.make_pad_transform(length, left, right)], axes, axes)
+        merged = ly.make_merge_transform(view.shape[1:])
+        view = ly.transform_tensor_view(view, [keep[0], merged], [[0], [1, 2]], axes[:2])
+        a = np.pad(host[..., :length], [(0, 0), (0, 0), (left, right)]).reshape(rows, -1)
+        b = rng.integers(-4, 5, (a.shape[1], 48)).astype("f4")
+        np.testing.assert_array_equal(xt.asnumpy(xt.gemm(view, xt.asarray(b), tune=tune)), a @ b)

@@ -6,14 +6,20 @@ Both operands are seen with K down the rows, so A comes transposed. A panel is `
 from dataclasses import dataclass
 
 from xetile import tile
-from xetile.group.operands import Loader
+from xetile.group.operands import Loader, Transposed
 from xetile.group.work import Slots
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
+from xetile.tile.mapped import Mapped
 from xetile.tile.products import from_vnni, per_word, to_vnni
 from xetile.tuning.kslicing import round_up
 
 _ROWS_AT_ONCE = 8  # of words, from a source whose rows are contiguous
+
+
+def _view_in_runs(source: Loader) -> Mapped | None:
+    view = source.source if isinstance(source, Transposed) else None
+    return view if isinstance(view, Mapped) and view.has_runs else None
 
 
 @dataclass(frozen=True)
@@ -42,13 +48,24 @@ class Panels:
         tile.store(to, word, at, to_vnni(x.astype(self.dtype)))
 
     @tile.function
+    def _follow(self, view: Mapped, k: Index, k_end: Index, words: Index, top: Index, to: tile.Descriptor) -> None:
+        """One panel of a view's rows, such as those of an im2col matrix."""
+        lanes = tile.target().width
+        view.follow_runs(top, self.width, k, k_end, lambda at, x: tile.store(to, at - k, 0, x.T.astype(self.dtype)))
+        for word in range(tile.maximum(k_end - k, 0), words, lanes):
+            tile.store(to, word, 0, tile.zeros((lanes, self.width), self.dtype))
+
+    @tile.function
     def fill(
         self, source: Loader, k: Index, k_end: Index, col: Index, col_end: Index, step: int = 1, first: Index = 0
     ) -> None:
         """Copies a block to the panels from `first` on, following the source's memory, in whole steps of K."""
         share, lanes = per_word(self.dtype), tile.target().width
         words, panels = (round_up(k_end - k, step) + share - 1) // share, (col_end - col + self.width - 1) // self.width
-        if source.column_major:
+        if self.pitch and share == 1 and (view := _view_in_runs(source)) is not None:
+            for panel in range(panels):
+                self._follow(view, k, k_end, words, col + panel * self.width, self._surface(first + panel))
+        elif source.column_major:
             shape = lanes * share, self.width if self.pitch else lanes
             for panel in range(panels):
                 for at in range(0, tile.scalar(self._padded_width, words.dtype), shape[1]):

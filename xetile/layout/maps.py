@@ -110,7 +110,7 @@ class IndexMap:
         ends = (abs(end) for x in sums for end in x.bounds)
         return max([0, *self.lengths, *(extent for _, extent in self.checks), *ends])
 
-    @property
+    @functools.cached_property
     def tables(self) -> tuple[Table, ...]:
         return tuple(dict.fromkeys(atom.table for atom in self.atoms if isinstance(atom, Lookup)))
 
@@ -118,7 +118,7 @@ class IndexMap:
     def is_strided(self) -> bool:
         return not self.atoms and not self.checks
 
-    @property
+    @functools.cached_property
     def start(self) -> int:
         """The constant part of every offset."""
         return expanded(self.offset).constant

@@ -1,6 +1,7 @@
 """Views: a descriptor over a buffer, and how the buffer is accessed. A view never copies."""
 
 from collections.abc import Sequence
+import functools
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -75,6 +76,9 @@ class NullTensorView:
         return False
 
 
+_strided = functools.lru_cache(maxsize=256)(make_naive_tensor_descriptor)
+
+
 def _is_pointer(buffer: Any) -> bool:
     return hasattr(buffer, "is_local")
 
@@ -83,7 +87,7 @@ def _own_descriptor(array: Any) -> ViewDescriptor:
     """Offsets count from the array's first element, so they may be negative."""
     if not all(array.shape):
         raise ValueError(f"buffer has shape {array.shape}, and a view cannot be empty; give it at least one element")
-    return make_naive_tensor_descriptor(array.shape, [stride // array.dtype.itemsize for stride in array.strides])
+    return _strided(array.shape, tuple(stride // array.dtype.itemsize for stride in array.strides))
 
 
 def _check_reach(buffer: Any, descriptor: ViewDescriptor) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import dpnp
 
 from xetile.epilogue.operation import Operand, Operation, Position
+from xetile.layout.maps import IndexMap
 from xetile.layout.views import TensorView
 from xetile.linalg import execution
 from xetile.linalg.execution import Request
@@ -27,6 +28,10 @@ class _Known(NamedTuple):
     place: tuple[Any, str]  # the queue and the kind of memory of a new result
 
 
+def _is_launched_as_its_buffer(index: IndexMap) -> bool:
+    return not (index.start if index.is_strided else index.tables)
+
+
 def _traits(name: str, x: Any, values: dict[str, Any]) -> Any:
     """All that the checks and the plan see of an argument, which goes into `values`."""
     kind = type(x)
@@ -46,7 +51,7 @@ def _traits(name: str, x: Any, values: dict[str, Any]) -> Any:
         )
     if x is None or kind is Position:
         return x
-    if kind is TensorView and name in _OPERANDS and not (x.descriptor._map.is_strided or x.descriptor._map.tables):
+    if kind is TensorView and name in _OPERANDS and _is_launched_as_its_buffer(x.descriptor._map):
         return x.descriptor, x.coherence, _traits(name, x.buffer, values)
     if kind is Operand and not x.written:
         return x.by_row, _traits(name, x.array, values)

@@ -1,5 +1,6 @@
 """Views whose axes have labels, and their regrouping by label."""
 
+import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -52,7 +53,13 @@ class Labelled(NamedTuple):
 
     def over(self, modes: Sequence[Mode], extents: dict[Mode, int]) -> View:
         """With an axis for each of these modes."""
-        return self.grouped([[Digit(mode, extents[mode])] for mode in modes], extents)
+        return _over(self, tuple(modes), tuple(extents.items()))
+
+
+@functools.lru_cache(maxsize=256)
+def _over(x: Labelled, modes: tuple[Mode, ...], items: tuple[tuple[Mode, int], ...]) -> View:
+    extents = dict(items)
+    return x.grouped([[Digit(mode, extents[mode])] for mode in modes], extents)
 
 
 def extents_of(*tensors: Labelled) -> dict[Mode, int]:

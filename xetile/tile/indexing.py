@@ -13,7 +13,7 @@ from xetile.runtime.arguments import Buffer, Size, Stride
 from xetile.runtime.data import table_name
 from xetile.tile.descriptors import is_constant
 from xetile.tile.elements import gather
-from xetile.tile.operations import maximum, minimum
+from xetile.tile.operations import maximum, minimum, where
 from xetile.tile.shaping import item
 from xetile.tile.values import Index, Tile, cast, full
 
@@ -124,6 +124,22 @@ class Program:
             if not is_constant(step := x.step(axis), 0):
                 same &= below(x(slots), extent) & below(x(slots) + step * steps, extent)
         return same
+
+    def counts_along(self, axis: int) -> bool:
+        """Whether a step along an axis adds 0 or 1 to each dividend and to each checked value."""
+        sums = [atom.x for atom in self.atoms if isinstance(atom, Divided)] + [x for x, _ in self.checks]
+        return all(is_constant(x.step(axis), 0) or is_constant(x.step(axis), 1) for x in sums)
+
+    def run_length(self, slots: Sequence[Any], axis: int, most: Any) -> Any:
+        """For how many elements along an axis that it counts along no atom and no check changes."""
+        for atom, quotient in zip(self.atoms, slots[len(slots) - len(self.atoms) :], strict=True):
+            if isinstance(atom, Divided) and is_constant(atom.x.step(axis), 1):
+                most = minimum(most, atom.divisor - (atom.x(slots) - quotient * atom.divisor))
+        for x, extent in self.checks:
+            if is_constant(x.step(axis), 1):
+                at = x(slots)
+                most = minimum(most, where(at < 0, -at, where(at < extent, extent - at, most)))
+        return most
 
 
 def _wrapped(number: int) -> int:

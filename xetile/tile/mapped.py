@@ -4,6 +4,7 @@ The CPU moves a whole register at a time wherever the map keeps its elements tog
 that is. Elsewhere, and on Xe, each element has an address of its own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -229,6 +230,33 @@ class Mapped:
         else:
             self._store_registers(row, col, x)
         return None
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether `follow_runs` applies."""
+        return self._in_runs and self.program.counts_along(len(self.lengths) + self._axes[1])
+
+    @function
+    def follow_runs(
+        self, row: Index, height: int, col: Index, end: Index, visit: Callable[[Index, Tile], None]
+    ) -> None:
+        """Calls `visit(col, tile)` for registers that cover the columns up to `end`. They may overlap.
+
+        Addresses are worked out once for each run, and a run's last register ends with it, so few need a gather.
+        """
+        width, across = target().width, self._axes[1]
+        at, end = scalar(col, dtypes.int32), scalar(minimum(end, self._end(across)), dtypes.int32)
+        while at < end:
+            starts, length = self._runs(row, at, (height, 1))[0], end - at
+            for step in range(height):
+                length = self.program.run_length(self._slots(row + step, at), len(self.lengths) + across, length)
+            if length < width:
+                visit(at, self._gather(row, at, (height, width)))
+            else:
+                for done in range(0, length, width):
+                    shift = minimum(done, length - width)
+                    visit(at + shift, emitter().load_runs([(start + shift, valid) for start, valid in starts], width))
+            at += maximum(length, width)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """Scattered elements are left to the hardware's prefetcher."""
