@@ -24,7 +24,7 @@ from xetile.tuning.kslicing import round_up
 Epilogue = Callable[[Tile, Index, Index], Tile]
 _LONG = 1 << 16  # stands for an extent that only the launch tells
 _CACHE = 512 << 10
-_CPU_BLOCK, _SHARED_CPU_BLOCK = (192, 512), (24, 64)  # each sub-group has room for a block, whether it works or not
+_CPU_BLOCK, _SHARED_CPU_BLOCK = (768, 512), (24, 64)  # each sub-group has room for a block, whether it works or not
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Views: a descriptor over a buffer, and how the buffer is accessed. A view never copies."""
 
-from collections.abc import Sequence
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any

@@ -18,8 +18,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[[], ep.Operation], Callable[[Any], Any]]]
     "gelu": (ep.gelu, formulas.gelu),
     "silu": (ep.silu, formulas.silu),
 }
-_XE_ROWS, _XE_TEAM, _CPU_ROWS = 64, 8, 192
-_SCRATCH, _CACHED_WEIGHTS = 32 << 20, 2 << 20  # bytes
+_XE_ROWS, _XE_TEAM, _CPU_ROWS = 64, 8, 192  # fewer rows would not repay the packing of the weights
+_SCRATCH, _CACHED_WEIGHTS, _CACHED_ROWS = 32 << 20, 2 << 20, 3 << 18  # bytes
 
 
 def _meet() -> None:
@@ -31,7 +31,8 @@ def _meet() -> None:
 def _team(arrays: Arrays, count: int, row_bytes: int) -> tuple[int, int, int]:
     """How many work-groups take turns at `count` rows, each one's rows at a time, and its sub-groups."""
     if arrays.target.is_cpu:
-        most = max(12, min(_CPU_ROWS, _SCRATCH // arrays.cores // max(row_bytes, 1)))
+        wanted = min(max(_CPU_ROWS * row_bytes, _CACHED_ROWS), _SCRATCH // arrays.cores)
+        most = max(12, wanted // max(row_bytes, 1))
         height = tile.cdiv(tile.cdiv(count, tile.cdiv(count, most * arrays.cores) * arrays.cores), 12) * 12
         return arrays.cores, height, 1
     return max(1, min(4 * arrays.cores, _SCRATCH // (_XE_ROWS * max(row_bytes, 1)))), _XE_ROWS, _XE_TEAM
