@@ -15,14 +15,10 @@ from xetile.cli.bench.cases import DTYPES
 from xetile.linalg import peak
 from xetile.runtime import launch
 
-_LONG = 10e9  # operations
-
 
 def _all(dtype: str, peers: list[str]) -> list[bench.Result]:
-    """Every shape within 4 GB and 300 GFLOP. The long ones are timed once."""
-    cases = bench.select("all")
-    results = bench.measure([x for x in cases if x.operations < _LONG], [dtype], peers, progress=True)
-    results += bench.measure([x for x in cases if x.operations >= _LONG], [dtype], peers, repeats=1, progress=True)
+    """Every shape within 4 GB and 300 GFLOP."""
+    results = bench.measure(bench.select("all"), [dtype], peers, progress=True)
     print(bench.table(results, machine := bench.describe_machine()), flush=True)
     timed = [result for result in results if not result.launch_bound]
     if folder := os.environ.get("XETILE_PLOTS"):

@@ -101,7 +101,7 @@ def test_check_honours_emulation(emulate, capsys):
 
 
 def test_tune_stores_what_later_calls_find(tmp_path, capsys, no_timings, monkeypatch):
-    monkeypatch.setattr("xetile.linalg.autotune._changes", lambda *_: ())
+    monkeypatch.setattr("xetile.linalg.search._changes", lambda *_: ())
     (shapes := tmp_path / "shapes.csv").write_text(
         "\ufeffM;N;K;Batch;Order\n\n40;48;56;;\n40;48;56;1;C\n40;48;56;3;F\n"
     )

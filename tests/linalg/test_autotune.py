@@ -17,6 +17,7 @@ import xetile as xt
 from xetile.hardware.home import home
 from xetile.linalg import autotune, kernels, planning, trials
 from xetile.linalg.reference import Reference
+from xetile.linalg.search import Search
 from xetile.tuning import TuningFileError, store
 from xetile.tuning.config import KEYS
 from xetile.tuning.keys import to_json
@@ -40,7 +41,7 @@ def no_timings():
 def clock(monkeypatch):
     """A candidate takes `clock.cost(tune)` seconds. `clock.timed` lists the tune dict of every timed call."""
     clock = SimpleNamespace(cost=lambda tune: 0.01, timed=[], now=0.0)
-    checked, seconds, tunes = autotune._Search._checked, trials.Trials.seconds, {}
+    checked, seconds, tunes = Search._checked, trials.Trials.seconds, {}
 
     def check(self, candidate, *rest):
         launcher = checked(self, candidate, *rest)
@@ -54,7 +55,7 @@ def clock(monkeypatch):
         clock.now += calls * (cost := clock.cost(tunes[launcher]))
         return cost
 
-    monkeypatch.setattr(autotune._Search, "_checked", check)
+    monkeypatch.setattr(Search, "_checked", check)
     monkeypatch.setattr(trials.Trials, "seconds", scripted)
     monkeypatch.setattr(autotune, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
@@ -103,9 +104,9 @@ def test_a_new_process_times_only_the_new_candidate():
     before = stored(*operands())
     script = f"""
 import numpy as np, xetile as xt
-from xetile.linalg.autotune import _Search
-race = _Search._race
-_Search._race = lambda *args: print("timed") or race(*args)
+from xetile.linalg.search import Search
+race = Search._race
+Search._race = lambda *args: print("timed") or race(*args)
 a, b = (xt.asarray(np.ones(shape, "f4")) for shape in {[(M, K), (K, N)]})
 xt.autotune(a, b, candidates={[*THREE, FOURTH]}, budget=300)
 """
@@ -354,7 +355,7 @@ def test_the_search_on_a_gpu_varies_its_keys_too(emulate, monkeypatch):
         return True
 
     a, b = operands(256, 256, 1024, bf16)
-    monkeypatch.setattr(autotune._Search, "attempt", attempt)
+    monkeypatch.setattr(Search, "attempt", attempt)
     monkeypatch.setattr("xetile.tile.launching.Launch.prepare", lambda *_: None)
     emulate("pvc")
     xt.autotune(a, b)

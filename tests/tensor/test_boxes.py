@@ -22,7 +22,7 @@ from xetile.runtime.arguments import Buffer, Stride
 from xetile.tensor import load_box, store_box
 from xetile.tensor.boxes import box_launch
 from xetile.tile import boxes
-from xetile.tile.boxes import BoxMap
+from xetile.tile.box_maps import BoxMap
 from xetile.tile.launching import Launch
 from xetile.tile.machines import machine_of
 

@@ -17,7 +17,8 @@ from xetile.runtime import launch
 from xetile.runtime.arguments import Buffer, Number, Size
 from xetile.runtime.array import unwrap
 from xetile.tile import Index, Pointer
-from xetile.tile.boxes import BoxMap, Origin, Walk, copy_rows, origin_of
+from xetile.tile.box_maps import BoxMap, Origin, Walk
+from xetile.tile.boxes import copy_rows, origin_of
 from xetile.tile.launching import Launch
 from xetile.tile.machines import machine_of
 from xetile.tuning.kslicing import cdiv

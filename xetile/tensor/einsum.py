@@ -1,7 +1,6 @@
 """`einsum`, `tensordot` and `permute`, with dpnp's signatures."""
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -16,122 +15,14 @@ from xetile.linalg.matmul import can_cast, check_casting_and_order
 from xetile.runtime.array import check_support, wrap
 from xetile.runtime.data import Data, Memory
 from xetile.runtime.views import View
-from xetile.tensor import front, subscripts
+from xetile.tensor import subscripts
+from xetile.tensor.evaluation import evaluate, strategy_of
 from xetile.tensor.modes import Labelled, Mode
-
-Path = Sequence[Sequence[int]]
-_WORTH_SUMMING = 1 << 13  # multiplications, beyond which an operand's own modes are summed before a product
-
-
-@functools.lru_cache(maxsize=1024)
-def _path(terms: tuple[tuple[Mode, ...], ...], output: tuple[Mode, ...], extents: Any, optimize: Any) -> Path:
-    """Which operands each step takes. Its result goes to the end of the list."""
-    import opt_einsum
-
-    letters, sizes = {mode: opt_einsum.get_symbol(i) for i, (mode, _) in enumerate(extents)}, dict(extents)
-    left, right = (",".join("".join(letters[mode] for mode in term) for term in side) for side in (terms, [output]))
-    shapes = (tuple(sizes[mode] for mode in term) for term in terms)
-    path: Path = opt_einsum.contract_path(f"{left}->{right}", *shapes, shapes=True, optimize=optimize)[0]
-    return path
-
-
-def _strategy(optimize: Any, count: int) -> str | Path:
-    """The name of a search, or the caller's own path."""
-    if optimize is None or isinstance(optimize, bool):
-        return "auto"
-    if not isinstance(optimize, str | list | tuple) or not len(optimize):
-        raise TypeError(f"optimize is {optimize!r}; use True, 'greedy', 'optimal', or a path from einsum_path")
-    name, *steps = [optimize] if isinstance(optimize, str) else optimize
-    if name in ("greedy", "optimal") and len(steps) <= 1:
-        return str(name)
-    if name != "einsum_path":
-        raise TypeError(f"optimize is {optimize!r}; use True, 'greedy', 'optimal', or a path from einsum_path")
-    for step in steps:
-        if not isinstance(step, tuple | list) or not step or len(set(step) & set(range(count))) != len(step):
-            raise ValueError(f"optimize has the step {step!r}, when {count} operands are left; use their positions")
-        count -= len(step) - 1
-    if count != 1:
-        raise ValueError(f"optimize leaves {count} operands; give a path that joins them all")
-    return [tuple(map(int, step)) for step in steps]
-
-
-class _Evaluation:
-    """Contracts operands two at a time. Each partial result has the type of the whole."""
-
-    def __init__(self, data: Data, extents: dict[Mode, int], dtype: DType) -> None:
-        self.data, self.extents, self.dtype, self._count = data, extents, dtype, 0
-
-    def new(self, modes: Sequence[Mode], dtype: DType | None = None) -> Labelled:
-        self._count += 1
-        shape = tuple(self.extents[mode] for mode in modes)
-        view = View.dense(f"partial {self._count}", self.dtype if dtype is None else dtype, shape)
-        front.allocate(self.data, view)
-        return Labelled(view, tuple(modes))
-
-    def _converted(self, x: Labelled) -> Labelled:
-        """The arithmetic is as wide as the result. An operand that would not fit it is narrowed first."""
-        if can_cast(x.view.dtype, self.dtype, "safe"):
-            return x
-        front.reduce(self.data, x, narrow := self.new(list(x.extents)))
-        return narrow
-
-    def _summed(self, x: Labelled, needed: set[Mode], work: int) -> Labelled:
-        if work < _WORTH_SUMMING or set(x.by_speed()) <= needed:
-            return x
-        halves = dtypes.is_float(self.dtype) and self.dtype.itemsize == 2
-        sums = self.new([mode for mode in x.extents if mode in needed], dtypes.float32 if halves else None)
-        front.reduce(self.data, x, sums)
-        return sums
-
-    def _pair(self, a: Labelled, b: Labelled, needed: set[Mode], out: Labelled | None) -> Labelled:
-        work = math.prod((a.extents | b.extents).values())
-        a = self._summed(a, needed | set(b.modes), work)
-        b = self._summed(b, needed | set(a.modes), work)
-        if out is None:
-            modes = dict.fromkeys(mode for x in (a, b) for mode in x.by_speed()[::-1] if mode in needed)
-            out = self.new(sorted(modes, key=lambda mode: mode not in a.modes or mode not in b.modes))
-        front.contract(self.data, a, b, out, self.dtype)
-        for name in (x.view.name for x in (a, b) if x.view.name.startswith("partial")):
-            del self.data.values[name], self.data.arrays[name]
-        return out
-
-    def run(self, operands: list[Labelled], out: Labelled, strategy: str | Path) -> None:
-        if len(operands) > 1 or not set(operands[0].by_speed()) <= set(out.modes):
-            operands = list(map(self._converted, operands))
-        if len(operands) == 1:
-            front.reduce(self.data, operands[0], out)
-            return
-        path: Path = [(0, 1)] if isinstance(strategy, str) else strategy
-        if isinstance(strategy, str) and len(operands) > 2:
-            path = _path(tuple(x.modes for x in operands), out.modes, tuple(self.extents.items()), strategy)
-        for step in path:
-            total, *others = (operands.pop(place) for place in sorted(step, reverse=True))
-            while others:
-                x, rest = others.pop(), operands + others
-                total = self._pair(x, total, set(out.modes).union(*(y.modes for y in rest)), None if rest else out)
-            operands.append(total)
 
 
 def _without_broadcasts(view: View, labels: Sequence[Mode], extents: dict[Mode, int]) -> Labelled:
     axes = [axis for axis, label in enumerate(labels) if view.shape[axis] == extents[label]]
     return Labelled(view if len(axes) == len(labels) else view.take(axes), tuple(labels[axis] for axis in axes))
-
-
-def _evaluate(
-    data: Data, operands: list[Labelled], out: Labelled, extents: dict[Mode, int], dtype: DType, strategy: Any = "auto"
-) -> None:
-    """Into the array "out" of `data`, or a new one. It goes aside first if it is of another type, or is an operand."""
-    evaluation, given = _Evaluation(data, extents, dtype), "out" in data.arrays
-    aside = given and (out.view.dtype != dtype or data.clashes("out", tuple(data.arrays)))
-    if not given:
-        front.allocate(data, out.view)
-    if not all(extents.values()):
-        front.clear(data, out.view)
-    elif aside:
-        evaluation.run(operands, result := evaluation.new(out.modes), strategy)
-        front.reduce(data, result, out)
-    else:
-        evaluation.run(operands, out, strategy)
 
 
 def _add(data: Data, named: dict[str, Any]) -> list[View]:
@@ -179,7 +70,7 @@ def einsum(
     views = _add(data, {f"operand {place}": x for place, x in enumerate(operands_)})
     check_casting_and_order(casting, order)
     terms, output, extents = subscripts.parse(text, tuple(view.shape for view in views))
-    strategy, shape = _strategy(optimize, len(views)), tuple(extents[label] for label in output)
+    strategy, shape = strategy_of(optimize, len(views)), tuple(extents[label] for label in output)
     fortran = order in "Ff" or (order in "AaKk" and all(x.flags.fnc for x in data.arrays.values()))
     given = None if out is None else data.add_output("out", out, shape)
     typed = views if given is None else [*views, given]
@@ -194,7 +85,7 @@ def einsum(
     if plain and given is None and set(terms[0]) == set(output):
         return _relabelled(data, inputs[0], output, extents)
     result = Labelled(given or View.dense("out", kind, shape, "F" if fortran else "C"), output)
-    _evaluate(data, inputs, result, extents, kind, strategy)
+    evaluate(data, inputs, result, extents, kind, strategy)
     return wrap(data.arrays["out"], kind) if out is None else out
 
 
@@ -227,7 +118,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     extents = first.extents | second.extents
     output = tuple(mode for mode in extents if mode not in pairs.values())
     out = Labelled(View.dense("out", dtype, tuple(extents[mode] for mode in output)), output)
-    _evaluate(data, [first, second], out, extents, dtype)
+    evaluate(data, [first, second], out, extents, dtype)
     return wrap(data.arrays["out"], dtype)
 
 
@@ -244,5 +135,5 @@ def permute(x: Any, axes: Sequence[int] | None = None, *, out: Any = None) -> An
     if not can_cast(view.dtype, result.dtype, "same_kind"):
         raise TypeError(f"out is {result.dtype}, which cannot hold {view.dtype}; use a type of the same kind")
     source = Labelled(view, tuple(range(rank)))
-    _evaluate(data, [source], Labelled(result, order), source.extents, result.dtype)
+    evaluate(data, [source], Labelled(result, order), source.extents, result.dtype)
     return wrap(data.arrays["out"], view.dtype) if out is None else out

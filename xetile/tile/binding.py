@@ -18,7 +18,7 @@ from xetile.runtime.array import Array
 from xetile.runtime.blocks import SIZE_LIMIT, matrix_strides, takes_blocks
 from xetile.runtime.data import Data
 from xetile.runtime.views import View
-from xetile.tile.boxes import BoxMap, MapSurface
+from xetile.tile.box_maps import BoxMap, MapSurface
 from xetile.tile.descriptors import Descriptor
 from xetile.tile.facts import NATURAL, Facts
 from xetile.tile.mapped import Mapped

@@ -5,7 +5,7 @@ from typing import Any
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.layout.views import NullTensorView, TensorView
-from xetile.tile.boxes import BoxMap, MapSurface
+from xetile.tile.box_maps import BoxMap, MapSurface
 from xetile.tile.context import emitter
 from xetile.tile.descriptors import Descriptor, Pointer
 from xetile.tile.elements import writable

@@ -1,6 +1,7 @@
 """Check, then race, xetile and its peers on each case."""
 
 import os
+import statistics
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -96,9 +97,10 @@ class _Bench:
             product, timings[peer.name] = entry
             if not timings[peer.name].once:
                 calls[peer.name] = product.call
-        checked = min([seconds, *(timing.seconds for timing in timings.values())])
-        enough = self.repeats == 1 and checked > LONG  # the checked calls are that one turn
-        medians = {OURS: seconds} if enough else race(calls, self.repeats, pause=self.pause, long=LONG)
+        checked = {name: timings[name].seconds if name in timings else seconds for name in calls}
+        turns = [checked] if min(checked.values()) > LONG else []  # such calls need no warming up
+        turns += [race(calls, 1, pause=self.pause, long=LONG) for _ in range(self.repeats - len(turns))]
+        medians = {name: statistics.median(turn[name] for turn in turns) for name in calls}
         timings = {name: replace(first, seconds=medians.get(name, first.seconds)) for name, first in timings.items()}
         return Result(case, self.dtype, medians[OURS], target, self.peak, self.bandwidth, timings, skipped)
 
