@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -17,10 +18,19 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """One empty home for the run, so that no user's cache or tuning file takes part. Workers inherit it."""
-    if not hasattr(config, "workerinput"):
-        home = os.environ["XETILE_HOME"] = tempfile.mkdtemp(prefix="xetile-tests-")
+    """One empty home for the run, so that no user's cache or tuning file takes part.
+
+    Workers share its compiled kernels, but each has a tuning file of its own.
+    """
+    if hasattr(config, "workerinput"):
+        shared = Path(os.environ["XETILE_HOME"])
+        home = tempfile.mkdtemp(dir=shared)
+        Path(home, "kernels").symlink_to(shared / "kernels")
+    else:
+        home = tempfile.mkdtemp(prefix="xetile-tests-")
+        Path(home, "kernels").mkdir()
         config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    os.environ["XETILE_HOME"] = home
     os.environ.pop("XETILE_EMULATE", None)
 
 

@@ -14,10 +14,8 @@ import pytest
 from support import Guarded, assert_product, bf16, check_gemm, random
 
 import xetile as xt
-from xetile.hardware.home import home
-from xetile.linalg import autotune, kernels, planning, trials
+from xetile.linalg import autotune, kernels, planning, search, trials
 from xetile.linalg.reference import Reference
-from xetile.linalg.search import Search
 from xetile.tuning import TuningFileError, store
 from xetile.tuning.config import KEYS
 from xetile.tuning.keys import to_json
@@ -41,7 +39,7 @@ def no_timings():
 def clock(monkeypatch):
     """A candidate takes `clock.cost(tune)` seconds. `clock.timed` lists the tune dict of every timed call."""
     clock = SimpleNamespace(cost=lambda tune: 0.01, timed=[], now=0.0)
-    checked, seconds, tunes = Search._checked, trials.Trials.seconds, {}
+    checked, seconds, tunes = search.Search._checked, trials.Trials.seconds, {}
 
     def check(self, candidate, *rest):
         launcher = checked(self, candidate, *rest)
@@ -55,9 +53,10 @@ def clock(monkeypatch):
         clock.now += calls * (cost := clock.cost(tunes[launcher]))
         return cost
 
-    monkeypatch.setattr(Search, "_checked", check)
+    monkeypatch.setattr(search.Search, "_checked", check)
     monkeypatch.setattr(trials.Trials, "seconds", scripted)
-    monkeypatch.setattr(autotune, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in autotune, search:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -104,9 +103,9 @@ def test_a_new_process_times_only_the_new_candidate():
     before = stored(*operands())
     script = f"""
 import numpy as np, xetile as xt
-from xetile.linalg.search import Search
-race = Search._race
-Search._race = lambda *args: print("timed") or race(*args)
+from xetile.linalg import search
+race = search.Search._race
+search.Search._race = lambda *args: print("timed") or race(*args)
 a, b = (xt.asarray(np.ones(shape, "f4")) for shape in {[(M, K), (K, N)]})
 xt.autotune(a, b, candidates={[*THREE, FOURTH]}, budget=300)
 """
@@ -290,8 +289,7 @@ def test_different_problems_have_different_keys():
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 1, "dev', "damaged"), ('{"version": 2}', "version 2")])
 def test_an_unusable_file_is_reported_before_any_timing(monkeypatch, text, message):
-    monkeypatch.delattr(autotune, "Trials")
-    home().mkdir(exist_ok=True)
+    monkeypatch.delattr(search, "Trials")
     store.path().write_text(text)
     with pytest.raises(TuningFileError, match=message):
         xt.autotune(*operands())
@@ -301,7 +299,7 @@ def test_an_unusable_file_is_reported_before_any_timing(monkeypatch, text, messa
 
 
 def test_a_home_that_cannot_be_written_is_reported_before_any_timing(monkeypatch):
-    monkeypatch.delattr(autotune, "Trials")
+    monkeypatch.delattr(search, "Trials")
     monkeypatch.setenv("XETILE_HOME", f"{os.devnull}/home")
     with pytest.raises(TuningFileError, match="cannot be written"):
         xt.autotune(*operands())
@@ -355,7 +353,7 @@ def test_the_search_on_a_gpu_varies_its_keys_too(emulate, monkeypatch):
         return True
 
     a, b = operands(256, 256, 1024, bf16)
-    monkeypatch.setattr(Search, "attempt", attempt)
+    monkeypatch.setattr(search.Search, "attempt", attempt)
     monkeypatch.setattr("xetile.tile.launching.Launch.prepare", lambda *_: None)
     emulate("pvc")
     xt.autotune(a, b)

@@ -18,7 +18,7 @@ from xetile.linalg.reference import Reference
 
 # A peer is slow when it takes this many times as long as the compute peak would. A slow peer is timed once if a call
 # takes over ONCE seconds, and skipped if a probe foretells over SKIP.
-SLOW, ONCE, SKIP = 20, 0.5, 4.0
+SLOW, ONCE, SKIP = 10, 0.5, 4.0
 
 
 def _choose_peers(libraries: Iterable[str] | None, dtype: str) -> list[Peer]:
