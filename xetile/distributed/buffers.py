@@ -11,7 +11,7 @@ from xetile.distributed.partition import Pair
 from xetile.distributed.team import Bytes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
-from xetile.runtime import memory
+from xetile.runtime import launch, memory
 from xetile.runtime.array import storage_type, unwrap, wrap
 from xetile.runtime.views import View
 
@@ -21,7 +21,7 @@ class Buffer:
 
     def __init__(self, elements: int, dtype: DType, queue: dpctl.SyclQueue, usm_type: str) -> None:
         self._dtype = dtype
-        self._memory = memory.allocate(max(elements, 1) * dtype.itemsize, queue, usm_type)
+        self._memory = memory.recycled(max(elements, 1) * dtype.itemsize, queue, usm_type)
 
     def array(self, shape: Pair) -> Any:
         """As kernels see it."""
@@ -42,8 +42,10 @@ def empty(shape: Pair, dtype: DType, queue: dpctl.SyclQueue) -> Any:
 def copy(source: Any, out: Any) -> None:
     """In order with the queue's other work, and not awaited."""
     arrays = {"x": unwrap(source, "source")[0], "out": unwrap(out, "out")[0]}
+    if not arrays["out"].size:
+        return
     if all(array.flags.c_contiguous for array in arrays.values()):
-        arrays["out"][...] = arrays["x"]  # a memcpy, which needs no kernel
+        launch.memcpy(arrays["x"], arrays["out"], out.sycl_queue)
         return
     views = [View.of(name, array, array.dtype) for name, array in arrays.items()]
     copies.copy(views[0], views[1], arrays, out.sycl_queue)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import dpctl
+import dpctl.memory
 import dpctl.program
 import dpctl.utils
 import numpy as np
@@ -78,12 +79,17 @@ class _Stream:
         self.queue, self.lock = queue, threading.Lock()
         self.workspaces: dict[str, Any] = {}
         self._launches = self._held = 0
+        self._last_task: list[dpctl.SyclEvent] = []
         self._recent: collections.deque[tuple[dpctl.SyclEvent, Any, int]] = collections.deque()
 
     def submit(
-        self, kernel: Any, arrays: list[Any], scalars: Any, ranges: tuple[list[int], list[int]], kept: Sequence[Any]
+        self, command: Callable[[list[dpctl.SyclEvent]], dpctl.SyclEvent], arrays: list[Any], kept: Sequence[Any] = ()
     ) -> dpctl.SyclEvent:
-        """Keeps the arrays alive until the kernel ends. A few wait here, which is cheaper than a host task."""
+        """Queues `command(earlier events)`, and keeps the arrays alive until it ends.
+
+        A few wait here, which is cheaper than a host task. Host tasks follow one another, because on the CPU device
+        all but one of those that wait at the same time would poll, on the kernel's cores.
+        """
         order = dpctl.utils.SequentialOrderManager[self.queue]
         self._launches += 1
         if self._launches % _DRAIN_EVERY == 0:
@@ -92,10 +98,11 @@ class _Stream:
             oldest, _, size = self._recent.popleft()
             oldest.wait()
             self._held -= size
-        event = ended = self.queue.submit_async(kernel, [*arrays, scalars], *ranges, order.submitted_events)
+        event = ended = command(order.submitted_events)
         size = sum(x.nbytes for x in arrays if x.nbytes >= recycling.LEAST and x is not self.workspaces.get(SCRATCH))
         if kept or self._held + size > _MOST_HELD:
-            ended, arrays, size = self.queue._submit_keep_args_alive([*arrays, *kept], [event]), [], 0
+            ended = self.queue._submit_keep_args_alive([*arrays, *kept], [event, *self._last_task])
+            self._last_task, arrays, size = [ended], [], 0
         self._held += size
         self._recent.append((ended, arrays, size))
         order.add_event_pair(ended, event)
@@ -113,6 +120,18 @@ class _Stream:
 
 def workspace_bytes(queue: dpctl.SyclQueue) -> int:
     return sum(memory.nbytes for memory in _streams[queue].workspaces.values()) if queue in _streams else 0
+
+
+def memcpy(source: Any, out: Any, queue: dpctl.SyclQueue) -> None:
+    """Copies one dense `usm_ndarray` to another of its size, in order with the queue's other work."""
+    stream, (origin, target) = (
+        _streams.setdefault(queue, _Stream(queue)),
+        map(dpctl.memory.as_usm_memory, (source, out)),
+    )
+    with stream.lock:
+        stream.submit(
+            lambda after: queue.memcpy_async(target, origin, out.nbytes, after), [source.usm_data, out.usm_data]
+        )
 
 
 class Launcher:
@@ -155,8 +174,10 @@ class Launcher:
             if self._faults:
                 args.append(report := allocate(4, queue))
                 report.memset(0)
-            block = dpctl.RawKernelArg(self._block.pack(*scalars))
-            event = stream.submit(self._kernel, args, block, self._ranges, values.get(KEPT, ()))
+            given = [*args, dpctl.RawKernelArg(self._block.pack(*scalars))]
+            event = stream.submit(
+                lambda after: queue.submit_async(self._kernel, given, *self._ranges, after), args, values.get(KEPT, ())
+            )
         if self._faults:
             event.wait()
             if code := report.copy_to_host().view(np.int32)[0]:

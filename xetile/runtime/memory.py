@@ -38,11 +38,17 @@ def allocate(size: int, queue: dpctl.SyclQueue, usm_type: str = "device") -> Any
     return memory
 
 
+def recycled(size: int, queue: dpctl.SyclQueue, usm_type: str) -> Any:
+    """As `allocate`, but on the CPU it may be an earlier block that nothing refers to any more."""
+    block = size, queue, usm_type
+    if recycling.LEAST <= size <= recycling.MOST and queue.sycl_device.is_cpu:
+        return _results.take(block, lambda: allocate(*block))
+    return allocate(*block)
+
+
 def empty(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, queue: dpctl.SyclQueue, usm_type: str
 ) -> dpnp.tensor.usm_ndarray:
     """A dense array with these strides, in elements."""
-    block = max(math.prod(shape), 1) * dtype.itemsize, queue, usm_type
-    recycled = recycling.LEAST <= block[0] <= recycling.MOST and queue.sycl_device.is_cpu
-    memory = _results.take(block, lambda: allocate(*block)) if recycled else allocate(*block)
+    memory = recycled(max(math.prod(shape), 1) * dtype.itemsize, queue, usm_type)
     return dpnp.tensor.usm_ndarray(shape, dtype, strides if all(shape) and shape else None, memory)
