@@ -213,8 +213,10 @@ class Thin(CpuLoop):
             for top in range(work.row, work.row_end, self.shape[0]):
                 accs = [tile.zeros((piece[1], lanes), self.dtype) for _ in rows]
                 for done in range(0, k_end - k, self.step):
-                    if self.ahead:
-                        b.prefetch(k + done + self.ahead * _CACHE_LINE // b.dtype.itemsize, col, piece)
+                    if self.ahead:  # past the end of these columns, it goes on with the next ones
+                        far = done + tile.minimum(self.ahead * _CACHE_LINE // b.dtype.itemsize, k_end - k)
+                        over = far >= k_end - k
+                        b.prefetch(k + far - over * (k_end - k), col + over * piece[1], piece)
                     right = b.load(k + done, col, piece).T
                     accs = [fold(self._left(work, top, done, row, 1), right, accs[row]) for row in rows]
                 for row in rows:

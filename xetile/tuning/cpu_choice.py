@@ -24,6 +24,8 @@ _REASONS = {
     "blocked": "the operands are packed for the caches",
 }
 _SMALL = 32  # no side of a small matrix is longer
+_SHORT = 64  # rows of A
+_LEANER = 0.9  # of the padded rows, for a shorter tile to be worth its further loads
 _PACK_A = {ROW_MAJOR: 0.35, COL_MAJOR: 0.8, STRIDED: 3.5}  # cycles for an element
 _PACK_B = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}
 _WRITE = {ROW_MAJOR: 0.3, COL_MAJOR: 2.0, STRIDED: 2.0}
@@ -53,10 +55,11 @@ def register_tile(wanted: tuple[int, int], work: Workload, target: Target) -> tu
     return min(wanted[0], vectors // across, 12), across * target.width
 
 
-def _loop_for(work: Workload) -> str:
+def _loop_for(work: Workload, target: Target) -> str:
     if work.universal or work.frugal or (max(work.m, work.n, work.k) <= _SMALL and not work.packed):
         return "direct"
-    return "thin" if not work.packed and work.m <= (4 if work.layouts[1] == COL_MAJOR else 8) else "blocked"
+    repays_packing = work.layouts[1] == COL_MAJOR or panel_types(work, target, "blocked")[0] in BYTES
+    return "thin" if not work.packed and work.m <= (4 if repays_packing else 8) else "blocked"
 
 
 def _default_tile(work: Workload, target: Target, loop: str) -> tuple[int, int]:
@@ -64,12 +67,16 @@ def _default_tile(work: Workload, target: Target, loop: str) -> tuple[int, int]:
     if loop == "direct":
         return 4, target.width * (2 if work.n > target.width and not work.universal else 1)
     if loop == "thin" or (work.packed and work.m <= 4):
-        rows = min(4, 1 << (work.m - 1).bit_length())
+        rows = min(target.width // 2, 1 << (work.m - 1).bit_length())
         if loop == "thin" and work.layouts[1] == COL_MAJOR:  # each row keeps at least two dot products
             rows = min(rows, target.register_bytes // (4 * target.width * work.acc.itemsize))
-        cols = 2 * wide if work.packed and rows == 4 else min(4 * wide, 1 << (work.n - 1).bit_length())
+        cols = 2 * wide if rows > 4 or (work.packed and rows == 4) else min(4 * wide, 1 << (work.n - 1).bit_length())
         return register_tile((rows, max(target.width, cols)), work, target)
-    return (12 if target.width == 16 else 6), 2 * wide
+    if work.n <= wide:
+        return 12, wide
+    if target.width == 8:
+        return 6, 2 * wide
+    return (8 if round_up(work.m, 8) < _LEANER * round_up(work.m, 12) else 12), 2 * wide
 
 
 def _block_cost(config: Config, work: Workload, target: Target) -> Callable[[int, int], float]:
@@ -106,18 +113,25 @@ def _cycles(block: tuple[int, int], one: float, parts: int, stream: bool, work: 
     return float(span * one * (1.02 if stream else 1) + summing + (parts > 1 or blocks > work.batch) * _SHARE)
 
 
-def _prefetch_distance(work: Workload, loop: str) -> int:
-    """The hardware's prefetcher keeps up with a stream of weights, unless they are halves, which are widened."""
+def _prefetch_distance(work: Workload, target: Target, loop: str) -> int:
+    """The hardware's prefetcher keeps up with a stream of weights, unless they are halves, which are widened.
+
+    It restarts at each column of a column-major B, which shows where AVX-512 leaves nothing but memory to wait for.
+    """
+    if loop == "thin" and work.layouts[1] == COL_MAJOR and target.width == 16:
+        return 32
     if work.packed and work.m <= 4:
         return 2 * (work.types[1].itemsize == 2 and not work.encoded)
     return int(loop == "blocked")
 
 
 def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Config:
-    loop = _loop_for(work)
+    loop = _loop_for(work, target)
     size, share = _word_bytes(work, target, loop)
     most = {"direct": 1, "thin": 4096, "blocked": (384 if cache >= 1 << 20 else 256) * 4 // size * share}[loop]
     most = MAX_DEPTH[loop] if work.packed and work.m <= 4 else most
+    if loop == "blocked" and work.m <= _SHORT and work.layouts[1] == ROW_MAJOR and not work.packed:
+        most = 256 if share == 1 else 384  # packing B is most of the work, and a shallow block reads longer runs of its rows
     depth = round_up(cdiv(max(work.k, 1), cdiv(max(work.k, 1), most)), 16 * share)
     tile = _default_tile(work, target, loop)
     depth = 8 if loop == "direct" else round_up(depth, work.granule)
@@ -128,7 +142,7 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
         depth,
         tile,
         "fpu",
-        _prefetch_distance(work, loop),
+        _prefetch_distance(work, target, loop),
     )
 
 
