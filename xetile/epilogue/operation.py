@@ -143,6 +143,15 @@ class Fused:
         for top in range(0, x.shape[0], DPAS_ROWS):  # Xe has no registers for a second whole tile
             self.out.store(row + top, col, self._apply(row + top, col, x[top : top + DPAS_ROWS]))
 
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """Into the second-level cache, since rows a multiple of 4 KiB apart would evict one another from the first.
+
+        A broadcast matrix is in the cache already, and a view's addresses cost too much to work out twice.
+        """
+        for x in self.out, *(x for step in self.steps for x in step.arguments):
+            if type(x) is Matrix:
+                tile.prefetch(x.surface, row, col, shape, ("uncached", "cached"))
+
     def _apply(self, row: Index, col: Index, x: Tile) -> Tile:
         for count, step in enumerate(self.steps, 1):
             if count % _DEFERRED_STEPS == 0:

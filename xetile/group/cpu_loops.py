@@ -162,6 +162,8 @@ class Blocked(CpuLoop):
                         sums = self._in(self.sums, visit, height)
                         if self.depth < work.longest:
                             tile.prefetch(sums, 0, 0, self.shape)
+                        if self.ahead and k_end >= work.k_end:
+                            out.prefetch(top, left + j * width, self.shape)
                         acc = self._tile(self._rows(slot), columns, k, words, left + j * width, j, fetch)
                         if self.excess is not None:
                             acc -= tile.load(self._in(self.excess, j, 1), 0, 0, (1, width))

@@ -75,6 +75,9 @@ class _Share:
         else:
             tile.store(self.slot, row - self.work.row, col - self.work.col, x)
 
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """The slots are used again and again, so they are in a cache."""
+
 
 @dataclass(frozen=True)
 class Partials:

@@ -38,6 +38,9 @@ class Writer(Protocol):
     def store(self, row: Index, col: Index, x: Tile) -> None:
         """Takes a finished tile, and drops what is outside."""
 
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """Fetches the memory that storing this tile will touch."""
+
 
 @dataclass(frozen=True)
 class Strided:

@@ -1,7 +1,7 @@
 """Views: a descriptor over a buffer, and how the buffer is accessed. A view never copies."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -85,9 +85,16 @@ def _is_pointer(buffer: Any) -> bool:
 
 def _own_descriptor(array: Any) -> ViewDescriptor:
     """Offsets count from the array's first element, so they may be negative."""
-    if not all(array.shape):
-        raise ValueError(f"buffer has shape {array.shape}, and a view cannot be empty; give it at least one element")
-    return _strided(array.shape, tuple(stride // array.dtype.itemsize for stride in array.strides))
+    if not all(shape := array.shape):
+        raise ValueError(f"buffer has shape {shape}, and a view cannot be empty; give it at least one element")
+    size = array.dtype.itemsize
+    return _strided(shape, tuple(stride // size for stride in array.strides))
+
+
+def derived_view(array: Any, derive: Callable[..., ViewDescriptor], *arguments: Any) -> TensorView:
+    """A view by `derive(the array's own descriptor, *arguments)`. Transforms stay inside, so it needs no check."""
+    descriptor = derive(_own_descriptor(array), *arguments)
+    return TensorView(array, descriptor, address_space_enum.generic, memory_operation_enum.set, None)
 
 
 def _check_reach(buffer: Any, descriptor: ViewDescriptor) -> None:

@@ -14,9 +14,11 @@ from xetile.layout import make_pad_transform as pad
 from xetile.layout import make_pass_through_transform as keep
 from xetile.layout import make_unmerge_transform as unmerge
 from xetile.layout import transform_tensor_descriptor as transform
+from xetile.layout.views import derived_view
 from xetile.linalg.gemm import gemm, natural_type
 from xetile.linalg.steps import operations
 from xetile.nn.arrays import Arrays
+from xetile.runtime.array import reshaped
 from xetile.runtime.blocks import SIZE_LIMIT
 
 _FULL_RUN = 16  # channels that fill registers by themselves
@@ -156,11 +158,10 @@ def conv2d(
     dtype = natural_type(x.dtype, w.dtype, chain) if out_dtype is None else dtypes.as_dtype(out_dtype, "out_dtype")
     if not count:
         return arrays.empty(shape, dtype)
-    images, weights = layout.make_tensor_view(x), layout.make_tensor_view(w)
-    a = replace(images, descriptor=_im2col(images.descriptor, down, across, groups))
-    b = replace(weights, descriptor=_filters(weights.descriptor, groups))
+    a = derived_view(x, _im2col, down, across, groups)
+    b = derived_view(w, _filters, groups)
     chain = tuple(_regrouped(index, operation, shape, groups) for index, operation in enumerate(chain))
     if groups == 1:
-        return gemm(a, b, epilogue=chain, out_dtype=dtype).reshape(shape)
+        return reshaped(gemm(a, b, epilogue=chain, out_dtype=dtype), shape)
     gemm(a, b, epilogue=chain, out=_pixels(out := arrays.empty(shape, dtype), shape, groups, "the result"))
     return out

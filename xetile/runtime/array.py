@@ -135,6 +135,12 @@ def wrap(array: dpnp.tensor.usm_ndarray, dtype: DType) -> Any:
     return Array(result) if dtype == dtypes.bfloat16 else result
 
 
+def reshaped(x: Any, shape: tuple[int, ...]) -> Any:
+    """Of a new row-major result. `reshape` takes as long as a small launch."""
+    array, dtype = unwrap(x, "x")
+    return wrap(dpnp.tensor.usm_ndarray(shape, array.dtype, buffer=array.usm_data), dtype)
+
+
 def storage_type(dtype: DType) -> DType:
     return dtypes.uint16 if dtype == dtypes.bfloat16 else dtype
 

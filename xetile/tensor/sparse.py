@@ -63,6 +63,9 @@ class _Adding:
     def store(self, row: Index, col: Index, x: Tile) -> None:
         self.out.store(row, col, self.out.load(row, col, x.shape) + times(x, *self.alpha))
 
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """The block was written just before."""
+
 
 @dataclass(frozen=True)
 class _Job:

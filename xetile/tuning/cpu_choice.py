@@ -131,7 +131,9 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
     most = {"direct": 1, "thin": 4096, "blocked": (384 if cache >= 1 << 20 else 256) * 4 // size * share}[loop]
     most = MAX_DEPTH[loop] if work.packed and work.m <= 4 else most
     if loop == "blocked" and work.m <= _SHORT and work.layouts[1] == ROW_MAJOR and not work.packed:
-        most = 256 if share == 1 else 384  # packing B is most of the work, and a shallow block reads longer runs of its rows
+        most = (
+            256 if share == 1 else 384
+        )  # packing B is most of the work, and a shallow block reads longer runs of its rows
     depth = round_up(cdiv(max(work.k, 1), cdiv(max(work.k, 1), most)), 16 * share)
     tile = _default_tile(work, target, loop)
     depth = 8 if loop == "direct" else round_up(depth, work.granule)
