@@ -114,14 +114,16 @@ def _cycles(block: tuple[int, int], one: float, parts: int, stream: bool, work: 
 
 
 def _prefetch_distance(work: Workload, target: Target, loop: str) -> int:
-    """The hardware's prefetcher keeps up with a stream of weights, unless they are halves, which are widened.
+    """The hardware's prefetcher keeps up with a plain stream, but not with weights that must first be widened.
 
-    It restarts at each column of a column-major B, which shows where AVX-512 leaves nothing but memory to wait for.
+    Nor with the columns of a column-major B. That and quantised weights show only with AVX-512: AVX2 is too busy.
     """
-    if loop == "thin" and work.layouts[1] == COL_MAJOR and target.width == 16:
-        return 32
+    wide = target.width == 16
+    if loop == "thin":
+        return 32 * (wide and work.layouts[1] == COL_MAJOR)
     if work.packed and work.m <= 4:
-        return 2 * (work.types[1].itemsize == 2 and not work.encoded)
+        widened = work.types[1].itemsize == 2 and panel_types(work, target, loop)[1] != work.types[1]
+        return 4 * wide if work.encoded else 2 * widened
     return int(loop == "blocked")
 
 
@@ -131,9 +133,7 @@ def _base(work: Workload, target: Target, cache: int, transposed: bool) -> Confi
     most = {"direct": 1, "thin": 4096, "blocked": (384 if cache >= 1 << 20 else 256) * 4 // size * share}[loop]
     most = MAX_DEPTH[loop] if work.packed and work.m <= 4 else most
     if loop == "blocked" and work.m <= _SHORT and work.layouts[1] == ROW_MAJOR and not work.packed:
-        most = (
-            256 if share == 1 else 384
-        )  # packing B is most of the work, and a shallow block reads longer runs of its rows
+        most = 256 if share == 1 else 384  # packing B is most of the work, and a shallow block reads longer rows
     depth = round_up(cdiv(max(work.k, 1), cdiv(max(work.k, 1), most)), 16 * share)
     tile = _default_tile(work, target, loop)
     depth = 8 if loop == "direct" else round_up(depth, work.granule)
