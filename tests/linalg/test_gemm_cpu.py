@@ -59,6 +59,21 @@ def test_thin(emulate, target, kind):
     check_gemm([4, 3, 1, 2][kind % 4], 333, 4301, a, "CFC" if kind % 2 else "ffC", b_dtype=b)
 
 
+@pytest.mark.parametrize("target", ["cpu", WIDE])
+@pytest.mark.parametrize("dtype", ["f4", bf16, "i1"])
+@pytest.mark.parametrize(("m", "n", "layouts"), [(7, 333, "CCC"), (15, 333, "cCc"), (333, 13, "CCC"), (333, 7, "FCF")])
+def test_short_and_narrow_results(emulate, target, dtype, m, n, layouts):
+    emulate(target)
+    check_gemm(m, n, 901, dtype, layouts)
+
+
+@pytest.mark.parametrize(("m", "n", "tile"), [(1200, 1200, (12, 32)), (16, 1200, (8, 32)), (1200, 16, (12, 16))])
+def test_the_register_tile_pads_a_short_or_narrow_result_little(emulate, m, n, tile):
+    emulate("avx512")
+    plan = xt.plan_gemm(dpnp.empty((m, 1200), dtype="f4"), dpnp.empty((1200, n), dtype="f4"))
+    assert plan.tune["sg_tile_shape"] == tile
+
+
 @pytest.mark.parametrize(
     ("m", "n", "k", "layouts"), [(333, 1, 257, "CCC"), (333, 3, 257, "FcF"), (1, 1, 20_001, "CFC")]
 )
