@@ -1,3 +1,5 @@
+import itertools
+
 import nn_reference as reference
 import numpy as np
 import pytest
@@ -8,8 +10,8 @@ from nn_support import assert_close, on_device
 from support import bf16, random
 
 import xetile as xt
-from xetile.hardware.architectures import GPUS
-from xetile.nn import attention_xe
+from xetile.hardware.architectures import AVX2, AVX512, GPUS
+from xetile.nn import attention_cpu, attention_xe
 from xetile.runtime import memory
 
 
@@ -79,9 +81,23 @@ def test_memory_is_the_result_alone(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("depth", "dtype"), [(1024, "f4"), (1000, "f8")])
-def test_the_deepest(depth, dtype):
-    check(*operands(30, 40, depth, dtype=dtype))
+@pytest.mark.parametrize("target", ["cpu", "avx512"])
+@pytest.mark.parametrize(("depth", "dtype"), [(1024, "f4"), (1024, "f8"), (601, "f8")])
+def test_the_deepest(emulate, target, depth, dtype):
+    emulate(target)
+    mask = np.random.default_rng(0).random((30, 43)) < 0.8
+    check(*operands(30, 43, depth, dtype=dtype), mask, causal=dtype == "f8")
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_every_depth_fits_local_memory(target, dtype):
+    for queries, depth, width in itertools.product((1, 30, 500), range(8, 1025, 8), (1, 300, 1024)):
+        q, v = (np.broadcast_to(np.zeros((), dtype), (1, 1, queries, n)) for n in (depth, width))
+        tiling = attention_cpu.plan(q, v, q, target)[1]
+        row, panel = tiling.depth + tiling.width, tiling.shape[1]
+        elements = tiling.keys * (row + panel) + tiling.panels * panel * (row + 2)
+        assert elements * q.itemsize <= target.local_memory
 
 
 @pytest.mark.parametrize(

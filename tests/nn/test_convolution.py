@@ -115,7 +115,7 @@ def test_it_compiles_with_dpas_and_no_spill(arch, channels, monkeypatch):
         request = gemm.describe(a, b, None, 1, 1, epilogue, None, out_dtype, None, None)[0]
         work = planning.schedule(request.problem(), {}, Machine(GPUS[arch], XE_CORES[arch], 0, "")).launch
         reports.append(disassemble(work, arch))
-        return np.empty(request.out.shape)
+        return xt.asarray(np.empty(request.out.shape, out_dtype))
 
     reports = []
     monkeypatch.setattr(convolution, "gemm", compile_instead)

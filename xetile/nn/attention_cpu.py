@@ -19,17 +19,20 @@ class Tiling(NamedTuple):
     keys: int  # in a block
     depth: int  # of q, padded to whole registers
     width: int  # the same of v
+    lanes: int  # in use: fewer than a register's where that many queries and keys do not fit local memory
 
 
 def plan(q: Any, v: Any, out: Any, target: Target) -> tuple[tuple[int, ...], Tiling]:
     (batch, heads, queries, _), lanes, size = q.shape, target.width, sum_type(out).itemsize
     depth, width = (tile.cdiv(x.shape[-1], lanes) * lanes for x in (q, v))
     rows = (target.local_memory - (16 << 10)) // ((depth + width) * size)  # queries and keys that fit
+    while lanes > _STEP and rows < 2 * lanes:
+        lanes //= 2
     wide = size == 4 and queries > 2 * lanes and rows >= 6 * lanes
     shape = (lanes // 2, 3 * lanes) if wide else (32 // size, lanes)
     keys = max(lanes, min(64, rows // 2 // lanes * lanes))
     panels = max(1, min(6, (rows - keys) // shape[1])) if queries > shape[1] else 1
-    return (batch, heads, tile.cdiv(queries, panels * shape[1])), Tiling(shape, panels, keys, depth, width)
+    return (batch, heads, tile.cdiv(queries, panels * shape[1])), Tiling(shape, panels, keys, depth, width, lanes)
 
 
 def _room(rows: int, cols: int, dtype: Any) -> tile.Descriptor:
@@ -53,10 +56,10 @@ def _copy(source: Any, row: Index, to: Any, rows: Index, cols: Index, shape: Sha
 
 @tile.function
 def _hide(
-    table: Any, mask: Any, query: Index, key: Index, count: Index, end: Index, causal: bool, queries: int
+    table: Any, mask: Any, query: Index, key: Index, count: Index, end: Index, causal: bool, tiling: Tiling
 ) -> None:
     """Applies the mask, and hides the keys from `end` on and those that lie ahead."""
-    shape = tile.target().width, tile.target().width
+    shape, queries = (tiling.lanes, tiling.lanes), tiling.shape[1]
     i, j = tile.indices(shape)
     for top in range(0, count, shape[0]):
         for left in range(0, tile.scalar(queries), shape[1]):
@@ -87,8 +90,8 @@ def _softmax(table: Any, count: Index, stats: Any, queries: int) -> Any:
 
 @tile.kernel
 def attend(q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool, tiling: Tiling) -> None:
-    (q, k, v, mask, out), (shape, panels, block, depth, width) = scores.heads(q, k, v, mask, out), tiling
-    dtype, lanes, (height, queries) = sum_type(out), tile.target().width, shape
+    (q, k, v, mask, out), (shape, panels, block, depth, width, lanes) = scores.heads(q, k, v, mask, out), tiling
+    dtype, (height, queries), piece = sum_type(out), shape, (min(8, lanes), lanes)
     keys, values, table = _room(block, depth, dtype), _room(block, width, dtype), _room(block, queries, dtype)
     own = _room(panels * (depth + width + 2), queries, dtype)
 
@@ -110,15 +113,15 @@ def attend(q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bo
     end = min(k.rows, first + used * queries) if causal else k.rows
     for key in range(0, end, block):
         filled = tile.cdiv(min(block, end - key), lanes) * lanes
-        _copy(k.clipped(end, None), key, keys, filled, depth, (8, lanes))
-        _copy(v.clipped(end, None), key, values, filled, width, (8, lanes))
+        _copy(k.clipped(end, None), key, keys, filled, depth, piece)
+        _copy(v.clipped(end, None), key, values, filled, width, piece)
         for panel in range(max(0, key - first) // queries if causal else 0, used):
             (question, answer, stats), query = parts(panel), first + panel * queries
             count = min(filled, tile.cdiv(query + queries - key, lanes) * lanes) if causal else filled
             for row in range(0, count, height):
                 tile.store(table, row, 0, _product(keys, row, question, depth, tile.zeros(shape, dtype)))
             if mask is not None or key + count > (min(end, query + 1) if causal else end):
-                _hide(table, mask, query, key, count, end, causal, queries)
+                _hide(table, mask, query, key, count, end, causal, tiling)
             fading = _softmax(table, count, stats, queries)
             for row in range(0, tile.scalar(width), height):
                 tile.store(
