@@ -10,10 +10,13 @@ from support import bf16, check_gemm
 import xetile as xt
 from xetile.cli.compile import schedule_for
 from xetile.hardware.architectures import DeviceRecord, cores_of, target_for
+from xetile.hardware.dtypes import float32
 from xetile.linalg import planning
 from xetile.runtime import devices, launch
 from xetile.tile import machines
 from xetile.tile.lowering.xe_model import XeModel
+from xetile.tuning import cpu_choice
+from xetile.tuning.config import ROW_MAJOR, Workload
 
 AVX512 = {"avx2", "avx512f", "avx512bw"}
 
@@ -72,6 +75,21 @@ def test_a_gpus_own_limits_count():
 def test_a_cpus_flags_choose_its_instructions(flags, width, dots):
     target = target_for(DeviceRecord("stand-in", "0", False, 2, pci_id=0x0BD5, cpu_flags=frozenset(flags)))
     assert (target.name, target.width, target.dots) == ("cpu", width, set(dots.split()))
+
+
+@pytest.mark.parametrize(
+    ("name", "m", "n", "tile"),
+    [
+        ("Intel(R) Xeon(R)", 1024, 1024, (6, 64)),
+        ("Intel(R) Xeon(R)", 1024, 96, (12, 32)),
+        ("Intel(R) Xeon(R)", 16, 1024, (8, 32)),
+        ("AMD EPYC", 1024, 1024, (12, 32)),
+    ],
+)
+def test_intel_cpus_take_the_wide_register_tile_where_it_is_filled(name, m, n, tile):
+    target = target_for(DeviceRecord(name, "0", False, 2, cpu_flags=frozenset({"avx2", "avx512f", "avx512bw"})))
+    work = Workload(1, m, n, 1024, (float32, float32), float32, (ROW_MAJOR,) * 3, fixed=True)
+    assert cpu_choice.candidates(work, {}, target, 2, 1 << 20)[0].sg_tile_shape == tile
 
 
 def test_an_unknown_emulation_is_refused(monkeypatch):

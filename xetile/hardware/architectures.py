@@ -21,6 +21,7 @@ class Target:
     intel: bool = False  # may be handed Intel's own built-ins and the large register file
     lacks: tuple[str, ...] = ()  # fence operations and scopes: the compiler drops them, or aborts
     dots: frozenset[str] = frozenset()  # a CPU's dot-product instructions, by operand type
+    spare_loads: bool = False  # a CPU whose products gain from the register tile with the fewest loads
     emulated: bool = False  # built-ins and dot products are replaced by models
 
     @property
@@ -90,7 +91,8 @@ def target_for(device: DeviceRecord) -> Target:
     if device.is_gpu:
         return fit(next((target for target, ids in _PCI_IDS if device.pci_id in ids), PLAIN), device)
     family = AVX512 if {"avx512f", "avx512bw"} <= device.cpu_flags else AVX2
-    return replace(family, dots=frozenset(kind for kind in family.dots if _CPU_DOTS[kind] in device.cpu_flags))
+    dots = frozenset(kind for kind in family.dots if _CPU_DOTS[kind] in device.cpu_flags)
+    return replace(family, dots=dots, spare_loads=family is AVX512 and "intel" in device.name.lower())
 
 
 def fit(target: Target, device: DeviceRecord) -> Target:

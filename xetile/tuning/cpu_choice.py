@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from xetile.hardware.architectures import Target
-from xetile.hardware.dtypes import DType, int8, int32, uint8
+from xetile.hardware.dtypes import DType, float32, int8, int32, uint8
 from xetile.hardware.engines import BYTES, operand_types
 from xetile.tuning.config import COL_MAJOR, KEYS, ROW_MAJOR, STRIDED, Config, Workload, splits, turned
 from xetile.tuning.kslicing import cdiv, round_up
@@ -26,6 +26,7 @@ _REASONS = {
 _SMALL = 32  # no side of a small matrix is longer
 _SHORT = 64  # rows of A
 _LEANER = 0.9  # of the padded rows, for a shorter tile to be worth its further loads
+_PADDED = 1.04  # of the padded columns, for a wider tile to be worth its fewer loads
 _PACK_A = {ROW_MAJOR: 0.35, COL_MAJOR: 0.8, STRIDED: 3.5}  # cycles for an element
 _PACK_B = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}
 _WRITE = {ROW_MAJOR: 0.3, COL_MAJOR: 2.0, STRIDED: 2.0}
@@ -76,6 +77,9 @@ def _default_tile(work: Workload, target: Target, loop: str) -> tuple[int, int]:
         return 12, wide
     if target.width == 8:
         return 6, 2 * wide
+    fills = round_up(work.n, 4 * wide) <= _PADDED * round_up(work.n, 2 * wide) and work.m > _SHORT
+    if target.spare_loads and fills and not work.packed and panel_types(work, target, loop)[0] == float32:
+        return 6, 4 * wide  # 10 loads for 24 multiply-adds, where 12 rows take 14
     return (8 if round_up(work.m, 8) < _LEANER * round_up(work.m, 12) else 12), 2 * wide
 
 
