@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from xetile.core import links
 from xetile.hardware import links as hardware_links
@@ -18,19 +18,23 @@ if TYPE_CHECKING:
     from xetile.interop.patch import patch_dpnp
     from xetile.linalg.autotune.tuner import autotune
     from xetile.linalg.gemm import gemm
+    from xetile.linalg.grouped import grouped_gemm
     from xetile.linalg.matmul import matmul
     from xetile.linalg.plan import Plan, plan_gemm
     from xetile.linalg.weights.classes import PackedWeights, QuantizedWeights
     from xetile.linalg.weights.packing import pack, quantize
+    from xetile.linalg.weights.saving import load_weights, save_weights
     from xetile.runtime.array import Array
     from xetile.runtime.compiling import compiling_for
+    from xetile.runtime.recording import Recording, record
     from xetile.tensor.einsum.functions import einsum, permute, tensordot
 
 __version__ = "0.1.0"
 __all__ = [
-    "Array", "PackedWeights", "Plan", "QuantizedWeights", "asarray", "asnumpy", "autotune", "benchmark", "bfloat16",
-    "compiling_for", "counting_traffic", "einsum", "empty", "gemm", "matmul", "pack", "patch_dpnp", "permute",
-    "plan_gemm", "quantize", "tensordot", "zeros",
+    "Array", "PackedWeights", "Plan", "QuantizedWeights", "Recording", "asarray", "asnumpy", "autotune", "benchmark",
+    "bfloat16", "compiling_for", "counting_traffic", "einsum", "empty", "float8_e4m3fn", "float8_e5m2", "gemm",
+    "grouped_gemm", "load_weights", "matmul", "pack", "patch_dpnp", "permute", "plan_gemm", "quantize", "record",
+    "save_weights", "tensordot", "zeros",
 ]  # fmt: skip
 _ROOMS = "distributed", "dpex", "epilogue", "group", "hardware", "layout", "nn", "tensor", "tile", "torch", "tuning"
 _HOMES = {
@@ -41,12 +45,15 @@ _HOMES = {
     "interop.patch": ["patch_dpnp"],
     "linalg.autotune.tuner": ["autotune"],
     "linalg.gemm": ["gemm"],
+    "linalg.grouped": ["grouped_gemm"],
     "linalg.matmul": ["matmul"],
     "linalg.plan": ["Plan", "plan_gemm"],
     "linalg.weights.classes": ["PackedWeights", "QuantizedWeights"],
     "linalg.weights.packing": ["pack", "quantize"],
+    "linalg.weights.saving": ["load_weights", "save_weights"],
     "runtime.array": ["Array"],
     "runtime.compiling": ["compiling_for"],
+    "runtime.recording": ["Recording", "record"],
     "tensor.einsum.functions": ["einsum", "permute", "tensordot"],
 }
 

@@ -115,8 +115,8 @@ def test_what_dlpack_would_lose_is_refused():
     a = whole(8, 8, dtype=torch.float32)
     with pytest.raises(ValueError, match="a is .* conjugated"):
         xt.gemm(a.cfloat().conj(), a)
-    with pytest.raises(TypeError, match="a is torch.float8_e4m3fn"):
-        xt.gemm(a.to(torch.float8_e4m3fn), a)
+    with pytest.raises(TypeError, match="a is torch.float8_e4m3fnuz"):
+        xt.gemm(a.to(torch.float8_e4m3fnuz), a)
     with torch.no_grad():
         assert torch.equal(xt.gemm(a, torch.nn.Parameter(a)), product(a, a))
 

@@ -70,7 +70,7 @@ def test_dlpack_gives_the_same_memory():
     same(Bare.x, X[::-1].T)
 
 
-@pytest.mark.parametrize("dtype", [x for x in dtypes.NARROW if x.name.startswith("float")], ids=str)
+@pytest.mark.parametrize("dtype", [x for x in dtypes.NARROW + dtypes.FLOAT8 if x.name.startswith("float")], ids=str)
 def test_narrow_floats_convert_as_in_ml_dtypes(dtype):
     every = np.arange(1 << ml_dtypes.finfo(dtype).bits, dtype="u1").view(dtype)
     same(x := pickle.loads(pickle.dumps(xt.asarray(every)))[::-1], every[::-1])
@@ -83,9 +83,9 @@ def test_narrow_floats_convert_as_in_ml_dtypes(dtype):
 
 
 def test_a_narrow_type_between_products():
-    e4m3 = ml_dtypes.float8_e4m3fn
+    e4m3 = ml_dtypes.float8_e4m3fnuz
     x, host = xt.asarray(X, e4m3), X.astype(e4m3)
     same(x * x + 1, ((host * host).astype("f4") + 1).astype(e4m3))
     same(xt.zeros(3, ml_dtypes.int4, like=x), np.zeros(3, ml_dtypes.int4))
-    with pytest.raises(TypeError, match=r"a is float8_e4m3fn, which is only stored; pass a.astype"):
+    with pytest.raises(TypeError, match=r"a is float8_e4m3fnuz, which is only stored; pass a.astype"):
         xt.gemm(x, x.T)

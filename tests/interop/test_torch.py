@@ -34,7 +34,11 @@ def test_tensors_of_any_strides_and_bfloat16():
     close(xt.gemm(a, xt.pack(b)), xt.gemm(a, b))
     np.testing.assert_array_equal(xt.asnumpy(xt.asarray(b)).astype("f4"), b.detach().float().cpu())
     assert xt.zeros(3, like=a).tolist() == [0] * 3 and xt.einsum("ij->ji", a).data_ptr() == a.data_ptr()
-    for bad, words in (a.to_sparse(), "sparse"), (a.to(torch.float8_e5m2), "float8_e5m2"), (a.to("meta"), "meta"):
+    for bad, words in (
+        (a.to_sparse(), "sparse"),
+        (a.to(torch.float8_e5m2fnuz), "float8_e5m2fnuz"),
+        (a.to("meta"), "meta"),
+    ):
         with pytest.raises((TypeError, ValueError), match=words):
             xt.gemm(bad, b)
     with pytest.raises(ValueError, match="requires a gradient"):

@@ -71,8 +71,8 @@ def test_what_format_1_saved_opens_on_any_target(emulate, target):
 
 def test_a_later_format_is_refused():
     weights = WEIGHTS["int4"](W)
-    with pytest.raises(ValueError, match="format 2, by a later xetile"):
-        weights.__setstate__(weights.__getstate__() | {"version": 2})
+    with pytest.raises(ValueError, match="format 3, by a later xetile"):
+        weights.__setstate__(weights.__getstate__() | {"version": 3})
 
 
 def test_einsum_takes_more_than_52_labels():

@@ -94,7 +94,7 @@ def imported(w=None, **options):
     ("call", "error", "message"),
     [
         (lambda: xt.pack([[1]]), TypeError, "w is a list"),
-        (lambda: xt.pack(ones(2, 2, 2)), ValueError, "w has shape"),
+        (lambda: xt.pack(ones(2, 2, 2, 2)), ValueError, "w has shape"),
         (lambda: xt.pack(ones(2, 2, dtype="i4")), TypeError, "w is int32"),
         (lambda: xt.pack(ones(1 << 22, 0)), ValueError, "beyond the limit"),
         (lambda: xt.quantize(ones(2, 2), bits=3), ValueError, "bits is 3"),
@@ -111,7 +111,11 @@ def imported(w=None, **options):
         (lambda: imported(zero_points=ones(5)), ValueError, "zero_points has shape"),
         (lambda: imported(symmetric=False), ValueError, "no zero_points"),
         (lambda: imported(format="xetla"), ValueError, "format"),
-        (lambda: imported(format="xetla", scales=ones(12), zero_points=ones(6)), TypeError, "pairs of nibbles"),
+        (
+            lambda: imported(format="xetla", scales=ones(12), zero_points=ones(6)),
+            TypeError,
+            "zero_points is float32; in this format it is int8 or uint8",
+        ),
         (lambda: xt.quantize(ones(2, 2)).dequantize("i4"), TypeError, "dtype is int32"),
         (lambda: xt.gemm(ones(2, 2, dtype="i1"), xt.quantize(ones(2, 2))), TypeError, "a is int8"),
         (lambda: xt.gemm(ones(2, 3), xt.pack(ones(2, 2))), ValueError, "3 columns"),

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from xetile.compiler import float8
 from xetile.compiler.code import F16, F32, I16, I32, I64, Code, element_of, register_type, shaped_like
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTEGER_INSTRUCTIONS = {"and": "and_", "or": "or_", "not": "not_"}
-_HALVES = dtypes.bfloat16, dtypes.float16
 _ROUNDER = 1.5 * 2**23 + 127  # a sum with it is whole, and its low bits are a biased exponent
 _EXP2 = 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0  # least relative error on [-0.5, 0.5]
 
@@ -25,8 +25,8 @@ class Arithmetic:
 
     def constant(self, number: Any, dtype: DType) -> Any:
         kind = register_type(dtype)
-        if dtype in _HALVES:
-            return kind(int(np.array(number, dtype).view(np.uint16)))
+        if dtypes.is_float(dtype) and dtype.itemsize < 4:
+            return kind(int(np.array(number, dtype).view(f"u{dtype.itemsize}")))
         if dtypes.is_float(dtype):
             return kind(float(number))
         return kind(bool(number) if dtype == dtypes.bool_ else int(number) % 2**kind.width)
@@ -132,9 +132,15 @@ class Arithmetic:
         code, kind = self.code, shaped_like(x, register_type(dtype))
         if source == dtype:
             return x
-        if source in _HALVES:
+        if source in dtypes.FLOAT8:
+            x = self.widen_float8(x, source)
+            return self._upper_half(x) if dtype == dtypes.bfloat16 else self.convert(x, dtypes.float32, dtype)
+        if dtype in dtypes.FLOAT8:
+            x = float8.rounded_to_odd(code, x) if source == dtypes.float64 else self.convert(x, source, dtypes.float32)
+            return float8.from_float32(code, x, dtype)
+        if source in dtypes.HALVES:
             return self.convert(self._widen(x, source), dtypes.float32, dtype)
-        if dtype in _HALVES:
+        if dtype in dtypes.HALVES:
             x = self.convert(x, source, dtypes.float32)
             return self.round_to_bf16(x) if dtype == dtypes.bfloat16 else code.bitcast(self._half(x), kind)
         if dtype == dtypes.bool_:
@@ -150,6 +156,13 @@ class Arithmetic:
         if dtype.itemsize < source.itemsize:
             return code.trunc(x, kind)
         return (code.sext if source.kind == "i" else code.zext)(x, kind)
+
+    def widen_float8(self, x: Any, source: DType) -> Any:
+        return float8.to_float32(self.code, x, source)
+
+    def _upper_half(self, x: Any) -> Any:
+        bits = self.code.bitcast(x, shaped_like(x, I32))
+        return self.code.trunc(self.code.lshr(bits, bits.type(16)), shaped_like(x, I16))
 
     def _half(self, x: Any) -> Any:
         return self.code.fptrunc(x, shaped_like(x, F16))
@@ -169,8 +182,7 @@ class Arithmetic:
         return code.select(code.fcmp_unordered("!=", x, x), words(0x7FC00000), rounded)
 
     def round_to_bf16(self, x: Any) -> Any:
-        bits = self._round_bits(x, 16)
-        return self.code.trunc(self.code.lshr(bits, bits.type(16)), shaped_like(x, I16))
+        return self._upper_half(self._round_bits(x, 16))
 
     def round_to_tf32(self, x: Any) -> Any:
         bits = self._round_bits(x, 13)

@@ -325,6 +325,10 @@ class Emitter(ABC):
         """From the tile's rows."""
         raise NotImplementedError
 
+    def reduce_fragments(self, x: Tile, combine: Callable[[Any, Any], Any]) -> Tile:
+        """Along the rows, of a tile whose columns are whole fragments."""
+        raise NotImplementedError
+
     def place(self, at: Fragment) -> tuple[Scalar, Scalar]:
         """The row and the column of each lane's element."""
         raise NotImplementedError

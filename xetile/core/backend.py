@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from xetile.core.constants import Constants, Nominal, Pace
-from xetile.core.tensor import Tensor
 from xetile.core.views import WHOLE, Cuts, Runs, View
 from xetile.core.workload import Workload
 from xetile.hardware import dtypes
@@ -115,12 +114,13 @@ class Backend(ABC):
             return False
         if acc == dtypes.int32:
             return {a, b} <= BYTES
-        halves = a == b and a in (dtypes.bfloat16, dtypes.float16)
+        a, b = dtypes.widened(a, b)
+        halves = a == b and a in dtypes.HALVES
         return acc == dtypes.float32 and (self.tf32 if engine == "tf32" else halves)
 
     def operand_types(self, a: DType, b: DType, acc: DType, engine: str = "xmx") -> tuple[DType, DType]:
         """What the operands are converted to before they are multiplied."""
-        return (a, b) if engine != "tf32" and self.uses_engine(a, b, acc, engine) else (acc, acc)
+        return dtypes.widened(a, b) if engine != "tf32" and self.uses_engine(a, b, acc, engine) else (acc, acc)
 
     def takes_blocks(self, view: View, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> bool:
         """Whether every tile of every matrix meets the rules of the target's wide accesses."""
@@ -180,8 +180,8 @@ class Backend(ABC):
         """How many rows of packed weights share a word, and the columns of a panel."""
 
     @abstractmethod
-    def panels(self, base: Any, width: int, rows: int, count: int) -> Any:
-        """The `Paneled` that reads and writes such weights."""
+    def panels(self, base: Any, width: int, rows: int, count: int, bytewise: bool) -> Any:
+        """The `Paneled` that reads and writes such weights. A matrix engine may take `bytewise` ones as they are."""
 
     @abstractmethod
     def peak(self, dtype: DType, machine: "Machine") -> tuple[Any, int]:
@@ -190,8 +190,8 @@ class Backend(ABC):
     # Layers
 
     @abstractmethod
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, scale: float, causal: bool) -> None:
-        """Launches the target's attention kernel."""
+    def attention(self, call: Any) -> None:
+        """Launches the target's kernels for an `Attention` of `group`."""
 
     @abstractmethod
     def row_walk(self, cols: int, dtype: DType) -> tuple[Shape, int]:

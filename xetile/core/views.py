@@ -125,7 +125,7 @@ class Cuts(NamedTuple):
     ends: Iterable[int] = ()
 
 
-WHOLE = Cuts()
+WHOLE, ANYWHERE = Cuts(), Cuts((1,), (1,))
 
 
 class Runs(NamedTuple):

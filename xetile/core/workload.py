@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from xetile.core.integers import cdiv
 from xetile.core.views import COL_MAJOR, ROW_MAJOR, STRIDED, Runs, View
 from xetile.hardware.dtypes import DType
 
@@ -35,6 +36,15 @@ class Workload:
     plain: tuple[View | None, ...] = (None,) * 3  # A, B and the result, where each is used just as it lies in memory
     blocks: tuple[bool, bool] = (False, False)  # whether A and B, each by itself, can use block messages
     runs: tuple[Runs | None, Runs | None] = (None, None)  # of each one whose loader has them
+    groups: int = 0  # of rows, each with a B of its own, and with a size that only the device knows
+
+    @property
+    def typical(self) -> Self:
+        """What a cost model can judge. Most rows of uneven groups are in those above the mean."""
+        if not self.groups:
+            return self
+        count = cdiv(2 * min(self.groups, self.m), 3)
+        return replace(self, batch=count, m=cdiv(self.m, count), groups=0)
 
     def run(self, on_engine: bool) -> int:
         """How much of a long K a loop sums from zero, before it adds that to its totals; 0 if K is not that long.

@@ -185,6 +185,6 @@ class StreamKDispatch:
             self._contribute(group, block, product)
 
 
-def gemm(product: Product, dispatch: BlockDispatch | StreamKDispatch, workers: Workers) -> None:
+def gemm(product: Product, dispatch: Any, workers: Workers) -> None:
     """The GEMM kernel."""
     workers.each(product.loop, lambda piece, loop: dispatch.run(piece, replace(product, loop=loop)))

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import ml_dtypes
+
 from xetile import tile
-from xetile.group.operands import Batch, Strided, Wrapped
-from xetile.group.weights import Groups
+from xetile.group.operands import Batch, Changed, Strided, Wrapped
+from xetile.group.weights import Quantised
 from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
 
@@ -22,12 +25,22 @@ class Padded(Wrapped):
 
 
 @dataclass(frozen=True)
-class Shifted(Wrapped):
+class Shifted(Changed):
     by: Any
+    mask: int | None = None  # of the bits that a sum keeps
 
-    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        x: Tile = self.source.load(row, col, shape).astype(self.by.dtype) + self.by
-        return x
+    def changed(self, x: Any) -> Any:
+        x = x.astype(self.by.dtype) + self.by
+        return x if self.mask is None else x & self.mask
+
+
+@dataclass(frozen=True)
+class Powers(Changed):
+    """Of two, from e8m0: a byte that holds a float32's exponent."""
+
+    def changed(self, x: Any) -> Any:
+        x = x.astype(dtypes.int32)
+        return (x << 23 | tile.where((x == 0) | (x == 255), 1 << 22, 0)).view(dtypes.float32)
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class Ranges(Wrapped):
     bits: int
     symmetric: bool
     gives_zeros: bool
+    greatest: float  # level, of a symmetric group
 
     @tile.function
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
@@ -47,43 +61,68 @@ class Ranges(Wrapped):
             x = self.source.load(k, col, shape).astype(dtypes.float32)
             low, high = tile.minimum(low, x), tile.maximum(high, x)
         reach, steps = tile.maximum(-low, high), 2**self.bits - 1
-        scale = reach / (steps // 2) if self.symmetric else tile.where(low == high, reach, high / steps - low / steps)
+        scale = reach / self.greatest if self.symmetric else tile.where(low == high, reach, high / steps - low / steps)
         result: Tile = tile.where(scale == 0, 0, tile.rint(-low / scale)) if self.gives_zeros else scale
         return result
 
 
+def greatest_level(bits: int, floats: DType | None) -> float:
+    return 2 ** (bits - 1) - 1 if floats is None else float(ml_dtypes.finfo(floats).max)
+
+
 @dataclass(frozen=True)
 class Levels(Wrapped):
-    """The nearest level to each of the source's elements."""
+    """The code of the nearest level to each of the source's elements, under the scales that `weights` has already."""
 
-    scales: Groups
-    zeros: Any
-    bits: int
+    weights: Quantised
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return replace(super().at(batch, rows, cols), weights=self.weights.at(batch, rows, cols))
+
+    def _code(self, ratio: Tile, zero: Any) -> Any:
+        bits, floats = self.weights.bits, self.weights.floats
+        ratio = tile.where(ratio == ratio, ratio, 0)
+        if floats is not None:
+            most = greatest_level(bits, floats)
+            return tile.maximum(tile.minimum(ratio, most), -most).astype(floats).view(dtypes.uint8)
+        level = tile.rint(ratio) + zero
+        return tile.where(level > 0, tile.minimum(level, 2**bits - 1), 0)
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         x, rows = self.source.load(row, col, shape), []
         for k in range(shape[0]):
-            zero = self.zeros.load(row + k, col, shape[1]) if isinstance(self.zeros, Groups) else self.zeros
-            ratio = x[k : k + 1] / self.scales.load(row + k, col, shape[1])
-            level = tile.where(ratio == ratio, tile.rint(ratio), 0) + zero
-            rows.append(tile.where(level > 0, tile.minimum(level, 2**self.bits - 1), 0).astype(dtypes.int32))
+            scale, zero = self.weights.scaling(row + k, col, shape[1])
+            rows.append(self._code(x[k : k + 1] / scale, zero).astype(dtypes.int32))
         return tile.concatenate_rows(rows)
 
 
 @dataclass(frozen=True)
-class Nibbles(Strided):
-    """XeTLA's int4: each byte holds an even column in its low half, and the next column in its high half."""
+class Fields(Strided):
+    """A matrix that is stored in fewer elements than it has.
+
+    With `bits`, a stored element holds `share` neighbours along `axis`. Neighbour i is in field i, counted from the
+    lowest, or in field `order[i]`.
+    """
+
+    axis: int = 1
+    share: int = 1
+    bits: int = 0
+    order: tuple[int, ...] = ()
+    block: tuple[Index, Index] = (1, 1)  # all elements of such a block are one stored element
 
     column_major = False
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        i, j = tile.indices(shape)
-        i, j = i + row, j + col
-        pairs = tile.gather(
-            self.base, i * self.row_stride + (j >> 1) * self.col_stride, (i < self.rows) & (j < self.cols)
-        )
-        nibbles: Tile = pairs.astype(dtypes.int32) >> (j & 1) * 4 & 15
-        return nibbles
+        i, j = (index + start for index, start in zip(tile.indices(shape), (row, col), strict=True))
+        places = [i // self.block[0], j // self.block[1]]
+        places[self.axis], part = divmod(places[self.axis], self.share)
+        offsets = places[0] * self.row_stride + places[1] * self.col_stride
+        x: Tile = tile.gather(self.base, offsets, (i < self.rows) & (j < self.cols))
+        if not self.bits:
+            return x
+        place = sum(tile.where(part == at, to, 0) for at, to in enumerate(self.order)) if self.order else part
+        x = x.astype(dtypes.int32) >> place * self.bits & 2**self.bits - 1
+        return x
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """They are read once."""

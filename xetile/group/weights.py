@@ -1,6 +1,7 @@
 """Loaders and a writer for weights that were laid out beforehand."""
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -35,6 +36,12 @@ class Paneled(ABC):
     def cut(self, rows: Index | None) -> Self:
         return replace(self, rows=rows)
 
+    def matrix(self, index: Index) -> Self:
+        """Of several, one after another."""
+        return replace(
+            self, base=self.base + tile.scalar(index, dtypes.int64) * self.height * self.width * (self.last + 1)
+        )
+
     @abstractmethod
     def pieces(self, col: Index, shape: Shape) -> list[tuple[tile.Descriptor, Index, Shape]]:
         """The parts of a tile, from left to right: each one's surface, its column there, and its shape."""
@@ -58,11 +65,16 @@ class Packed:
     words: Paneled
     dtype: DType
     share: int
+    steps: tuple[Index, ...] | None  # in matrices, along each axis of the batch; None where there is one matrix
 
     column_major = False
 
+    def _matrix(self, index: Index) -> Self:
+        return replace(self, words=self.words.matrix(index))
+
     def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
-        return replace(self, words=self.words.cut(None if rows is None else (rows + self.share - 1) // self.share))
+        own = self if self.steps is None else self._matrix(sum(map(operator.mul, batch, self.steps)))
+        return replace(own, words=own.words.cut(None if rows is None else (rows + self.share - 1) // self.share))
 
     def _words(self, row: Index, col: Index, shape: Shape) -> Tile:
         return self.words.load(row // self.share, col, (shape[0] // self.share, shape[1]))
@@ -84,49 +96,100 @@ class Groups:
 
     values: Paneled
     size: int
+    index: Paneled | None = None  # in its first column, each row's group, where a group's rows do not lie together
+
+    @property
+    def run(self) -> int:
+        """From each multiple of this, so many rows are in one group."""
+        return math.gcd(self.size, GRANULE) if self.index is None else 1
+
+    def matrix(self, index: Index) -> Self:
+        return replace(self, values=self.values.matrix(index), index=self.index and self.index.matrix(index))
 
     def load(self, row: Index, col: Index, width: int) -> Tile:
-        group = tile.minimum(row // self.size, self.values.height - 1) if self.size else 0
-        return self.values.cut(self.values.height).load(group, col, (1, width))
+        if self.index is None:
+            group = tile.minimum(row // self.size, self.values.height - 1) if self.size else 0
+        else:
+            group = tile.item(self.index.cut(self.index.height).load(row, 0, (1, 1)))
+        return self.values.cut(self.values.height).load(group, col, (1, width)).astype(dtypes.float32)
+
+
+@dataclass(frozen=True)
+class Column(Paneled):
+    """One column, as a plain vector."""
+
+    def pieces(self, col: Index, shape: Shape) -> list[tuple[tile.Descriptor, Index, Shape]]:
+        return [(tile.Descriptor(self.base, self.rows, 1, 1), col, shape)]
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """It is small."""
+
+
+def _float4(codes: Tile) -> Tile:
+    """e2m1. Its bits go into a float32's places, which makes its two subnormal numbers 0.5 and 0.75 at first."""
+    size = ((codes & 7) + 2 * (_BIAS - 1) << _MANTISSA - 1).view(dtypes.float32)
+    size = tile.where(size < 1, size * 2 - 1, size)
+    value: Tile = (size.view(dtypes.int32) | codes >> 3 << 31).view(dtypes.float32)
+    return value
 
 
 @dataclass(frozen=True)
 class Quantised(Packed):
-    """Each word holds `share` unsigned levels of one column. An element is `(level - zero) * scale`."""
+    """Each word holds `share` codes of one column. An element is `(level - zero) * scale`."""
 
     scales: Groups
     zeros: Any  # Groups, or the one zero point of all
+    floats: DType | None = None  # the type whose bits a code is; without one, it is an unsigned level itself
+
+    bits = property(lambda self: 32 // self.share)
+
+    def _matrix(self, index: Index) -> Self:
+        zeros = self.zeros.matrix(index) if isinstance(self.zeros, Groups) else self.zeros
+        return replace(super()._matrix(index), scales=self.scales.matrix(index), zeros=zeros)
+
+    def codes(self, row: Index, col: Index, shape: Shape) -> Tile:
+        words = self._words(row, col, shape)
+        return interleave_rows(*(words >> at & 2**self.bits - 1 for at in range(0, 32, self.bits)))
 
     def _levels(self, row: Index, col: Index, shape: Shape) -> Tile:
-        """Each level plus 2**bits. Moving it into that float's mantissa is cheaper than converting it."""
-        words, bits = self._words(row, col, shape), 32 // self.share
+        """An integer comes with 2**bits added. Moving it into that float's mantissa is cheaper than converting it."""
+        if self.floats is not None:
+            codes = self.codes(row, col, shape)
+            return (
+                _float4(codes)
+                if self.bits == 4
+                else codes.astype(dtypes.uint8).view(self.floats).astype(dtypes.float32)
+            )
+        words, bits = self._words(row, col, shape), self.bits
         top, exponent = _MANTISSA - bits, _BIAS + bits << _MANTISSA
         moved = (words << top - at if at < top else words >> at - top for at in range(0, 32, bits))
         return interleave_rows(*((x & 2**bits - 1 << top | exponent).view(dtypes.float32) for x in moved))
 
-    def _scaling(self, row: Index, col: Index, width: int) -> tuple[Tile, Any]:
+    def scaling(self, row: Index, col: Index, width: int) -> tuple[Tile, Any]:
+        """The scales and the zero points of a row."""
         zero = self.zeros.load(row, col, width) if isinstance(self.zeros, Groups) else self.zeros
-        return self.scales.load(row, col, width), zero + 2 ** (32 // self.share)
+        return self.scales.load(row, col, width), zero
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        levels, run, parts = self._levels(row, col, shape), math.gcd(self.scales.size, shape[0], GRANULE), []
+        levels, run, parts = self._levels(row, col, shape), math.gcd(self.scales.run, shape[0]), []
         for top in range(0, shape[0], run):
-            scale, zero = self._scaling(row + top, col, shape[1])
-            parts.append((levels[top : top + run] - zero) * scale)
+            (scale, zero), part = self.scaling(row + top, col, shape[1]), levels[top : top + run]
+            parts.append((part if self.floats is not None else part - (zero + 2**self.bits)) * scale)
         return tile.concatenate_rows(parts).astype(self.dtype)
 
     def multiply(self, left: Tile, row: Index, col: Index, acc: Tile) -> Tile:
         """`acc + left @` the tile at (row, col). For a row or two, it scales the sums and not the levels."""
         shape = left.shape[1], acc.shape[1]
-        if left.shape[0] > 2 or shape[0] != GRANULE or self.scales.size % GRANULE:
+        if left.shape[0] > 2 or not shape[0] == self.scales.run == GRANULE:
             return tile.mma(left, self.load(row, col, shape), acc)
-        scale, zero = self._scaling(row, col, shape[1])
+        scale, zero = self.scaling(row, col, shape[1])
         sums = tile.mma(left, self._levels(row, col, shape), tile.zeros(acc.shape, acc.dtype))
-        result: Tile = tile.multiply_add(sums - row_sum(left) * zero, scale, acc)
+        sums = sums if self.floats is not None else sums - row_sum(left) * (zero + 2**self.bits)
+        result: Tile = tile.multiply_add(sums, scale, acc)
         return result
 
     def store(self, row: Index, col: Index, x: Tile) -> None:
-        """Takes levels, as 32-bit integers."""
+        """Takes codes, as 32-bit integers."""
         parts: Any = (x[index :: self.share] << 32 // self.share * index for index in range(self.share))
         self.words.store(row // self.share, col, sum(parts))  # type: ignore[arg-type]
 
@@ -139,12 +202,12 @@ def word_share(target: Backend, dtype: DType) -> int:
 
 
 @dataclass(frozen=True)
-class StoredLevels(Wrapped):
-    """The levels of quantised weights, as they are stored."""
+class Codes(Wrapped):
+    """Those of quantised weights, a byte for each."""
 
     source: Any
     dtype = dtypes.uint8
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        levels: Tile = self.source._levels(row, col, shape) - 2 ** (32 // self.source.share)
-        return levels.astype(self.dtype)
+        codes: Tile = self.source.codes(row, col, shape).astype(self.dtype)
+        return codes

@@ -12,17 +12,21 @@ DType = np.dtype[Any]
 bool_, int8, uint8, int16, uint16, int32, uint32, int64, uint64 = (np.dtype(code) for code in "?bBhHiIlL")
 float16, float32, float64, complex64, complex128 = (np.dtype(code) for code in "efdFD")
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float8_e4m3fn: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
 
 INTEGERS: tuple[DType, ...] = (int8, uint8, int16, uint16, int32, uint32, int64, uint64)
 FLOATS: tuple[DType, ...] = (bfloat16, float16, float32, float64)
+FLOAT8: tuple[DType, ...] = (float8_e4m3fn, float8_e5m2)
+HALVES: tuple[DType, ...] = (bfloat16, float16)
 COMPLEX: tuple[DType, ...] = (complex64, complex128)
 BYTES = {int8, uint8}
-REAL: tuple[DType, ...] = (bool_, *INTEGERS, *FLOATS)
+REAL: tuple[DType, ...] = (bool_, *INTEGERS, *FLOATS, *FLOAT8)
 ALL: tuple[DType, ...] = (*REAL, *COMPLEX)
+FOREIGN: tuple[DType, ...] = (bfloat16, *FLOAT8)  # to NumPy, and so to dpnp
 # Types that an array can hold, and that are converted for arithmetic.
-NARROW: tuple[DType, ...] = tuple(
-    np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if name.startswith(("float", "int", "uint"))
-)
+_SMALL = (np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if name.startswith(("float", "int", "uint")))
+NARROW: tuple[DType, ...] = tuple(x for x in _SMALL if x not in FLOAT8)
 
 _SHORT: dict[DType, str] = {bfloat16: "bf16", float16: "fp16", float32: "fp32", float64: "fp64"}
 _BY_NAME = {name: dtype for dtype, name in _SHORT.items()} | {"f32": float32, "f64": float64, "f16": float16}
@@ -57,7 +61,7 @@ def short_name(dtype: DType) -> str:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == bfloat16
+    return dtype.kind == "f" or dtype in FOREIGN
 
 
 def real_part(dtype: DType) -> DType:
@@ -65,8 +69,18 @@ def real_part(dtype: DType) -> DType:
     return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
 
 
+def widened(x: DType, y: DType) -> tuple[DType, DType]:
+    """With a 16-bit float in place of an 8-bit one, all of whose values it holds."""
+    half = float16 if float16 in (x, y) else bfloat16
+    return half if x in FLOAT8 else x, half if y in FLOAT8 else y
+
+
 def promote(x: DType, y: DType) -> DType:
-    """NumPy's promotion, in which bfloat16 ranks as float16 does and the two together give float32."""
+    """NumPy's promotion, in which bfloat16 ranks as float16 does and the two together give float32.
+
+    An 8-bit float counts as bfloat16, unless it meets float16.
+    """
+    x, y = widened(x, y)
     if bfloat16 not in (x, y):
         return np.promote_types(x, y)
     other = y if x == bfloat16 else x

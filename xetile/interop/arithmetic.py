@@ -42,7 +42,7 @@ def arithmetic(name: str, left: Any, right: Any, out: Any) -> Any:
         return _in_float32(name, (left, right), out)
     data, named = Operands(), dict(zip(_NAMES, (left, right), strict=True))
     views = tuple(data.add(role, x) if is_array(x) else None for role, x in named.items())
-    dtype = dtypes.promote_all(x.dtype for x in data.arrays.values())
+    dtype = dtypes.promote_all({x.dtype for x in data.arrays.values()})
     if dtype.kind == "c":
         raise TypeError("an xt.Array cannot meet a complex array; convert it with astype first")
     try:

@@ -70,7 +70,7 @@ def asarray(
     if wanted is not None and (usm_type is not None or sycl_queue is not None):
         raise ValueError(f"device is {device!r}, but usm_type and sycl_queue describe SYCL devices; leave them out")
     if wanted is not None and str(getattr(x, "dtype", "") if dtype is None else dtype) in map(str, dtypes.NARROW):
-        raise TypeError("on a card, asarray has no type below 16 bits but int8 and uint8; use PyTorch's own conversion")
+        raise TypeError("on a card, asarray has no such narrow type; use int8, uint8 or an 8-bit float")
     if card and card.index == wanted:
         return x if dtype is None or dtype == adopt(x, "x").dtype else convert(x, dtype)
     if on_host or card or wanted is not None:

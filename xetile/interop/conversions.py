@@ -15,7 +15,7 @@ from xetile.runtime.array import Array
 
 
 def is_narrow(x: Any) -> bool:
-    return isinstance(x, Array) and x.dtype != dtypes.bfloat16
+    return isinstance(x, Array) and x.dtype not in dtypes.FOREIGN
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,27 @@ def _product_type(promoted: DType, result: DType) -> DType:
     return result if result.kind in "iu" and promoted.kind in "iu" and result.itemsize == 8 else promoted
 
 
+def _groups(data: Operands, a: View, b: View, group_sizes: Any) -> View:
+    if (len(a.shape), len(b.shape)) != (2, 3) or not b.shape[0]:
+        raise ValueError(f"a has shape {a.shape}, and b {b.shape}; give (M, K), and (G, K, N) with at least one group")
+    sizes = data.add("group_sizes", group_sizes)
+    if sizes.shape != b.shape[:1]:
+        raise ValueError(f"group_sizes has shape {sizes.shape}; give a vector with a size for each of b's {b.shape[0]}")
+    return sizes
+
+
 def describe(
-    a: Any, b: Any, c: Any, alpha: Any, beta: Any, epilogue: Any, out: Any, out_dtype: Any, precision: Any, tune: Any
+    a: Any,
+    b: Any,
+    c: Any,
+    alpha: Any,
+    beta: Any,
+    epilogue: Any,
+    out: Any,
+    out_dtype: Any,
+    precision: Any,
+    tune: Any,
+    group_sizes: Any = None,
 ) -> execution.Call:
     """Checks `gemm`'s arguments, and parts their geometry from their data."""
     if precision is not None and not (isinstance(precision, str) and precision == "tf32"):
@@ -58,7 +77,8 @@ def describe(
             raise ValueError("epilogue and tune['epilogue_policy'] are both given; put all operations in one of them")
         chain = operations(policy)
     left, right, weights, promoted = add_operands(data, ("a", "b"), a, b)
-    shape = result_shape(left, right)
+    groups = None if group_sizes is None else _groups(data, left, right, group_sizes)
+    shape = result_shape(left, right)[groups is not None :]
     given = None if out is None else data.add_output("out", out, shape)
     types = (promoted, promoted) if weights and weights.bits else (left.dtype, right.dtype)
     promoted, result = natural_type(*types), _result_type(natural_type(*types, chain), given, out_dtype, keys)
@@ -67,7 +87,7 @@ def describe(
     wide = keys.get("data_type_acc") in ("fp64", "int64")
     acc = dtypes.as_dtype(keys["data_type_acc"], "tune") if wide else accumulator(dtype)
     factors = (alpha,) if c is None or (isinstance(beta, int | float) and beta == 0) else (alpha, c, beta)
-    steps = Steps(data, shape, dtype, acc, number_type(dtype, acc, result, factors, chain))
+    steps = Steps(data, shape, dtype, acc, number_type(dtype, acc, result, factors, chain), groups and groups.shape[0])
     if dtype in (dtypes.uint32, dtypes.uint64) and (chain or steps.numbers.kind == "f"):
         steps.unsign()
     steps.scale(alpha, c, beta)
@@ -79,7 +99,9 @@ def describe(
             given = View.dense("out", result, given.mT.shape).mT
     tf32 = precision == "tf32" or (left.tf32 and right.tf32 and acc == dtypes.float32 == dtype)
     return (
-        Problem(left, right, given, steps.finish(result), dtype, accumulator(dtype), tf32, weights=weights),
+        Problem(
+            left, right, given, steps.finish(result), dtype, accumulator(dtype), tf32, weights=weights, groups=groups
+        ),
         keys,
         data,
     )

@@ -37,7 +37,7 @@ def _core_axes(item: Any, place: int, count: int, ndim: int) -> list[int]:
 
 
 def can_cast(source: DType, to: DType, casting: Any) -> bool:
-    if dtypes.bfloat16 in (source, to) and source != to:
+    if (source in dtypes.FOREIGN or to in dtypes.FOREIGN) and source != to:
         safe = dtypes.promote(source, to) == to
         same_kind = source.kind != "c" and (dtypes.is_float(to) or to.kind == "c")
         return bool(casting == "unsafe" or (casting == "safe" and safe) or (casting == "same_kind" and same_kind))
@@ -98,7 +98,7 @@ def _describe(
     cores = [min(2, len(x.shape)) for x in (a, b)]
     if axes is not None and all(cores):
         a, b = (x.take(_core_axes(axes[place], place, cores[place], len(x.shape))) for place, x in enumerate((a, b)))
-        if weights and _core_axes(axes[1], 1, 2, 2) != [0, 1]:
+        if weights and _core_axes(axes[1], 1, 2, len(b.shape)) != list(range(len(b.shape))):
             raise ValueError("axes cannot transpose packed or quantised weights; pack the transpose instead")
     shape = result_shape(a, b)
     moved = list(range(len(shape))) if axes is None else _core_axes(axes[2], 2, sum(cores) - 2, len(shape))

@@ -59,9 +59,13 @@ class Problem:
     no_scratch: bool = False  # there is no scratch memory to be had
     copyable: str = ARRAYS  # which operands may be copied first
     cast: bool = False  # the product is rounded to `dtype` first, and then converted to `out`, which is of another kind
+    groups: View | None = None  # how many consecutive rows of a matrix `a` meet each matrix of `b`
+    first: "Problem | None" = None  # a product of the same `a` and a like `b`, whose result the steps read
 
     def as_matrices(self) -> Self:
         a, b, out = self.a, self.b, self.out
+        if self.groups is not None:  # the batch is as `GroupedGrid` has it
+            a, out = (x.broadcast((2, *self.groups.shape, *x.shape[-2:])) for x in (a, out))
         if self.weights and self.dtype.kind in "bc":
             raise TypeError(f"packed or quantised weights give no {self.dtype} product; ask for a real type of number")
         batch_axes = max(len(a.shape), len(b.shape), 2) - 2
@@ -69,7 +73,7 @@ class Problem:
         a, b = a.take([None, 0]) if len(a.shape) == 1 else a, b.take([0, None]) if len(b.shape) == 1 else b
         a, b = (x.broadcast(out.shape[:batch_axes] + x.shape[-2:]) for x in (a, b))
         steps = tuple(step.with_views(lambda x: x.broadcast(out.shape).take(axes)) for step in self.steps)
-        return replace(self, a=a, b=b, out=out.take(axes), steps=steps)
+        return replace(self, a=a, b=b, out=out.take(axes), steps=steps, first=self.first and self.first.as_matrices())
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -82,6 +86,11 @@ class Problem:
     @property
     def is_complex(self) -> bool:
         return self.dtype.kind == "c"
+
+    @property
+    def is_turnable(self) -> bool:
+        """Whether A and B can change places."""
+        return self.weights is None and self.groups is None and self.first is None
 
     @property
     def is_mapped(self) -> bool:
@@ -117,12 +126,12 @@ class Problem:
 
     def simplified(self) -> Self:
         """The same product with as few batch axes as possible."""
-        if self.is_mapped:
+        if self.is_mapped or self.groups is not None:
             return self
         views = [self.a, self.b, *self._outputs]
         merged = dict(zip(views, merge_axes(views, len(self.batch)), strict=True))
         problem = replace(self._with_outputs(merged.__getitem__), a=merged[self.a], b=merged[self.b])._folded()
-        return problem if self.weights else problem.transposed()._folded().transposed()
+        return problem.transposed()._folded().transposed() if self.is_turnable else problem
 
     def check_limits(self) -> None:
         sizes = dict(zip("MNK", self.sizes, strict=True)) | {"the batch": math.prod(self.batch)}
@@ -136,4 +145,5 @@ class Problem:
         parts = [f"{name} {dtypes.short_name(x.dtype)} {layout_of(x)}{' view' * bool(x.mapping)}" for name, x in views]
         parts[1] = f"b {self.weights}" if self.weights else parts[1]
         sums = f"sums in {dtypes.short_name(self.acc)}" + " of tf32 products" * self.tf32
-        return f"batch {batch}, m {m}, n {n}, k {k}; {', '.join(parts)}; {sums}"
+        count = f"batch {batch}" if self.groups is None else f"{self.batch[-1]} groups"
+        return f"{'a pair, ' * bool(self.first)}{count}, m {m}, n {n}, k {k}; {', '.join(parts)}; {sums}"

@@ -69,9 +69,16 @@ class Steps:
     """Collects the steps of one call, and puts their arrays and numbers into its data."""
 
     def __init__(
-        self, data: Operands, shape: tuple[int, ...], dtype: DType, acc: DType, numbers: DType | None = None
+        self,
+        data: Operands,
+        shape: tuple[int, ...],
+        dtype: DType,
+        acc: DType,
+        numbers: DType | None = None,
+        groups: int | None = None,
     ) -> None:
-        self.numbers = acc if numbers is None else numbers
+        """Where the rows come in `groups`, an array that is read may have a first axis for those."""
+        self.numbers, self.groups = acc if numbers is None else numbers, groups
         self.data, self.shape, self.is_complex = data, shape, dtype.kind == "c"
         self.type = acc  # of the tiles after the steps so far
         self._written: dict[str, str] = {}  # what the caller knows each array as that a step stores to
@@ -104,7 +111,7 @@ class Steps:
         given = view.shape
         if by_row:
             view = view.take([*range(len(given)), None])
-        if not view.broadcasts_to(self.shape):
+        if not view.broadcasts_to(self.shape if self.groups is None else (self.groups, *self.shape)):
             if by_row and len(self.shape) < 2:
                 raise ValueError(f"{argument} is by row, but a result of shape {self.shape} has no rows; drop `by`")
             raise ValueError(
@@ -164,6 +171,12 @@ class Steps:
         for name, argument in self._written.items():
             if self.data.clashes(name, tuple(self.data.arrays)):
                 raise ValueError(f"{argument} is stored to, but overlaps another argument; give it memory of its own")
+        if self.groups is not None:
+            self._add(
+                Step(
+                    "zero past the groups", scaling.BLANK, (View(POSITIONS, dtypes.int64, (2, 1, 1, 1), (1, 0, 0, 0)),)
+                )
+            )
         if dtype.kind in "iu" and self.type.kind == "f":
             self.steps.append(Step(f"round to {dtype}", scaling.rounding_to(dtype)))
         return tuple(self.steps)

@@ -3,7 +3,8 @@
 from xetile.nn.attention import attention
 from xetile.nn.convolution import conv2d
 from xetile.nn.fused import gemm_softmax, mlp
-from xetile.nn.norms import layer_norm, layer_norm_backward
+from xetile.nn.norms import layer_norm, layer_norm_backward, rms_norm
+from xetile.nn.positions import rope, write_cache
 from xetile.nn.recurrent import gru
 from xetile.nn.reduction import reduce_rows
 from xetile.nn.softmax import softmax, softmax_backward
@@ -17,6 +18,9 @@ __all__ = [
     "layer_norm_backward",
     "mlp",
     "reduce_rows",
+    "rms_norm",
+    "rope",
     "softmax",
     "softmax_backward",
+    "write_cache",
 ]

@@ -12,7 +12,7 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
 from xetile.linalg.matmul import can_cast
-from xetile.runtime.adoption import adopt
+from xetile.runtime.adoption import adopt, integers_on
 
 
 class Arrays:
@@ -25,14 +25,21 @@ class Arrays:
             raise TypeError(f"{next(iter(named))} is None; pass an array")
         self.target, self.cores = (machine := self._data.device.machine).target, machine.cores
         self._outs: dict[int, tuple[Any, Tensor]] = {}  # by the id of a result, the caller's array for it
-        for name, x in self._data.arrays.items():
-            if x.dtype == dtypes.float64 and not self.target.fp64:
-                raise TypeError(f"{name} is float64, but this device lacks the fp64 feature; use 32-bit types")
 
     def add(self, name: str, x: Any, floats: bool = False) -> Tensor:
         self._data.add(name, tensor := adopt(x, name))
         if floats and not dtypes.is_float(tensor.dtype):
-            raise TypeError(f"{name} is {tensor.dtype}; use float32, float16, bfloat16 or float64")
+            raise TypeError(f"{name} is {tensor.dtype}; use a floating type, such as float32 or bfloat16")
+        if tensor.dtype == dtypes.float64 and not self._data.device.machine.target.fp64:
+            raise TypeError(f"{name} is float64, but this device lacks the fp64 feature; use 32-bit types")
+        return tensor
+
+    def integers(self, name: str, x: Any, shape: Sequence[int | str]) -> Any:
+        """An optional array of them, which a list may stand for."""
+        if x is None:
+            return None
+        tensor = self.add(name, integers_on(self._data.device, x, name))
+        self.expect(name, shape)
         return tensor
 
     def expect(self, name: str, shape: Sequence[int | str], optional: bool = False) -> tuple[int, ...]:
@@ -45,6 +52,13 @@ class Arrays:
         if len(given) != len(shape) or any(isinstance(n, int) and n != m for n, m in zip(shape, given, strict=True)):
             raise ValueError(f"{name} has shape {given}; it must have shape ({', '.join(map(str, shape))})")
         return given
+
+    def check_written(self, *names: str) -> None:
+        """Of arrays that a kernel updates in place, where they are given."""
+        for name in filter(self._data.arrays.__contains__, names):
+            self._data.add_output(name, self._data.arrays[name], None)
+            if other := self._data.clashes(name, tuple(self._data.arrays)):
+                raise ValueError(f"{name} is written to, but overlaps {other}; give it memory of its own")
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         self._data.device.check_type(dtype, "out_dtype")

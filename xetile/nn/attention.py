@@ -3,46 +3,116 @@
 import math
 from typing import Any
 
+from xetile.core import SIZE_LIMIT, Tensor
+from xetile.core.tensor import is_array
+from xetile.group.attention import Attention, Form
 from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_flag
+from xetile.hardware.arguments import as_flag, in_range
 from xetile.nn.arrays import Arrays, common_type, real
 from xetile.runtime.pytorch import known_to_torch
 
-_DEEPEST = 1024
+_DEEPEST, _MOST_KEYS = 1024, 1 << 30
 
 
-def _broadcast(mask: Any, shape: tuple[int, ...]) -> Any:
-    if mask.ndim > 4 or any(own not in (1, full) for own, full in zip(mask.shape[::-1], shape[::-1], strict=False)):
-        raise ValueError(f"mask has shape {mask.shape}, which does not broadcast to the scores' {shape}; reshape it")
-    return mask.broadcast_to(shape)
+def _broadcast(x: Any, shape: tuple[int, ...], argument: str, what: str) -> Any:
+    if x.ndim > len(shape) or any(own not in (1, full) for own, full in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{argument} has shape {x.shape}, which does not broadcast to {what} {shape}; reshape it")
+    return x.broadcast_to(shape)
+
+
+def add_cache(arrays: Arrays, name: str, x: Any) -> Tensor:
+    if x is None:
+        raise TypeError(f"{name} is None; pass an array")
+    cache = arrays.add(name, x)
+    if not (dtypes.is_float(cache.dtype) or cache.dtype == dtypes.int8):
+        raise TypeError(f"{name} is {cache.dtype}; use a floating type, or int8")
+    return cache
+
+
+def add_scale(arrays: Arrays, name: str, x: Any, cache: Tensor) -> tuple[float | None, Tensor | None]:
+    """A number, or else a column for each of the cache's matrices."""
+    if not is_array(x):
+        return None if x is None else real(x, name), None
+    return None, _broadcast(arrays.add(name, x, True), cache.shape[:3], name, "the cache's first axes,")[..., None]
+
+
+def _form(causal: Any, page: int) -> Form:
+    if isinstance(causal, str):
+        if causal not in ("upper_left", "lower_right"):
+            raise TypeError(f"causal is {causal!r}; use True or False, or 'lower_right'")
+        return Form(True, causal == "lower_right", page)
+    return Form(causal := as_flag(causal, "causal"), not causal, page)
+
+
+def _mask(arrays: Arrays, mask: Any, shape: tuple[int, ...]) -> Any:
+    if not (dtypes.is_float(kind := (mask := arrays.add("mask", mask)).dtype) or kind == dtypes.bool_):
+        raise TypeError(f"mask is {kind}; use booleans to keep scores, or floats to add to them")
+    return _broadcast(mask, shape, "mask", "the scores'")
 
 
 @known_to_torch
 def attention(
-    q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, scale: float | None = None, *, out: Any = None
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: bool | str = False,
+    scale: float | None = None,
+    *,
+    lengths: Any = None,
+    block_table: Any = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    out: Any = None,
 ) -> Any:
-    """`softmax(scale * q @ k.mT + mask) @ v` over (batch, heads, sequence, depth), in one launch.
+    """`softmax(scale * q @ k.mT + mask) @ v` over (batch, heads, sequence, depth).
 
     `k` and `v` may have fewer heads, each serving a group of consecutive ones of `q`. `mask` broadcasts to the scores:
-    a boolean one keeps where it is true, and any other is added. With `causal`, query i sees keys 0 to i. `scale` is
-    `depth ** -0.5` unless given. A query that sees no key gives zeros.
+    a boolean one keeps where it is true, and any other is added. With `causal=True`, query i sees keys 0 to i; with
+    "lower_right", the last query stands at the last key. `scale` is `depth ** -0.5` unless given. A query that sees no
+    key gives zeros.
+
+    `lengths` has the keys in use for each request. With a `block_table` of (batch, pages), `k` and `v` are (pages,
+    heads, page size, depth). `window` hides the keys that lie so far behind a query, or further. `softcap` turns each
+    scaled score x into `softcap * tanh(x / softcap)`. `k` and `v` may be int8 or 8-bit floats, and count as multiplied
+    by `k_scale` and `v_scale`: numbers, or arrays that broadcast to their first three axes.
     """
-    q, k, v = (arrays := Arrays(q=q, k=k, v=v)).given
+    (q,) = (arrays := Arrays(q=q)).given
+    k, v = add_cache(arrays, "k", k), add_cache(arrays, "v", v)
     batch, heads, queries, depth = arrays.expect("q", ("batch", "heads", "queries", "depth"))
-    _, shared, keys, _ = arrays.expect("k", (batch, "heads", "keys", depth))
-    width = arrays.expect("v", (batch, shared, keys, "depth"))[-1]
+    table, lengths = (
+        arrays.integers("block_table", block_table, (batch, "pages")),
+        arrays.integers("lengths", lengths, (batch,)),
+    )
+    sides = arrays.expect(
+        "k", (batch, "heads", "keys", depth) if table is None else ("pages", "heads", "page size", depth)
+    )[:3]
+    shared, width = sides[1], arrays.expect("v", (*sides, "depth"))[-1]
+    keys = sides[2] * (1 if table is None else table.shape[1])
     if heads and (not shared or heads % shared):
         raise ValueError(f"q has {heads} heads, and k and v have {shared}; make the first a multiple of the second")
     if not depth or max(depth, width) > _DEEPEST:
         raise ValueError(f"q has a depth of {depth} and v of {width}; use 1 to {_DEEPEST}")
-    if mask is not None:
-        mask = arrays.add("mask", mask)
-        if not (dtypes.is_float(kind := mask.dtype) or kind == dtypes.bool_):
-            raise TypeError(f"mask is {kind}; use booleans to keep scores, or floats to add to them")
-        mask = _broadcast(mask, (batch, heads, queries, keys))
-    causal = as_flag(causal, "causal")
-    scale = 1 / math.sqrt(depth) if scale is None else real(scale, "scale")
+    if table is not None and not (sides[0] and sides[2] and keys <= _MOST_KEYS):
+        raise ValueError(
+            f"k has shape {k.shape}; give at least one page, with a key, and a request at most {_MOST_KEYS:,} keys"
+        )
+    if softcap is not None and not (softcap := real(softcap, "softcap")) > 1e-30:
+        raise ValueError(f"softcap is {softcap}; use a positive number, or None")
+    (factor, k_scales), (gain, v_scales) = (
+        add_scale(arrays, "k_scale", k_scale, k),
+        add_scale(arrays, "v_scale", v_scale, v),
+    )
+    scale = (1 / math.sqrt(depth) if scale is None else real(scale, "scale")) * (1 if factor is None else factor)
+    options = {
+        "mask": None if mask is None else _mask(arrays, mask, (batch, heads, queries, keys)),
+        "window": None if window is None else min(in_range(window, "window", 1, 2**63), SIZE_LIMIT),
+        "lengths": lengths, "table": table, "softcap": softcap, "k_scales": k_scales, "v_scales": v_scales, "gain": gain,
+    }  # fmt: skip
+    form = _form(causal, 0 if table is None else sides[2])
     out = arrays.result((batch, heads, queries, width), common_type(q, k, v), out)
     if out.size:
-        arrays.target.attention(q, k, v, mask, out, scale, causal)
+        arrays.target.attention(Attention(form, q, k, v, out, scale, **options))
     return arrays.wrap(out)

@@ -1,5 +1,6 @@
 """Products that a work-group finishes while their rows are still in its cache: GEMM with softmax, and the MLP."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,9 @@ from xetile import epilogue as ep
 from xetile import group, tile
 from xetile.epilogue import formulas
 from xetile.group.scores import sum_type
-from xetile.linalg.gemm import gemm
+from xetile.linalg.gemm import describe, gemm
+from xetile.linalg.grouped import gated, grouped_gemm, sizes_beside
+from xetile.linalg.steps import operations
 from xetile.linalg.weights.classes import QuantizedWeights, Weights
 from xetile.nn import rows
 from xetile.nn.arrays import Arrays, as_rows, common_type, real
@@ -81,40 +84,70 @@ def _mlp(
         _meet()
 
 
-@known_to_torch
-def mlp(x: Any, w1: Any, w2: Any, b1: Any = None, b2: Any = None, *, activation: str = "relu", out: Any = None) -> Any:
-    """`activation(x @ w1 + b1) @ w2 + b2`, with "relu", "gelu" or "silu". The hidden layer has the result's type.
-
-    With many rows and weights that stay in cache it is one launch, and the hidden layer is never stored whole. The
-    weights may be packed or quantised, and it is then two launches.
-    """
-    packed = {name: w for name, w in (("w1", w1), ("w2", w2)) if isinstance(w, Weights)}
-    arrays = Arrays(
-        **{"x": x, "w1": w1, "w2": w2, "b1": b1, "b2": b2} | {name: w._outline() for name, w in packed.items()}
-    )
-    x, w1, w2, b1, b2 = arrays.given
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; use one of {', '.join(_ACTIVATIONS)}")
+def _checked_shapes(arrays: Arrays, x: Any, groups: tuple[int, ...]) -> tuple[int, int]:
+    """The columns of the hidden layer and of the result."""
     if not x.ndim:
         raise ValueError("x is 0-dimensional; give it at least one axis")
-    width = arrays.expect("w1", (x.shape[-1], "hidden"))[1]
-    outputs = arrays.expect("w2", (width, "outputs"))[1]
-    arrays.expect("b1", (width,), optional=True), arrays.expect("b2", (outputs,), optional=True)
-    count, dtype = (
-        math.prod(x.shape[:-1]),
-        common_type(
-            x, *(w for name, w in (("w1", w1), ("w2", w2)) if not isinstance(packed.get(name), QuantizedWeights))
-        ),
-    )
+    width = arrays.expect("w1", (*groups, x.shape[-1], "hidden"))[-1]
+    outputs = arrays.expect("w2", (*groups, width, "outputs"))[-1]
+    for name, shape in ("b1", (width,)), ("b2", (outputs,)), ("w3", (x.shape[-1], width)), ("b3", (width,)):
+        arrays.expect(name, groups + shape, optional=True)
+    return width, outputs
+
+
+@known_to_torch
+def mlp(
+    x: Any,
+    w1: Any,
+    w2: Any,
+    b1: Any = None,
+    b2: Any = None,
+    *,
+    activation: str = "relu",
+    w3: Any = None,
+    b3: Any = None,
+    group_sizes: Any = None,
+    epilogue: Any = (),
+    out: Any = None,
+) -> Any:
+    """`epilogue(activation(x @ w1 + b1) @ w2 + b2)`, with "relu", "gelu" or "silu".
+
+    With `w3` it is gated: the hidden layer is `activation(x @ w1 + b1) * (x @ w3 + b3)`, and one launch makes it. The
+    weights may be packed or quantised. With `group_sizes`, weights and biases have a first axis of experts, which share
+    out the rows as in `xt.grouped_gemm`. The hidden layer has the result's type.
+    """
+    given = {"x": x, "w1": w1, "w2": w2, "b1": b1, "b2": b2, "w3": w3, "b3": b3}
+    packed = {name: w for name, w in given.items() if name[0] == "w" and isinstance(w, Weights)}
+    arrays = Arrays(**given | {name: w._outline() for name, w in packed.items()})
+    given = dict(zip(given, arrays.given, strict=True))
+    x, w1, w2, b1, b2, w3, b3 = (given | packed).values()
+    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; use one of {', '.join(_ACTIVATIONS)}")
+    if b3 is not None and w3 is None:
+        raise ValueError("b3 is given without w3; pass both for a gated layer, or neither")
+    sizes = None if group_sizes is None else arrays.add("group_sizes", sizes_beside(x, group_sizes))
+    width, outputs = _checked_shapes(arrays, x, arrays.expect("group_sizes", ("experts",), optional=True))
+    typed = (given[name] for name in ("w1", "w2", "w3") if not isinstance(packed.get(name), QuantizedWeights))
+    count, dtype, last = math.prod(x.shape[:-1]), common_type(x, x, *typed), operations(epilogue)
+    if sizes is not None:
+        arrays.expect("x", ("rows", x.shape[-1]))
+        b1, b2, b3 = (None if bias is None else bias[:, None] for bias in (b1, b2, b3))
     out = arrays.result((*x.shape[:-1], outputs), dtype, out)
-    enough = count >= arrays.cores * arrays.target.habits.fused_rows and w1.size and w2.size and not packed
-    if not (enough and w1.nbytes + w2.nbytes <= _CACHED_WEIGHTS and (x.ndim == 2 or x.is_row_major)):
-        w1, w2 = packed.get("w1", w1), packed.get("w2", w2)
-        first, second = ([] if bias is None else [ep.bias(bias)] for bias in (b1, b2))
-        hidden = gemm(x, w1, epilogue=[*first, _ACTIVATIONS[activation][0]()], out_dtype=dtype)
-        gemm(hidden, w2, epilogue=second, out=out)
+    plain = not (packed or last) and w3 is None and sizes is None and (x.ndim == 2 or x.is_row_major)
+    enough = count >= arrays.cores * arrays.target.habits.fused_rows
+    if plain and enough and w1.size and w2.size and w1.nbytes + w2.nbytes <= _CACHED_WEIGHTS:
+        groups, height, team = arrays.target.fused_team(count, width * dtype.itemsize, arrays.cores)
+        scratch, fixed = arrays.empty((groups, height, width), dtype), height if team > 1 else 0
+        _mlp[groups](as_rows(x), w1, b1, w2, b2, as_rows(out), scratch, activation, fixed, sub_groups=team)
         return arrays.wrap(out)
-    groups, height, team = arrays.target.fused_team(count, width * dtype.itemsize, arrays.cores)
-    scratch, fixed = arrays.empty((groups, height, width), dtype), height if team > 1 else 0
-    _mlp[groups](as_rows(x), w1, b1, w2, b2, as_rows(out), scratch, activation, fixed, sub_groups=team)
+    first, second = ([] if bias is None else [ep.bias(bias)] for bias in (b1, b2))
+    product = gemm if sizes is None else functools.partial(grouped_gemm, group_sizes=sizes)
+    hidden, first = arrays.empty((*x.shape[:-1], width), dtype), [*first, _ACTIVATIONS[activation][0]()]
+    if last:  # its mistakes are found before anything is launched
+        describe(hidden, w2, None, 1, 1, [*second, *last], out, None, None, None, sizes)
+    if w3 is None:
+        product(x, w1, epilogue=first, out=hidden)
+    else:
+        gated(as_rows(x), w1, w3, b3, first, as_rows(hidden), sizes)
+    product(hidden, w2, epilogue=[*second, *last], out=out)
     return arrays.wrap(out)

@@ -1,4 +1,4 @@
-"""Layer norm over the last axis, forward and backward."""
+"""Norms over the last axis: layer norm, forward and backward, and RMS norm."""
 
 import math
 from typing import Any
@@ -12,7 +12,40 @@ from xetile.hardware.enums import reduce_op
 from xetile.nn import reduction, rows
 from xetile.nn.arrays import Arrays, as_rows, common_type, real
 from xetile.runtime.pytorch import known_to_torch
-from xetile.tile import Index, Shape
+from xetile.tile import Index, Shape, Tile
+
+
+def _power_of_two(size: Tile) -> Any:
+    """Near a row's size. In such units nothing is rounded, and no square overflows or vanishes."""
+    tiny, bits = float(np.finfo(size.dtype).tiny), f"i{size.dtype.itemsize}"
+    size = tile.minimum(tile.maximum(size, tiny), 1 / tiny)
+    return (size.view(bits) & tile.scalar(math.inf, size.dtype).view(bits)).view(size.dtype)
+
+
+def _inverse_hypot(x: Tile, y: Any) -> Any:
+    larger = tile.maximum(x, y)
+    return 1 / (larger * tile.sqrt(1 + (tile.minimum(x, y) / larger) ** 2))
+
+
+@tile.kernel
+def _rms(x: Any, weight: Any, out: Any, floor: float, share: int, walk: rows.Walk) -> None:
+    """`floor` is the root of eps. Only a row whose squares overflow or vanish is summed again, in other units."""
+
+    def result(at: rows.Piece) -> Any:
+        at.prefetch_next(x)
+        return at.load(x) * factor if weight is None else at.load(x) * factor * at.load_vector(weight)
+
+    length, dtype = x.shape[1], sum_type(x, out)
+    each, limits = 1 / length.astype(dtype), np.finfo(dtype)
+    for row in range(*rows.my_rows(x, share, walk)):
+        these = rows.Rows(row, length, walk)
+        mean = these.sum(dtype, lambda at: at.load(x).astype(dtype) ** 2) * each
+        spread, usual = tile.sqrt(mean), (mean < math.inf) & (mean + floor * floor > float(limits.tiny / limits.eps))
+        if tile.item(tile.reduce(~usual, "sum", 0)):
+            size = _power_of_two(these.sum(dtype, lambda at: abs(at.load(x) * each)))
+            spread = tile.sqrt(these.sum(dtype, lambda at: (at.load(x) / size) ** 2) * each) * size
+        factor = _inverse_hypot(spread, floor)
+        these.write(out, result)
 
 
 @tile.kernel
@@ -36,19 +69,16 @@ def _forward(
         return y if bias is None else y + at.load_vector(bias)
 
     length, dtype = x.shape[1], sum_type(x, out)
-    each, tiny = 1 / length.astype(dtype), float(np.finfo(dtype).tiny)
-    bits, infinity = f"i{dtype.itemsize}", tile.scalar(math.inf, dtype)
+    each = 1 / length.astype(dtype)
     for row in range(*rows.my_rows(x, share, walk)):
         these = rows.Rows(row, length, walk)
         rough, size = these.sums(dtype, 2, first)
-        size = tile.minimum(tile.maximum(size, tiny), 1 / tiny)
-        size = (size.view(bits) & infinity.view(bits)).view(dtype)  # a power of two, so that it rounds nothing
+        size = _power_of_two(size)
         unit = 1 / size
         shift, squares = (total / length for total in these.sums(dtype, 2, second))
         spread = tile.sqrt(tile.maximum(squares - shift**2, 0)) * size
         shift *= size
-        larger = tile.maximum(spread, floor)
-        rstd = 1 / (larger * tile.sqrt(1 + (tile.minimum(spread, floor) / larger) ** 2))
+        rstd = _inverse_hypot(spread, floor)
         these.write(out, result)
         if means is not None:
             tile.store(means, row, 0, rough + shift)
@@ -97,6 +127,25 @@ def _check_rows(x: Any) -> None:
         raise ValueError(f"x has shape {x.shape}; it needs a last axis with at least one element")
 
 
+def _root_of(eps: Any) -> float:
+    if real(eps, "eps") < 0:
+        raise ValueError(f"eps is {eps}; use 0 or more")
+    return math.sqrt(eps)
+
+
+@known_to_torch
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
+    """`x / sqrt(mean(x ** 2) + eps) * weight` over the last axis, in the type of `x`."""
+    x, weight = (arrays := Arrays(x=x, weight=weight)).given
+    _check_rows(x)
+    arrays.expect("weight", x.shape[-1:], optional=True)
+    floor, out = _root_of(eps), arrays.result(x.shape, x.dtype, out)
+    if x.size:
+        groups, share, walk = rows.plan(result := as_rows(out), arrays.target)
+        _rms[groups](as_rows(x), weight, result, floor, share, walk)
+    return arrays.wrap(out)
+
+
 @known_to_torch
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, return_stats: bool = False, out: Any = None
@@ -110,14 +159,13 @@ def layer_norm(
     _check_rows(x)
     for name in "weight", "bias":
         arrays.expect(name, x.shape[-1:], optional=True)
-    if (eps := real(eps, "eps")) < 0:
-        raise ValueError(f"eps is {eps}; use 0 or more")
+    floor = _root_of(eps)
     out = arrays.result(x.shape, x.dtype, out)
     stats = [arrays.empty((*x.shape[:-1], 1), sum_type(x)) for _ in range(2 * as_flag(return_stats, "return_stats"))]
     if x.size:
         groups, share, walk = rows.plan(result := as_rows(out), arrays.target)
         means, rstds = map(as_rows, stats) if stats else (None, None)
-        _forward[groups](as_rows(x), weight, bias, result, means, rstds, math.sqrt(eps), share, walk)
+        _forward[groups](as_rows(x), weight, bias, result, means, rstds, floor, share, walk)
     return tuple(map(arrays.wrap, (out, *stats))) if stats else arrays.wrap(out)
 
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
+
 from xetile.core import Device, Machine, Tensor
 from xetile.core.device import compiling
 from xetile.core.tensor import is_array
@@ -19,7 +21,7 @@ from xetile.runtime.compiling import NO_DEVICE, NoDevice
 Adopter = Callable[[Any, str], Tensor | None]
 _RUNTIMES = {  # by the package of an array's class
     "dpnp": ("sycl.device", "adopt"),
-    "xetile": ("sycl.device", "adopt"),
+    "xetile": ("array", "adopt_array"),
     "cupy": ("cuda.libraries", "adopt_cupy"),
     "torch": ("adoption", "_adopt_torch"),
     "numpy": ("host", "adopt_numpy"),
@@ -125,3 +127,18 @@ def device_at(place: Any, argument: str) -> Device:
     else:
         raise TypeError(f"{argument} is a {type(place).__name__}; use a dpctl.SyclQueue, or an array")
     return device
+
+
+def integers_on(device: Device, x: Any, argument: str) -> Tensor:
+    """An array of integers, or a list of them, which is copied to the device."""
+    if isinstance(x, list | tuple | range):
+        try:
+            host = np.array(x, None if np.size(x) else np.int64)
+        except ValueError:
+            raise ValueError(f"{argument} has lists of different lengths; pad them") from None
+        if host.dtype.kind not in "iu":
+            raise TypeError(f"{argument} holds {host.dtype}; use integers")
+        return device.constant(host)
+    if (tensor := adopt(x, argument)).dtype.kind not in "iu":
+        raise TypeError(f"{argument} is {tensor.dtype}; use integers")
+    return tensor

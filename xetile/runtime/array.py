@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xetile.core import links
+from xetile.core import Tensor, links
 from xetile.core.tensor import is_array
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -19,7 +19,7 @@ _NUMBERS = numbers.Real | np.bool_ | dtypes.bfloat16.type
 
 def is_held(dtype: DType) -> bool:
     """Whether a SYCL array of this type is an `Array`."""
-    return dtype == dtypes.bfloat16 or dtype in dtypes.NARROW
+    return dtype in dtypes.FOREIGN or dtype in dtypes.NARROW
 
 
 def bits_type(dtype: DType) -> DType:
@@ -36,7 +36,7 @@ def _operator(name: str, reflected: bool = False, in_place: bool = False) -> Cal
 
 
 class Array:
-    """bfloat16 or another of ml_dtypes' types on a SYCL device, kept as bits in a dpnp array, which views share."""
+    """bfloat16 or another of ml_dtypes' types on a device, kept as bits in a dpnp or CuPy array, which views share."""
 
     __slots__ = "_bits", "_dtype"
     __array_ufunc__ = None
@@ -45,7 +45,7 @@ class Array:
         dtype = dtype if dtype is dtypes.bfloat16 else dtypes.as_stored(dtype, "dtype")
         if not is_held(dtype):
             raise TypeError(f"dtype is {dtype}, which dpnp has; use a dpnp array")
-        if not hasattr(bits, "get_array") or bits.dtype != bits_type(dtype):
+        if not (hasattr(bits, "get_array") or type(bits).__module__ == "cupy") or bits.dtype != bits_type(dtype):
             raise TypeError(
                 f"bits must be a {bits_type(dtype)} dpnp array; to convert values, use xt.asarray with that dtype"
             )
@@ -100,7 +100,7 @@ class Array:
             "version": 1 + (self._dtype != dtypes.bfloat16),
             "dtype": self._dtype.name,
             "bits": self._host().view(self._bits.dtype),
-            "usm_type": self.usm_type,
+            "usm_type": adopt(self._bits, "x").space,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -148,9 +148,13 @@ class Array:
     def _host(self) -> Any:
         return (tensor := adopt(self._bits, "x")).device.read(tensor).view(self._dtype)
 
+    @property
+    def _is_on_cpu(self) -> bool:
+        return hasattr(self._bits, "sycl_device") and bool(self.sycl_device.is_cpu)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         """The CPU device's memory is the host's, where more libraries can take it."""
-        place: tuple[int, int] = (dlpack.CPU, 0) if self.sycl_device.is_cpu else self._bits.__dlpack_device__()
+        place: tuple[int, int] = (dlpack.CPU, 0) if self._is_on_cpu else self._bits.__dlpack_device__()
         return int(place[0]), place[1]
 
     def __dlpack__(
@@ -158,7 +162,7 @@ class Array:
     ) -> Any:
         """It waits for the array's queue, so the consumer's `stream` need not."""
         place: Any = tuple(dl_device or self.__dlpack_device__())
-        if place == (dlpack.CPU, 0) and copy is not False and (copy or not self.sycl_device.is_cpu):
+        if place == (dlpack.CPU, 0) and copy is not False and (copy or not self._is_on_cpu):
             tensor = adopt(self._host().view(self._bits.dtype), "x")
         elif place in (self.__dlpack_device__(), self._bits.__dlpack_device__()):
             (tensor := adopt(self._bits.copy() if copy else self._bits, "x")).device.wait()
@@ -205,3 +209,10 @@ class Array:
 
     def __repr__(self) -> str:
         return f"Array({self._host()}, dtype={self._dtype})"
+
+
+def adopt_array(x: Array, argument: str) -> Tensor:
+    if x.dtype not in dtypes.FOREIGN:
+        raise TypeError(f"{argument} is {x.dtype}, which is only stored; pass {argument}.astype(xt.bfloat16)")
+    (tensor := adopt(x.bits, argument)).dtype = x.dtype
+    return tensor

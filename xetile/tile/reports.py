@@ -142,7 +142,7 @@ def _lines(words: np.ndarray[Any, Any], sites: list[Site]) -> Iterator[tuple[tup
         for x in sites[number]:
             if isinstance(x, _Field):
                 value = words[at : at + x.words].view(x.dtype)[: math.prod(x.shape)].reshape(x.shape)
-                at, x = at + x.words, str((value.astype("f4") if x.dtype == dtypes.bfloat16 else value)[()])
+                at, x = at + x.words, str((value.astype("f4") if x.dtype in dtypes.FOREIGN else value)[()])
             text += x
         yield (group, member), text
 

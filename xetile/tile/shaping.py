@@ -118,6 +118,8 @@ def reduce(x: Tile, op: Any, axis: int, skip_nan: bool = False) -> Tile:
         return _in_pairs(combine, [x[row] for row in range(x.shape[0])])
     if x.shape[1] == 1:
         return x
+    if x.in_fragments and x.shape[1] % 8 == 0 and x.dtype.itemsize >= 4:
+        return emitter().reduce_fragments(x, combine)
     whole = pad(x, x.shape[0], x.blocks * width, identity(op, x.dtype))
     total = _in_pairs(combine, [whole[:, left : left + width] for left in range(0, whole.shape[1], width)])
     if combine in (fmin, fmax) and (extreme := emitter().lane_extreme(op)):

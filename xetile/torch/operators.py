@@ -154,9 +154,13 @@ def _matmul_call(x1: Any, x2: Any, /, *more: Any, **options: Any) -> Any:
 
 
 def _attention_call(
-    q: Any, k: Any, v: Any, mask: Any = None, causal: Any = False, scale: Any = None, *, out: Any = None
+    q: Any, k: Any, v: Any, mask: Any = None, causal: Any = False, scale: Any = None, **options: Any
 ) -> Any:
-    plain = out is None and isinstance(causal, bool) and (scale is None or isinstance(scale, int | float))
+    plain = (
+        all(x is None for x in options.values())
+        and isinstance(causal, bool)
+        and (scale is None or isinstance(scale, int | float))
+    )
     return (
         attention(q, k, v, mask, causal, scale)
         if plain and _are_tensors(q, k, v, q if mask is None else mask)

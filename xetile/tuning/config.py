@@ -28,7 +28,8 @@ class Config:
     seconds: float = field(default=0.0, compare=False)  # the cost model's guess
 
     def blocks(self, work: Workload) -> tuple[int, int]:
-        return cdiv(work.m, self.wg_tile_shape[0]), cdiv(work.n, self.wg_tile_shape[1])
+        """At most: each group of rows may end in a part of a block."""
+        return min(work.m, cdiv(work.m, self.wg_tile_shape[0]) + work.groups), cdiv(work.n, self.wg_tile_shape[1])
 
     @property
     def team(self) -> tuple[int, int]:

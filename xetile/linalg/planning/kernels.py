@@ -4,6 +4,7 @@ import math
 from dataclasses import fields, replace
 from typing import Any
 
+from xetile import tile
 from xetile.core import (
     COL_MAJOR,
     COUNTERS,
@@ -11,18 +12,24 @@ from xetile.core import (
     SCRATCH,
     SIZE_LIMIT,
     STRIDED,
+    WHOLE,
     Backend,
+    Buffer,
     Launch,
     LaunchShape,
     Machine,
     Size,
+    Stride,
     View,
     Workload,
     cdiv,
     layout_of,
 )
+from xetile.core.views import ANYWHERE
 from xetile.epilogue.scaling import ALPHA
 from xetile.group.dispatch import BlockDispatch, Grid, Partials, Product, StreamKDispatch, gemm
+from xetile.group.groups import GroupedGrid
+from xetile.group.pairs import PairDispatch
 from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
 from xetile.hardware import dtypes
@@ -41,8 +48,10 @@ def _is_universal(problem: Problem, target: Backend) -> bool:
     """A tiny product on the CPU uses one kernel for all types and layouts."""
     mixed = len({problem.a.dtype, problem.b.dtype, problem.out.dtype}) > 1 and problem.out.dtype != problem.acc
     size = math.prod(max(4, size) for size in problem.sizes) * math.prod(problem.batch)
-    special = problem.weights or problem.filtered or problem.out.operation != "set" or problem.a.rounded is not None
-    return target.habits.shares_tiny and not special and size <= (_TINY_MIXED if mixed else _TINY)
+    changed = problem.filtered or problem.out.operation != "set" or problem.a.rounded is not None
+    return (
+        target.habits.shares_tiny and problem.is_turnable and not changed and size <= (_TINY_MIXED if mixed else _TINY)
+    )
 
 
 def _plain(problem: Problem) -> tuple[View | None, ...]:
@@ -53,19 +62,19 @@ def _plain(problem: Problem) -> tuple[View | None, ...]:
         return not (changed or problem.dtype.kind in "bc" or (x.tf32 and not problem.tf32) or x.operation != "set")
 
     b = problem.weights.matrix(problem.b) if problem.weights else problem.b
-    return tuple(x if x is not None and plain(x) else None for x in (problem.a, b, problem.out))
+    a = None if problem.groups is not None and layout_of(problem.a) != ROW_MAJOR else problem.a
+    return tuple(x if x is not None and plain(x) else None for x in (a, b, problem.out))
 
 
 def workload(problem: Problem, target: Backend) -> Workload:
     (m, n, k), views = problem.sizes, (problem.a, problem.b, problem.out)
     types, layouts = tuple(dtypes.real_part(view.read_as) for view in views[:2]), [layout_of(view) for view in views]
-    aligned = (
-        all(target.takes_blocks(view) for view in views[: 1 if problem.weights else 2])
-        and not problem.filtered
-        and problem.a.rounded is None
+    cut = list(
+        zip(views[: 1 if problem.weights else 2], (WHOLE if problem.groups is None else ANYWHERE, WHOLE), strict=False)
     )
-    operands = [None if problem.is_complex or x.dtype.kind == "c" else x for x in views[: 1 if problem.weights else 2]]
-    blocks, runs = [bool(x and target.takes_blocks(x)) for x in operands], [x and target.runs(x) for x in operands]
+    aligned = all(target.takes_blocks(*x) for x in cut) and not problem.filtered and problem.a.rounded is None
+    operands = [None if problem.is_complex or x[0].dtype.kind == "c" else x for x in cut]
+    blocks, runs = [bool(x and target.takes_blocks(*x)) for x in operands], [x and target.runs(*x) for x in operands]
     universal, twice = _is_universal(problem, target), 2 if problem.is_complex else 1
     if problem.tf32 or problem.dtype == dtypes.bool_:
         types = problem.dtype, problem.dtype
@@ -75,10 +84,13 @@ def workload(problem: Problem, target: Backend) -> Workload:
         types, layouts = (problem.acc, problem.acc), [STRIDED] * 3
     if problem.weights:  # quantised ones take the activations' type where the matrix engine wants that
         narrowed = problem.weights.bits and target.xmx
-        types, matrix = (types[0], problem.a.dtype if narrowed else types[1]), problem.weights.matrix(problem.b)
+        types, matrix = (
+            (types[0], dtypes.promote(types[0], types[0]) if narrowed else types[1]),
+            problem.weights.matrix(problem.b),
+        )
         layouts[1] = COL_MAJOR if matrix and matrix.strides[-1] > 1 else ROW_MAJOR
     return Workload(
-        batch=math.prod(problem.batch),
+        batch=math.prod(problem.batch) if problem.groups is None else 1,
         m=m,
         n=n * twice,
         k=k * twice,
@@ -87,7 +99,7 @@ def workload(problem: Problem, target: Backend) -> Workload:
         layouts=(layouts[0], layouts[1], layouts[2]),
         tf32=problem.tf32,
         aligned=aligned,
-        fixed=problem.is_complex or universal or problem.weights is not None,
+        fixed=problem.is_complex or universal or not problem.is_turnable,
         granule=GRANULE if problem.weights else twice,
         n_granule=min(target.width, 16) if problem.weights else twice,
         universal=universal,
@@ -99,6 +111,7 @@ def workload(problem: Problem, target: Backend) -> Workload:
         plain=_plain(problem),
         blocks=(blocks[0], types[1].itemsize < 8 if problem.weights else blocks[1]),
         runs=(runs[0], None if problem.weights else runs[1]),
+        groups=0 if problem.groups is None else problem.batch[-1],
     )
 
 
@@ -109,7 +122,10 @@ def configurations(problem: Problem, tune: dict[str, Any], machine: Machine) -> 
             f"tune: wg_tile_shape has {width} columns; for these operands use a multiple of {work.n_granule}"
         )
     constants = machine.constants or store.constants(machine.identity)
-    return machine.target.configs(work, tune, replace(machine, constants=constants))
+    found = machine.target.configs(work.typical, tune, replace(machine, constants=constants))
+    if (work.groups or problem.first) and "dispatch_policy" not in tune:  # stream-K would share out empty blocks too
+        return [config for config in found if config.dispatch_policy != "stream_k"]
+    return found
 
 
 def _partials(work: Workload, shape: LaunchShape, arena: Arena, slots: int, blocks: int) -> Partials:
@@ -157,15 +173,30 @@ def accesses(problem: Problem, config: Config, target: Backend) -> dict[str, str
     return dict(sorted((getattr(problem, role).name, way) for role, way in ways.items()))
 
 
+def _grid(problem: Problem, work: Workload, config: Config) -> Grid:
+    batch = (1,) * (2 - len(problem.batch)) + problem.batch
+    sides = tuple(map(Size, batch)), _sizes(work.m, work.n), _sizes(*config.wg_tile_shape)
+    if (sizes := problem.groups) is None:
+        return Grid(*sides)
+    stride = 1 if sizes.strides == (1,) else Stride(sizes.strides[0])
+    base: Any = Buffer(sizes.name, sizes.dtype)
+    return GroupedGrid(*sides, tile.Descriptor(base, 1, Size(work.groups), 0, stride))
+
+
 def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
     target, arena = machine.target, Arena()
     work = workload(problem, target)
     problem, work = (problem.transposed(), work.transposed()) if config.transposed else (problem, work)
-    loaders, batch = Loaders(problem, work, config, target), (1,) * (2 - len(problem.batch)) + problem.batch
+    loaders, shape = Loaders(problem, work, config, target), target.launch_shape(work, config, machine)
     (a, a_blocks), (b, b_blocks) = loaders.a(), loaders.b()
-    grid = Grid(tuple(map(Size, batch)), _sizes(work.m, work.n), _sizes(*config.wg_tile_shape))
-    policy = _stream_k if config.dispatch_policy == "stream_k" else _by_blocks
-    dispatch, pieces = policy(grid, work, config, target.launch_shape(work, config, machine), arena)
-    loop, workers = target.main_loop(work, config, machine, arena, pieces, (a_blocks, b_blocks))
+    policy, turns = _stream_k if config.dispatch_policy == "stream_k" else _by_blocks, 2 if problem.first else 1
+    dispatch, pieces = policy(
+        _grid(problem, work, config), replace(work, batch=turns * work.batch), config, shape, arena
+    )
+    if problem.first:
+        first = Loaders(problem.first, own := workload(problem.first, target), config, target)
+        b_first = target.operand(first.b()[0], 1, own, config)
+        dispatch = PairDispatch(dispatch, Size(pieces // turns), b_first, first.writer(read_back=True))
+    loop, workers = target.main_loop(work, config, machine, arena, pieces // turns, (a_blocks, b_blocks))
     product = Product(target.operand(a, 0, work, config), target.operand(b, 1, work, config), loaders.writer(), loop)
     return Launch(gemm, (product, dispatch, workers), target, workers.groups, workers.sub_groups, arena.sizes)

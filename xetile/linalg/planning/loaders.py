@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from xetile.core import Backend, Buffer, Cuts, Stride, View, Workload
+from xetile.core.views import ANYWHERE
 from xetile.epilogue.operation import Broadcast, Counting, Fused, Sink, Step
 from xetile.epilogue.scaling import ALPHA, TRUTH
 from xetile.group.complex import Conjugated, Rotated
@@ -28,6 +29,7 @@ class Loaders:
         self.m, self.n = (
             Cuts(sizes, sizes[:1]) for sizes in zip(config.wg_tile_shape, config.sg_tile_shape, strict=True)
         )
+        self.m = ANYWHERE if work.groups else self.m
 
     def _plain(self, view: View, rows: Cuts, cols: Cuts, dtype: DType) -> Any:
         if self.problem.is_complex:
@@ -66,7 +68,7 @@ class Loaders:
 
     def b(self) -> tuple[Loader, bool]:
         if self.problem.weights:
-            return self._rounded(self.problem.weights.loader(self.problem.b.name, self.work.types[1])), True
+            return self._rounded(self.problem.weights.loader(self.problem.b, self.work.types[1])), True
         loader, blocks = self._loader(self.problem.b, self.k, Cuts(self.n.starts))
         return Rotated(loader) if self.problem.is_complex else loader, blocks
 
@@ -86,7 +88,7 @@ class Loaders:
     def _argument(self, step: Step, view: View) -> Any:
         row_stride, col_stride = view.strides[-2:]
         if view.name == POSITIONS:
-            return Counting(Stride(0), surfaces.batch_strides(view), Stride(row_stride), Stride(col_stride))
+            return Counting(Stride(0), surfaces.batch_strides(view), *(x and Stride(x) for x in view.strides[-2:]))
         if view.name in step.written:
             return Sink(self._plain(view, self.m, self.n, view.dtype))
         if self.problem.is_complex or view.mapping is not None or (row_stride and col_stride):
@@ -94,9 +96,10 @@ class Loaders:
         row_stride, col_stride = (stride if stride in (0, 1) else Stride(stride) for stride in (row_stride, col_stride))
         return Broadcast(Buffer(view.name, view.dtype), surfaces.batch_strides(view), row_stride, col_stride)
 
-    def writer(self) -> Fused:
+    def writer(self, read_back: bool = False) -> Fused:
+        """One that is `read_back` in the same launch stores by the sub-group's own means."""
         steps = tuple(step.with_views(functools.partial(self._argument, step)) for step in self.problem.steps)
         plain = all(step.formula is TRUTH or (step.formula is ALPHA and self.work.acc.kind == "f") for step in steps)
         arriving = self.work.acc if plain else dtypes.real_part(self.problem.out.dtype)
         out = self._plain(self.problem.out, self.m, self.n, arriving)
-        return Fused(steps, self.target.operand(out, 2, self.work, self.config))
+        return Fused(steps, out if read_back else self.target.operand(out, 2, self.work, self.config))

@@ -90,7 +90,7 @@ def _oriented(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple
         a, b, out = (x._replace(shape=tuple(max(1, n) for n in x.shape)) for x in (problem.a, problem.b, problem.out))
         problem = replace(problem, a=a, b=b, out=out)
     fits = tune.get("sg_tile_shape", (0, 0))[0] % machine.target.lanes == 0
-    if problem.is_complex and layout_of(problem.out) == COL_MAJOR and fits:
+    if problem.is_complex and layout_of(problem.out) == COL_MAJOR and fits and problem.is_turnable:
         return problem.transposed(), turned(tune), True
     return problem, tune, False
 

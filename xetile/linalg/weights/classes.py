@@ -1,5 +1,7 @@
 """Weights that were laid out once for their device, and that stand for `b` in a product."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,31 +11,36 @@ from xetile.core import Device, Operands, Size, Tensor, View, links
 from xetile.core.device import compiling
 from xetile.group.operands import Converted, Loader
 from xetile.group.quantising import Padded
-from xetile.group.weights import Packed, StoredLevels
+from xetile.group.weights import Codes
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies, surfaces, traversal
-from xetile.linalg.weights.formats import WORDS, Format
+from xetile.linalg.weights import picking
+from xetile.linalg.weights.formats import INDEX, WORDS, Format
 from xetile.runtime.adoption import device_of_kind
 
-_ACTIVATIONS = dtypes.float32, dtypes.float16, dtypes.bfloat16
+_ACTIVATIONS = dtypes.float32, *dtypes.HALVES, *dtypes.FLOAT8
 _ROWS = 8  # move at once: whole words of any format
+Host = np.ndarray[Any, Any]
 
 
 class Weights:
-    """A K by N matrix in a layout of its device's. It shares no memory with the array that it was made from."""
+    """K by N matrices in a layout of their device's. They share no memory with the array that they were made from."""
 
     __array_ufunc__ = None
-    ndim = 2
 
     def __init__(self, layout: Format, device: Device, space: str) -> None:
-        self._format, self._device, width = layout, device, layout.padded[1]
-        views = (View.dense(part, dtype, (rows * width,)) for part, (dtype, rows) in layout.parts.items())
+        self._format, self._device, count = layout, device, math.prod(layout.batch)
+        views = (View.dense(part, dtype, (count, rows * cols)) for part, (dtype, rows, cols) in layout.parts.items())
         self._parts = {view.name: device.empty(view, space) for view in views}
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self._format.k, self._format.n
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._format.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +49,7 @@ class Weights:
     sycl_queue = property(lambda self: self._device.queue, doc="Of weights on a SYCL device.")
 
     def __repr__(self) -> str:
-        return f"<{self.shape[0]} x {self.shape[1]} weights, {self._format}, for {self._format.target}>"
+        return f"<{' x '.join(map(str, self.shape))} weights, {self._format}, for {self._format.target}>"
 
     def __matmul__(self, other: Any) -> Any:
         raise TypeError("packed or quantised weights go on the right of @; pack the transpose and swap the operands")
@@ -50,9 +57,35 @@ class Weights:
     def __rmatmul__(self, other: Any) -> Any:
         return links.matmul(other, self)
 
+    def __getitem__(self, index: int) -> Self:
+        """One matrix of 3-D weights, in the same memory."""
+        if self.ndim == 2 or isinstance(index, bool) or not isinstance(index, int | np.integer):
+            raise TypeError("an index of weights is one integer, for a matrix of 3-D ones; use .rows() or .columns()")
+        if not -self.shape[0] <= index < self.shape[0]:
+            raise IndexError(f"index is {index}, but there are {self.shape[0]} matrices; use a smaller one")
+        one = object.__new__(type(self))
+        one._format, one._device = replace(self._format, batch=()), self._device
+        one._parts = {part: x[index, None] for part, x in self._parts.items()}
+        return one
+
+    def rows(self, indices: Any, dtype: Any = None) -> Any:
+        """The rows at these integers, each as a vector of N along a new last axis."""
+        return self._pick(indices, 0, dtype)
+
+    def columns(self, indices: Any, dtype: Any = None) -> Any:
+        """The columns at these integers, each as a vector of K along a new last axis: tied embeddings."""
+        return self._pick(indices, 1, dtype)
+
+    def _pick(self, indices: Any, axis: int, dtype: Any) -> Any:
+        dtype = self._format.dtype if dtype is None else dtypes.as_real(dtype, "dtype")
+        return self._device.wrap(picking.pick(self._format, self._named("w"), indices, axis, dtype))
+
+    def _named(self, name: str) -> dict[str, Tensor]:
+        return {name + part: array for part, array in self._parts.items()}
+
     def _outline(self) -> Tensor:
         """For checks of the shape, the type and the device. It is never read."""
-        return self._parts[WORDS].restrided(self.shape, (0, 0), self._format.dtype)
+        return self._parts[WORDS].restrided(self.shape, (0,) * self.ndim, self._format.dtype)
 
     def __deepcopy__(self, memo: Any) -> Self:
         twin = type(self)(self._format, self._device, self._parts[WORDS].space)
@@ -61,65 +94,77 @@ class Weights:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain matrices, which any device and any later release can lay out again: see docs/weights.md."""
-        layout = self._format
-        state = {"version": 1, "device": self._device.kind, "dtype": layout.dtype.name, "shape": self.shape}
-        state |= {"bits": layout.bits, "group_size": layout.group_size, "zero": layout.zero}
-        for part in layout.parts:
-            if part != WORDS:
-                x = self._plain(Packed(layout.paneled("w", part), dtypes.float32, 1), (layout.groups, layout.n), 1)
-            else:
-                source = layout.loader("w", layout.dtype)
-                x = self._plain(StoredLevels(source) if layout.bits else source, self.shape, _ROWS)
-            host = self._device.read(x).ravel()
-            if part == WORDS and layout.bits == 4:
-                host = (pairs := np.pad(host, (0, host.size % 2)))[::2] | pairs[1::2] << 4
-            state[part.strip() or "elements"] = host.tobytes()
-        return state
+        facts, hosts = self._taken_apart()
+        version = 1 + (self.ndim > 2 or facts["floats"] is not None or bool(facts["scattered"]))
+        return (
+            {"version": version, "device": self._device.kind} | facts | {key: x.tobytes() for key, x in hosts.items()}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != 1:
+        if state["version"] not in (1, 2):
             raise ValueError(
                 f"these weights were saved in format {state['version']}, by a later xetile; upgrade this one"
             )
-        device, (k, n), dtype = (
-            device_of_kind(state["device"]),
-            state["shape"],
-            dtypes.as_dtype(state["dtype"], "dtype"),
-        )
-        device.check_type(dtype, "the weights' type")
-        layout = Format(device.machine.target, dtype, k, n, state["bits"], state["group_size"], state["zero"])
-        Weights.__init__(self, layout, device, "device")
-        for part in layout.parts:
-            levels, rows = part == WORDS and layout.bits, k if part == WORDS else layout.groups
-            host = np.frombuffer(state[part.strip() or "elements"], dtypes.uint8 if levels else dtype)
-            host = np.stack([host & 15, host >> 4], 1).ravel()[: k * n] if levels == 4 else host
-            x = device.constant(host.reshape(rows, n))
-            source: Loader = Padded(surfaces.matrix(x.view("source")), Size(rows), Size(n))
-            self._fill(part, Converted(source, dtypes.int32) if levels else source, {"source": x})
+        self._assemble(state, state, device_of_kind(state["device"]), "device")
 
-    def _move(self, source: Loader, out: Any, shape: tuple[int, int], rows: int, values: dict[str, Any]) -> None:
-        target, parts = self._format.target, {f"w{part}": array for part, array in self._parts.items()}
-        self._device.prepare(traversal.copy_launch(source, out, shape, target, (rows, target.width)))(values | parts)
+    def _taken_apart(self) -> tuple[dict[str, Any], dict[str, Host]]:
+        """Plain facts and matrices, which any device and any later release can lay out again: see docs/weights.md."""
+        layout, hosts = self._format, {}
+        for part, (_, shape) in layout.plain_parts.items():
+            source = self._loader(layout.dtype) if part == WORDS else layout.table("w", part)
+            host = self._device.read(
+                self._plain(Codes(source) if part == WORDS and layout.bits else source, shape, part)
+            )
+            if part == WORDS and layout.bits == 4:
+                host = (pairs := np.pad(host.ravel(), (0, host.size % 2)))[::2] | pairs[1::2] << 4
+            hosts[part.strip() or "elements"] = host
+        return layout.facts, hosts
+
+    def _assemble(self, facts: Mapping[str, Any], hosts: Mapping[str, Any], device: Device, space: str) -> None:
+        """The inverse of `_taken_apart`. It takes only the bytes of `hosts`."""
+        layout, arrays = Format.of(facts, device.machine.target), {}
+        device.check_type(layout.dtype, "the weights' type")
+        for part, (dtype, shape) in layout.plain_parts.items():
+            host = np.frombuffer(hosts[part.strip() or "elements"], dtype)
+            if part == WORDS and layout.bits == 4:
+                host = np.stack([host & 15, host >> 4], 1).ravel()[: math.prod(shape)]
+            arrays[part] = host.reshape(shape)
+        Weights.__init__(self, layout, device, space)
+        for part, host in arrays.items():
+            source = padded((x := device.constant(host)).view("source"))
+            self._fill(
+                part, Converted(source, dtypes.int32) if part == WORDS and layout.bits else source, {"source": x}
+            )
+
+    def _loader(self, dtype: DType) -> Any:
+        return self._format.loader(self._format.view("w"), dtype)
+
+    def _move(self, source: Loader, out: Any, shape: tuple[int, ...], part: str, values: dict[str, Any]) -> None:
+        piece = _ROWS if part == WORDS else 1, 1 if part == INDEX else self._format.target.width
+        if all(shape):
+            launch = traversal.copy_launch(source, out, shape, self._format.target, piece)
+            self._device.prepare(launch)(values | self._named("w"))
 
     def _fill(self, part: str, source: Loader, values: dict[str, Any]) -> None:
-        """From a loader of the padded matrix: elements or levels for the words, one row a group for the others."""
+        """From a loader of the padded matrices: elements or codes for the words, and as they are for the others."""
         layout = self._format
-        if part == WORDS:
-            self._move(source, layout.loader("w", layout.dtype), layout.padded, _ROWS, values)
-        else:
-            out = Packed(layout.paneled("w", part), dtypes.float32, 1)
-            self._move(source, out, (layout.groups, layout.padded[1]), 1, values)
+        out = self._loader(layout.dtype) if part == WORDS else layout.table("w", part)
+        self._move(
+            source, out, layout.batch + (layout.padded if part == WORDS else layout.parts[part][1:]), part, values
+        )
 
-    def _plain(self, source: Loader, shape: tuple[int, int], rows: int) -> Tensor:
+    def _plain(self, source: Loader, shape: tuple[int, ...], part: str) -> Tensor:
         out = self._device.empty(view := View.dense("out", source.dtype, shape), self._parts[WORDS].space)
-        if all(shape):
-            self._move(source, surfaces.matrix(view), shape, rows, {"out": out})
+        self._move(source, surfaces.matrix(view), shape, part, {"out": out})
         return out
 
     def _expand(self, dtype: DType) -> Any:
         self._device.check_type(dtype, "dtype")
-        return self._device.wrap(self._plain(self._format.loader("w", dtype), self.shape, _ROWS))
+        return self._device.wrap(self._plain(self._loader(dtype), self.shape, WORDS))
+
+
+def padded(view: View) -> Loader:
+    return Padded(surfaces.matrix(view), *map(Size, view.shape[-2:]))
 
 
 class PackedWeights(Weights):
@@ -171,7 +216,7 @@ def add_operands(data: Operands, names: tuple[str, str], a: Any, b: Any) -> tupl
     if layout.target != target:
         raise ValueError(f"{names[1]} was laid out for {layout.target}, and this call is for {target}; make it again")
     if left.dtype.kind == "c" or (layout.bits and left.dtype not in _ACTIVATIONS):
-        mend = "use float32, float16 or bfloat16" if layout.bits else "use a real type"
+        mend = "use a floating type of up to 32 bits" if layout.bits else "use a real type"
         raise TypeError(f"{names[0]} is {left.dtype}, which cannot multiply weights that are {layout}; {mend}")
-    promoted = left.dtype if layout.bits else dtypes.promote(left.dtype, layout.dtype)
-    return left, View.dense(names[1], layout.dtype, b.shape), layout, promoted
+    promoted = dtypes.promote(left.dtype, left.dtype if layout.bits else layout.dtype)
+    return left, layout.view(names[1]), layout, promoted

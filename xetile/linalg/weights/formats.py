@@ -1,19 +1,24 @@
 """How packed and quantised weights lie in memory, and the loaders that read them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from xetile.core import Backend, Buffer, View, cdiv, round_up
-from xetile.group.weights import GRANULE, Groups, Packed, Paneled, Quantised
+import ml_dtypes
+import numpy as np
+
+from xetile.core import Backend, Buffer, Size, Stride, View, cdiv, round_up
+from xetile.group.weights import GRANULE, Column, Groups, Packed, Paneled, Quantised
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 
-WORDS, SCALES, ZEROS = "", " scales", " zeros"  # what the names of the weights' arrays end in
+WORDS, SCALES, ZEROS, INDEX = "", " scales", " zeros", " index"  # what the names of the weights' arrays end in
+FLOAT4: DType = np.dtype(ml_dtypes.float4_e2m1fn)
 
 
 @dataclass(frozen=True)
 class Format:
-    """A K by N matrix as panels of columns, one after another. A panel's rows are words of `share` rows each."""
+    """K by N matrices, each as panels of columns, one after another. A panel's rows are words of `share` rows each."""
 
     target: Backend
     dtype: DType  # of a packed matrix's elements; float32 for a quantised one
@@ -22,6 +27,24 @@ class Format:
     bits: int = 0  # of a quantised element
     group_size: int = 0  # rows that share a scale; 0 for all
     zero: int | None = None  # the zero point, unless each scale has its own
+    floats: DType | None = None  # of the levels, unless they are integers
+    scattered: int = 0  # how many groups there are, where an index gives each row's
+    batch: tuple[int, ...] = ()  # the number of matrices, of 3-D weights
+
+    shape = property(lambda self: (*self.batch, self.k, self.n))
+
+    @classmethod
+    def of(cls, facts: Mapping[str, Any], target: Backend) -> Self:
+        *batch, k, n = facts["shape"]
+        floats = dtypes.as_stored(facts["floats"], "floats") if facts.get("floats") else None
+        levels = facts["bits"], facts["group_size"], facts["zero"], floats, facts.get("scattered", 0)
+        return cls(target, dtypes.as_dtype(facts["dtype"], "dtype"), k, n, *levels, tuple(batch))
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """All but the target, in plain values."""
+        facts = {name: getattr(self, name) for name in ("shape", "bits", "group_size", "zero", "scattered")}
+        return facts | {"dtype": self.dtype.name, "floats": None if self.floats is None else self.floats.name}
 
     @property
     def share(self) -> int:
@@ -37,41 +60,74 @@ class Format:
 
     @property
     def groups(self) -> int:
-        return max(1, cdiv(self.k, self.group_size)) if self.group_size else 1
+        return self.scattered or (max(1, cdiv(self.k, self.group_size)) if self.group_size else 1)
 
     @property
-    def parts(self) -> dict[str, tuple[DType, int]]:
-        """The type and the rows of each array."""
-        words = {WORDS: (self.dtype if self.share == 1 else dtypes.int32, self.padded[0] // self.share)}
-        names = [SCALES, ZEROS][: 0 if not self.bits else 2 if self.zero is None else 1]
-        return words | dict.fromkeys(names, (dtypes.float32, self.groups))
+    def parts(self) -> dict[str, tuple[DType, int, int]]:
+        """The type of each array, and the rows and columns that it has for a matrix."""
+        rows, cols = self.padded
+        parts = {WORDS: (self.dtype if self.share == 1 else dtypes.int32, rows // self.share, cols)}
+        if self.bits:  # MXFP4's scales are powers of two
+            parts[SCALES] = (
+                dtypes.bfloat16 if self.floats is not None and self.bits == 4 else dtypes.float32,
+                self.groups,
+                cols,
+            )
+        if self.bits and self.zero is None:
+            parts[ZEROS] = dtypes.float32, self.groups, cols
+        return parts | ({INDEX: (dtypes.int32, rows, 1)} if self.scattered else {})
+
+    @property
+    def plain_parts(self) -> dict[str, tuple[DType, tuple[int, ...]]]:
+        """The type and the shape of each, with no padding and no words."""
+        sides = {WORDS: (self.k, self.n), INDEX: (self.k, 1)}
+        types = {part: x[0] for part, x in self.parts.items()} | {WORDS: dtypes.uint8 if self.bits else self.dtype}
+        return {part: (x, self.batch + sides.get(part, (self.groups, self.n))) for part, x in types.items()}
 
     def paneled(self, name: str, part: str) -> Paneled:
-        (dtype, rows), count = self.parts[part], self.padded[1] // self.width
-        panels: Paneled = self.target.panels(Buffer(name + part, dtype), self.width, rows, count)
+        dtype, rows, cols = self.parts[part]
+        if part == INDEX:
+            return Column(Buffer(name + part, dtype), 1, Size(rows), 0)
+        bytewise = part == WORDS and (dtype.itemsize == 1 or self.floats in dtypes.FLOAT8)
+        panels: Paneled = self.target.panels(Buffer(name + part, dtype), self.width, rows, cols // self.width, bytewise)
         return panels
 
+    def view(self, name: str) -> View:
+        """As a product's operand. The stride of a batch counts matrices."""
+        return View(name, self.dtype, self.shape, (*[1] * len(self.batch), self.n, 1))
+
     def matrix(self, b: View) -> View | None:
-        """`b` with the strides of these weights, if they are one strided matrix."""
-        strides = self.paneled("", WORDS).strides() if self.share == 1 else None
-        return strides and b._replace(strides=(0,) * (len(b.shape) - 2) + strides)
+        """`b` with the strides of these weights, if they are strided matrices. Scales are left aside."""
+        strides, (rows, cols) = self.paneled("", WORDS).strides(), self.padded
+        if self.floats in dtypes.FLOAT8 and strides and strides[0] == 1:
+            b, strides = b._replace(dtype=self.floats), (1, rows)
+        elif self.share > 1:
+            return None
+        return strides and b._replace(strides=(*(step * rows * cols for step in b.strides[:-2]), *strides))
 
-    def scaling(self, name: str) -> tuple[Groups, Any]:
-        """The scales and the zero points."""
-        scales = Groups(self.paneled(name, SCALES), self.group_size)
-        return scales, Groups(self.paneled(name, ZEROS), self.group_size) if self.zero is None else self.zero
+    def _steps(self, b: View) -> tuple[Stride, ...] | None:
+        return tuple(map(Stride, (0,) * (4 - len(b.shape)) + b.strides[:-2])) if self.batch else None
 
-    def loader(self, name: str, dtype: DType) -> Packed:
-        """Quantised weights come as `dtype`."""
-        words = self.paneled(name, WORDS)
-        return (
-            Quantised(words, dtype, self.share, *self.scaling(name))
-            if self.bits
-            else Packed(words, self.dtype, self.share)
+    def table(self, name: str, part: str) -> Packed:
+        """The loader and the writer of any part but the words."""
+        return Packed(self.paneled(name, part), self.parts[part][0], 1, self._steps(self.view(name)))
+
+    def loader(self, b: View, dtype: DType) -> Any:
+        """For `view`, or a broadcast of it. Quantised weights come as `dtype`."""
+        words, steps = self.paneled(b.name, WORDS), self._steps(b)
+        if not self.bits:
+            return Packed(words, self.dtype, self.share, steps)
+        index = self.paneled(b.name, INDEX) if self.scattered else None
+        scales, zeros = (
+            Groups(self.paneled(b.name, part), self.group_size, index) if part in self.parts else self.zero
+            for part in (SCALES, ZEROS)
         )
+        return Quantised(words, dtype, self.share, steps, scales, zeros, self.floats)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
         if not self.bits:
             return f"{dtypes.short_name(self.dtype)} packed"
         groups = f"in groups of {self.group_size}" if self.group_size else "by channel"
-        return f"int{self.bits} {groups}" + " with zero points" * (self.zero is None)
+        groups = f"in {self.scattered} scattered groups" if self.scattered else groups
+        levels = f"int{self.bits}" if self.floats is None else self.floats
+        return f"{levels} {groups}" + " with zero points" * (self.zero is None)

@@ -7,7 +7,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from xetile.core import Tensor
+from xetile.hardware import dtypes
 from xetile.runtime import dlpack
+from xetile.runtime.array import Array
 from xetile.runtime.cuda.cards import Card, call, card, driver
 from xetile.runtime.cuda.device import CudaDevice
 from xetile.runtime.pytorch import TorchArrays
@@ -39,6 +41,8 @@ class CupyDevice(CudaDevice):
         return memory.ptr, memory
 
     def wrap(self, tensor: Tensor) -> Any:
+        if tensor.dtype in dtypes.FLOAT8:  # which CuPy lacks
+            return Array(self.wrap(tensor.restrided(tensor.shape, tensor.strides, dtypes.uint8)), tensor.dtype)
         memory = getattr(tensor.owner, "data", tensor.owner)
         strides = tuple(stride * tensor.itemsize for stride in tensor.strides) if tensor.size else None
         return self._cupy.ndarray(tensor.shape, tensor.dtype, memory + (tensor.pointer - memory.ptr), strides)

@@ -21,7 +21,7 @@ from xetile.core import ENTRY, KEPT, Device, Launch, Launcher, Machine, Tensor
 from xetile.core.arguments import ScalarBlock
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.runtime.array import Array
+from xetile.runtime.array import Array, bits_type
 from xetile.runtime.sycl import discovery, memory
 from xetile.runtime.sycl.dry_run import is_dry_run
 from xetile.runtime.sycl.stream import Stream
@@ -42,7 +42,7 @@ def check_process() -> None:
 
 
 def storage_type(dtype: DType) -> DType:
-    return dtypes.uint16 if dtype == dtypes.bfloat16 else dtype
+    return bits_type(dtype) if dtype in dtypes.FOREIGN else dtype
 
 
 def usm_array(x: Tensor) -> dpnp.tensor.usm_ndarray:
@@ -89,7 +89,7 @@ class SyclDevice(Device):
 
     def wrap(self, tensor: Tensor) -> Any:
         array = dpnp.ndarray._create_from_usm_ndarray(usm_array(tensor))
-        return Array(array) if tensor.dtype == dtypes.bfloat16 else array
+        return Array(array, tensor.dtype) if tensor.dtype in dtypes.FOREIGN else array
 
     def returned(self, out: Any) -> Any:
         return dpnp.ndarray._create_from_usm_ndarray(out) if isinstance(out, dpnp.tensor.usm_ndarray) else out
@@ -205,17 +205,9 @@ def default_device() -> SyclDevice:
 
 
 def adopt(x: Any, argument: str) -> Tensor | None:
-    if isinstance(x, dpnp.ndarray):
-        array, dtype = x.get_array(), None
-    elif isinstance(x, Array):
-        array, dtype = x.bits.get_array(), x.dtype
-        if dtype is not dtypes.bfloat16:
-            raise TypeError(f"{argument} is {dtype}, which is only stored; pass {argument}.astype(xt.bfloat16)")
-    elif isinstance(x, dpnp.tensor.usm_ndarray):
-        array, dtype = x, None
-    else:
+    if not isinstance(array := x.get_array() if isinstance(x, dpnp.ndarray) else x, dpnp.tensor.usm_ndarray):
         return None
-    device, block, dtype = device_of(array.sycl_queue), array.usm_data, array.dtype if dtype is None else dtype
+    device, writable = device_of(array.sycl_queue), array.flags.writable
     return Tensor(
-        array._pointer, array.shape, array.strides, dtype, device, block, array.flags.writable, array.usm_type
+        array._pointer, array.shape, array.strides, array.dtype, device, array.usm_data, writable, array.usm_type
     )

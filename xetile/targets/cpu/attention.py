@@ -4,13 +4,17 @@ import math
 from typing import Any, NamedTuple
 
 from xetile import tile
-from xetile.core import Backend
+from xetile.core import Backend, cdiv, round_up
 from xetile.group import scores
+from xetile.group.attention import Attention, Head
+from xetile.group.caches import Cache
 from xetile.group.scores import greater, sum_type
 from xetile.group.sums import has_non_finite
+from xetile.targets.attention import decoding
 from xetile.tile import Index, Shape, Tile
 
 _STEP = 4  # of the summed axis, in a trip
+_PARTS_PER_CORE, _SHORT_PART = 4, 512  # of decoding; keys
 
 
 class Tiling(NamedTuple):
@@ -35,6 +39,24 @@ def plan(q: Any, v: Any, out: Any, target: Backend) -> tuple[tuple[int, ...], Ti
     return (batch, heads, tile.cdiv(queries, panels * shape[1])), Tiling(shape, panels, keys, depth, width, lanes)
 
 
+def _decode(call: Attention, target: Backend) -> None:
+    """A key is in each lane. A strip's sums fill half of the registers."""
+    (_, _, queries, width), lanes, size = call.out.shape, target.width, sum_type(call.out).itemsize
+    queries, step = cdiv(queries, cdiv(queries, 8)), lanes * (2 if call.multiplied_as(call.k).itemsize == 2 else 1)
+    strip = lanes << max(1, min(4, target.register_bytes // (2 * lanes * size * queries))).bit_length() - 1
+    sizes = queries, lanes, step, round_up(call.q.shape[-1], step), min(round_up(width, lanes), 128), strip
+    reader = decoding.Reader(*sizes, prefetches=True)
+    wanted = cdiv(_PARTS_PER_CORE * call.out.device.machine.cores, math.prod(decoding.grid_of(call, reader)))
+    decoding.launch(call, reader, min(wanted, decoding.reach(call) // _SHORT_PART))
+
+
+def launch(call: Attention, target: Backend) -> None:
+    if call.is_decoding:
+        return _decode(call.with_heads_as_queries(), target)
+    grid, tiling = plan(call.q, call.v, call.out, target)
+    return attend[grid](call, tiling)
+
+
 def _room(rows: int, cols: int, dtype: Any) -> tile.Descriptor:
     return tile.Descriptor(tile.local_memory(rows * cols, dtype), None, None, cols)
 
@@ -50,7 +72,11 @@ def _product(a: Any, row: Index, b: Any, length: Index, acc: Tile) -> Tile:
 def _copy(source: Any, row: Index, to: Any, rows: Index, cols: Index, shape: Shape, factor: Any = None) -> None:
     for top in range(0, tile.scalar(rows), shape[0]):
         for left in range(0, tile.scalar(cols), shape[1]):
-            x = tile.load(source, row + top, left, shape)
+            x = (
+                source.load(row + top, left, shape)
+                if isinstance(source, Cache)
+                else tile.load(source, row + top, left, shape)
+            )
             tile.store(to, top, left, x if factor is None else x.astype(to.dtype) * factor)
 
 
@@ -70,19 +96,12 @@ def _clean(values: Any, rows: Index, cols: Index, shape: Shape) -> Any:
 
 
 @tile.function
-def _hide(
-    table: Any, mask: Any, query: Index, key: Index, count: Index, end: Index, causal: bool, tiling: Tiling
-) -> None:
-    """Applies the mask, and hides the keys from `end` on and those that lie ahead."""
+def _hide(table: Any, head: Head, query: Index, key: Index, count: Index, tiling: Tiling) -> None:
     shape, queries = (tiling.lanes, tiling.lanes), tiling.shape[1]
-    i, j = tile.indices(shape)
     for top in range(0, count, shape[0]):
         for left in range(0, tile.scalar(queries), shape[1]):
-            x = tile.load(table, top, left, shape)
-            if mask is not None:
-                x = scores.masked(x, tile.load(mask.T, key + top, query + left, shape))
-            seen = i + (key + top) < (tile.minimum(j + (query + left + 1), end) if causal else end)
-            tile.store(table, top, left, tile.where(seen, x, -math.inf))
+            x = head.bent(tile.load(table, top, left, shape), query + left, key + top, True)
+            tile.store(table, top, left, head.hidden(x, query + left, key + top, True))
 
 
 @tile.function
@@ -104,8 +123,9 @@ def _softmax(table: Any, count: Index, stats: Any, queries: int) -> Any:
 
 
 @tile.kernel
-def attend(q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool, tiling: Tiling) -> None:
-    (q, k, v, mask, out), (shape, panels, block, depth, width, lanes) = scores.heads(q, k, v, mask, out), tiling
+def attend(call: Attention, tiling: Tiling) -> None:
+    head, (shape, panels, block, depth, width, lanes) = call.head(), tiling
+    q, out = head.q, head.out
     dtype, (height, queries), piece = sum_type(out), shape, (min(8, lanes), lanes)
     keys, values, table = _room(block, depth, dtype), _room(block, width, dtype), _room(block, queries, dtype)
     own = _room(panels * (depth + width + 2), queries, dtype)
@@ -120,38 +140,39 @@ def attend(q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bo
     used = tile.cdiv(min(panels * queries, q.rows - first), queries)
     for panel in range(used):
         question, answer, stats = parts(panel)
-        _copy(q, first + panel * queries, question.T, queries, depth, (lanes, lanes), scale)
+        _copy(q, first + panel * queries, question.T, queries, depth, (lanes, lanes), call.scale)
         for row in range(tile.scalar(width)):
             tile.store(answer, row, 0, tile.zeros((1, queries), dtype))
         tile.store(stats, 0, 0, tile.where(tile.indices((2, 1))[0] == 0, tile.full((2, queries), -math.inf, dtype), 0))
 
-    end, spoilt = min(k.rows, first + used * queries) if causal else k.rows, False
-    for key in range(0, end, block):
+    end, spoilt = head.end(first + used * queries - 1), False
+    for key in range(head.start(first, lanes), end, block):
         filled = tile.cdiv(min(block, end - key), lanes) * lanes
-        _copy(k.clipped(end, None), key, keys, filled, depth, piece)
-        _copy(v.clipped(end, None), key, values, filled, width, piece)
-        if mask is not None or causal:
+        _copy(head.k, key, keys, filled, depth, piece)
+        _copy(head.v, key, values, filled, width, piece)
+        if head.hides:
             spoilt |= _clean(values, filled, width, piece)
-        for panel in range(max(0, key - first) // queries if causal else 0, used):
+        for panel in range(used):
             (question, answer, stats), query = parts(panel), first + panel * queries
-            count = min(filled, tile.cdiv(query + queries - key, lanes) * lanes) if causal else filled
-            for row in range(0, count, height):
-                tile.store(table, row, 0, _product(keys, row, question, depth, tile.zeros(shape, dtype)))
-            if mask is not None or key + count > (min(end, query + 1) if causal else end):
-                _hide(table, mask, query, key, count, end, causal, tiling)
-            fading = _softmax(table, count, stats, queries)
-            for row in range(0, tile.scalar(width), height):
-                product = _product(values.T, row, table, count, tile.zeros(shape, dtype))
-                tile.store(answer, row, 0, tile.multiply_add(tile.load(answer, row, 0, shape), fading, product))
+            count = min(filled, tile.cdiv(head.end(query + queries - 1) - key, lanes) * lanes)
+            if (count > 0) & (key + count > head.start(query)):
+                for row in range(0, count, height):
+                    tile.store(table, row, 0, _product(keys, row, question, depth, tile.zeros(shape, dtype)))
+                if not head.is_linear or ~head.sees_all((query, query + queries), (key, key + count)):
+                    _hide(table, head, query, key, count, tiling)
+                fading = _softmax(table, count, stats, queries)
+                for row in range(0, tile.scalar(width), height):
+                    product = _product(values.T, row, table, count, tile.zeros(shape, dtype))
+                    tile.store(answer, row, 0, tile.multiply_add(tile.load(answer, row, 0, shape), fading, product))
 
     for panel in range(used):
         _, answer, stats = parts(panel)
         for left in range(0, tile.scalar(queries), lanes):
-            share = scores.share(tile.load(stats, 1, left, (1, lanes)))
+            share = head.share(tile.load(stats, 1, left, (1, lanes)))
             for row in range(0, tile.scalar(width), lanes):
                 tile.store(
                     out.T, row, first + panel * queries + left, tile.load(answer, row, left, (lanes, lanes)) * share
                 )
 
-    if (mask is not None or causal) and spoilt:
-        scores.restore(v, mask, out, (first, first + used * queries), (0, v.cols), 0 if causal else k.rows)
+    if head.hides and spoilt:
+        head.restore((first, first + used * queries), (0, out.cols))

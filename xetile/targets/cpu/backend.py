@@ -8,7 +8,7 @@ from typing import Any
 
 from xetile import tile
 from xetile.compiler.context import emitter
-from xetile.core import Habits, Launch, LaunchShape, Machine, Parameters, Stride, Tensor, Workload, cdiv, round_up
+from xetile.core import Habits, Launch, LaunchShape, Machine, Parameters, Stride, Workload, cdiv, round_up
 from xetile.core.constants import Nominal
 from xetile.group.weights import Paneled, word_share
 from xetile.group.work import Arena, MainLoop, Slots, Workers
@@ -80,6 +80,7 @@ class CpuBackend(SpirvBackend):
         return Cpu(self, parameters)
 
     def operand_types(self, a: DType, b: DType, acc: DType, engine: str = "xmx") -> tuple[DType, DType]:
+        a, b = dtypes.widened(a, b)
         if engine != "tf32" and acc == dtypes.float32 and a == b == dtypes.bfloat16 and "bf16" in self.dots:
             return a, b
         if acc == dtypes.int32 and {a, b} == BYTES and "int8" in self.dots:  # the instruction takes one of each sign
@@ -127,16 +128,15 @@ class CpuBackend(SpirvBackend):
     def weight_format(self, dtype: DType, n: int) -> tuple[int, int]:
         return word_share(self, dtype), self.width * (1 if dtype.itemsize == 8 else 2)
 
-    def panels(self, base: Any, width: int, rows: int, count: int) -> Paneled:
+    def panels(self, base: Any, width: int, rows: int, count: int, bytewise: bool) -> Paneled:
         return NarrowPanels(base, width, Stride(rows), Stride(count - 1))
 
     def peak(self, dtype: DType, machine: Machine) -> tuple[Launch, int]:
         """The cores are seldom equally fast, and there are no registers to keep the operands in."""
         return chain(self, dtype, rows=self.width * 3 // 4, words=4, groups=machine.cores * 16, reloads=True)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, scale: float, causal: bool) -> None:
-        grid, tiling = attention.plan(q, v, out, self)
-        attention.attend[grid](q, k, v, mask, out, scale, causal, tiling)
+    def attention(self, call: Any) -> None:
+        attention.launch(call, self)
 
     def row_walk(self, cols: int, dtype: DType) -> tuple[Shape, int]:
         wide = dtype.itemsize < 8

@@ -47,7 +47,7 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
     left = panels(0, m, 0 if work.layouts[0] == COL_MAJOR else capacity + target.width)
     width = min(n, max(1, machine.cache_bytes // 2 // (words * word.itemsize * shape[1])) * shape[1])
     width = round_up(cdiv(n, cdiv(n, width)), shape[1])
-    repacked = not work.packed or (work.m > _FEW_ROWS and (work.encoded or types[1] != work.types[1]))
+    repacked = not work.packed or (work.typical.m > _FEW_ROWS and (work.encoded or types[1] != work.types[1]))
     eager = work.layouts[0] == ROW_MAJOR and repacked and config.prefetch_distance > 0
     flipped = target.operand_types(*work.types, work.acc) != types
     return Blocked(

@@ -13,6 +13,7 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.targets.cuda import elementary
 from xetile.targets.cuda.code import PtxCode
+from xetile.targets.cuda.instructions import type_name
 
 _INTRINSICS = {"fmin": "minnum", "fmax": "maxnum"} | {
     x: x for x in ("fabs", "fma", "sqrt", "rint", "floor", "ceil", "copysign")
@@ -57,12 +58,21 @@ class CudaArithmetic(Arithmetic):
         return self.code.pure("ex2.approx.ftz.f32 $0, $1;", F32, x)
 
     def convert(self, x: Any, source: DType, dtype: DType) -> Any:
+        if source in dtypes.BYTES and dtype == dtypes.float32:  # through a mantissa, since the instruction is slow
+            bias = 128 * (source == dtypes.int8)
+            bits = self.code.xor(self.code.zext(x, I32), I32(0x4B000000 | bias))
+            return self.code.fsub(self.code.bitcast(bits, F32), F32(2.0**23 + bias))
         if dtype not in _HALVES or source == dtype:
             return super().convert(x, source, dtype)
         x = self.convert(x, source, dtypes.float32)
         half = self.code.pure(f"cvt.rn.{_HALVES[dtype]}.f32 $0, $1;", I16, x)
         self._narrowed[id(half)] = _HALVES[dtype], x
         return half
+
+    def widen_float8(self, x: Any, source: DType) -> Any:
+        steps = f"cvt.rn.f16x2.{type_name(source)}x2 x, $1; cvt.u16.u32 y, x; cvt.f32.f16 $0, y;"
+        text = f"{{ .reg .b32 x; .reg .b16 y; {steps} }}"
+        return self.code.pure(text, F32, self.code.zext(x, I16))
 
     def joined(self, parts: Sequence[Any]) -> Any:
         """Registers side by side in one, the first in the lowest bits. One instruction narrows and joins two floats."""

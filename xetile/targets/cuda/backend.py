@@ -18,7 +18,6 @@ from xetile.core import (
     Machine,
     Parameters,
     Size,
-    Tensor,
     View,
     Workload,
     layout_of,
@@ -35,8 +34,6 @@ from xetile.targets.cuda.boxes import BoxWriter, operand_boxes
 from xetile.targets.cuda.instructions import ROW
 from xetile.targets.cuda.ring import Persistent
 from xetile.targets.cuda.tiling import COPIED, LOADED, LOCAL_MEMORY, Feed, tiling_of
-from xetile.targets.gpu import attention
-from xetile.targets.gpu.attention import Tiling
 from xetile.targets.gpu.backend import GpuBackend, OneEach, OnePanel
 from xetile.targets.gpu.loop import register_loop
 from xetile.tile import Index, Shape
@@ -154,15 +151,15 @@ class CudaBackend(GpuBackend):
             return surface
         tiling = tiling_of(work, config)
         if place == 2:
-            return BoxWriter.of(view) if tiling.slots else surface
+            return BoxWriter.of(view, surface if work.groups else None) if tiling.slots else surface
         feed, view, cluster = (tiling.b, view.mT, tiling.cluster) if place else (tiling.a, view, 1)
         return surface if feed.way == LOADED else operand_boxes(view, feed, cluster)
 
     def weight_format(self, dtype: DType, n: int) -> tuple[int, int]:
         return 1, round_up(max(n, 1), 64)
 
-    def panels(self, base: Any, width: int, rows: int, count: int) -> Paneled:
-        return (ColumnPanel if base.dtype.itemsize == 1 else OnePanel)(base, Size(width), Size(rows), 0)
+    def panels(self, base: Any, width: int, rows: int, count: int, bytewise: bool) -> Paneled:
+        return (ColumnPanel if bytewise else OnePanel)(base, Size(width), Size(rows), 0)
 
     def peak(self, dtype: DType, machine: Machine) -> tuple[Launch, int]:
         if not self.uses_engine(dtype, dtype, acc := accumulator(dtype), "xmx"):
@@ -172,14 +169,10 @@ class CudaBackend(GpuBackend):
         )
         return launch, 2 * 128 * 256 * ROW // dtype.itemsize * 4096 * machine.cores
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, scale: float, causal: bool) -> None:
-        attention.launch(q, k, v, mask, out, scale, causal, self._attention_tiling(q, v, out))
+    def attention(self, call: Any) -> None:
+        from xetile.targets.cuda.attention import choice
 
-    def _attention_tiling(self, q: Tensor, v: Tensor, out: Tensor) -> Tiling:
-        depth, width = round_up(q.shape[-1], 16), round_up(v.shape[-1], 8)
-        if q.dtype == v.dtype == out.dtype and out.dtype.itemsize == 2:
-            return Tiling(16, 32, 16, depth if depth <= 128 else None, min(width, 128))
-        return Tiling(8, 32, 8, None, min(width, 64 if out.dtype.itemsize < 8 else 32))
+        choice.attention(call)
 
 
 def _covers(shape: Shape, config: Config) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from xetile import tile
 from xetile.compiler.values import Scalar, scalar
 from xetile.core import MapOf, View
 from xetile.core.views import pitch_of
@@ -129,23 +130,29 @@ class BoxWriter:
 
     boxes: Boxes
     dtype: DType
+    edge: Any  # a plain writer, where rows may end inside the matrix
     batch: Batch = ()
+    rows: Index = None
 
     @classmethod
-    def of(cls, view: View) -> Self:
+    def of(cls, view: View, edge: Any) -> Self:
         size = view.dtype.itemsize
-        return cls(Boxes.of(view, (16, ROW // size), f"uint{8 * size}"), view.dtype)
+        return cls(Boxes.of(view, (16, ROW // size), f"uint{8 * size}"), view.dtype, edge)
 
     def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
-        return replace(self, batch=batch)
+        return replace(self, edge=self.edge and self.edge.at(batch, rows, cols), batch=batch, rows=rows)
 
+    @tile.function
     def store(self, row: Index, col: Index, x: Tile) -> None:
         emit, step = cuda(), ROW // self.dtype.itemsize
-        for left in range(0, x.shape[1], step):
-            part = emit.settle(x[:, left : left + step]).astype(self.dtype)
-            emit.store_swizzled(slot := emit.outbox.take(), part)
-            publish()
-            self.boxes.store(self.batch, row, col + left, slot)
+        if self.edge is None or row + x.shape[0] <= self.rows:
+            for left in range(0, x.shape[1], step):
+                part = emit.settle(x[:, left : left + step]).astype(self.dtype)
+                emit.store_swizzled(slot := emit.outbox.take(), part)
+                publish()
+                self.boxes.store(self.batch, row, col + left, slot)
+        else:
+            self.edge.store(row, col, x)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """Whole lines are written, so none is read."""

@@ -134,6 +134,16 @@ class Cuda(Lanes):
             x.shape[::-1], x.dtype, lambda at: x.fragment(Fragment(at.col, at.row, at.half, not at.turned))
         )
 
+    def reduce_fragments(self, x: Tile, combine: Callable[[Any, Any], Any]) -> Tile:
+        def band(top: int) -> Register:
+            parts = [Scalar(x.dtype, x.fragment(at._replace(row=top))) for at in memory.fragments_of((8, x.shape[1]))]
+            total = functools.reduce(combine, map(combine, parts[::2], parts[1::2]))
+            for mask in 1, 2:
+                total = combine(total, Scalar(total.dtype, self.exchange(total.register, mask)))
+            return total.register
+
+        return self.of_fragments((x.shape[0], 1), x.dtype, lambda at: None if at.turned else band(at.row))
+
     def pair(self, x: Tile, at: Fragment) -> Register:
         """Both halves of a fragment in one register."""
         return self.math.joined([to_memory(self.code, x.fragment(at._replace(half=half))) for half in (0, 1)])
@@ -252,7 +262,8 @@ class Cuda(Lanes):
         """A sum has no order, so a word may hold any steps of K, as long as they are the same in A and in B."""
         if not self.target.uses_engine(a.dtype, b.dtype, acc.dtype, engine):
             return self.multiply_on_fpu(a, b, acc)
-        left, right = (to_tf32(x) if engine == "tf32" else x for x in (a, b.T))
+        dtype = self.target.operand_types(a.dtype, b.dtype, acc.dtype, engine)
+        left, right = (to_tf32(x) if engine == "tf32" else x.astype(y) for x, y in zip((a, b.T), dtype, strict=True))
         share, (height, width), memo = 4 // left.dtype.itemsize, acc.shape, dict[Any, Any]()
 
         def words(x: Tile, top: int, k: int) -> list[Register]:

@@ -13,11 +13,16 @@ if TYPE_CHECKING:
 
 ROW = 128  # bytes of a row in local memory: the span of the widest swizzle
 _NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "int8": "s8", "uint8": "u8", "int32": "s32"}
+_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def cuda() -> "Cuda":
     emit: Cuda = emitter()  # type: ignore[assignment]
     return emit
+
+
+def type_name(dtype: DType) -> str:
+    return _NAMES[dtype.name]
 
 
 def type_names(sums: DType, a: DType, b: DType, *more: DType) -> str:

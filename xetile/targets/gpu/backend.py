@@ -119,7 +119,7 @@ class GpuBackend(LlvmBackend):
     def weight_format(self, dtype: DType, n: int) -> tuple[int, int]:
         return word_share(self, dtype), round_up(max(n, 1), 64)
 
-    def panels(self, base: Any, width: int, rows: int, count: int) -> Paneled:
+    def panels(self, base: Any, width: int, rows: int, count: int, bytewise: bool) -> Paneled:
         return OnePanel(base, Size(width), Size(rows), 0)
 
     def peak(self, dtype: DType, machine: Machine) -> tuple[Launch, int]:

@@ -13,7 +13,6 @@ from xetile.core import (
     Machine,
     Parameters,
     Runs,
-    Tensor,
     View,
     Workload,
     layout_of,
@@ -129,7 +128,7 @@ class XeBackend(SpirvBackend, GpuBackend):
         """1D block reads have no bounds."""
         return self.block_1d and blocks[0] and work.m >= config.sg_tile_shape[0], self.block_1d and blocks[1]
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, scale: float, causal: bool) -> None:
+    def attention(self, call: Any) -> None:
         from xetile.targets.xe.attention import choice
 
-        choice.attention(self, q, k, v, mask, out, scale, causal)
+        choice.attention(self, call)

@@ -11,9 +11,9 @@ from xetile import tile
 from xetile.compiler.context import emitter
 from xetile.core import Backend, Runs
 from xetile.group import scores
+from xetile.group.attention import Attention
 from xetile.group.operands import Matrix
-from xetile.group.sums import has_non_finite
-from xetile.targets.gpu.attention import keys_ahead, keys_seen, repair
+from xetile.targets.attention.blocks import repair
 from xetile.targets.xe.staged import Put, Ring
 from xetile.tile import Index, Shape, Tile
 
@@ -29,15 +29,18 @@ class Sizes(NamedTuple):
     runs: tuple[Runs | None, ...]  # of q's transpose, of k, and of v's transpose
 
 
-def launch(target: Backend, q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool) -> None:
+def launch(target: Backend, call: Attention) -> None:
+    q, k, v, out = call.q, call.k, call.v, call.out
     depth, width = (max(32, 1 << (x.shape[-1] - 1).bit_length()) for x in (q, v))
     runs = tuple(target.runs(view) for view in (q.view("").mT, k.view(""), v.view("").mT))
-    wide = mask is None and all(x and x.length >= 8 for x in runs)  # or else addresses take the registers
+    wide = (
+        call.mask is None and call.softcap is None and all(x and x.length >= 8 for x in runs)
+    )  # or else addresses take the registers
     queries, keys = target.lanes, 32 if wide else 16
     sizes = Sizes(queries, keys, depth, depth > q.shape[-1], width, runs)
-    team, ahead = min(_TEAM, target.max_sub_groups), keys_ahead(k.shape[2], causal)
+    team = min(_TEAM, target.max_sub_groups)
     grid = *out.shape[:2], tile.cdiv(out.shape[2], team * queries)
-    attend[grid](q, k, v, mask, out, scale, ahead, causal or mask is not None, sizes, sub_groups=team)
+    attend[grid](call, sizes, sub_groups=team)
 
 
 def _ring(x: Any, runs: Runs | None, left: bool, shape: Shape, start: Index) -> Ring:
@@ -50,8 +53,9 @@ def _read(ring: Ring, stage: Index, x: Index, k: Index, shape: Shape) -> Tile:
 
 
 @tile.kernel
-def attend(q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, ahead: int, hides: bool, sizes: Sizes) -> None:
-    (q, k, v, mask, out), (queries, keys, depth, padded, width, runs) = scores.heads(q, k, v, mask, out), sizes
+def attend(call: Attention, sizes: Sizes) -> None:
+    head, (queries, keys, depth, padded, width, runs) = call.head(), sizes
+    q, k, v = head.q, head.k.surface, head.v.surface
     team, own = tile.num_sub_groups(), tile.sub_group_id() * queries
     top, depth_end = tile.group_id(2) * (team * queries), q.cols if padded else None
     asking = _ring(q.T, runs[0], False, (team * queries, depth), top)
@@ -60,19 +64,18 @@ def attend(q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, ahead: int
     def fetch(key: Index) -> list[Put]:
         return [replace(rings[0], start=key).fetch(0, depth_end, team), rings[1].fetch(key, v.rows, team)]
 
-    factor, weights = scores.units(scale, mask)
+    (factor, weights), start = head.units(), head.start(top, keys)
     asking.fetch(0, depth_end, team)(0)
-    for put in fetch(0):
+    for put in fetch(start):
         put(0)
     tile.barrier()
-    (i, j), row, stage = tile.indices((keys, queries)), top + own, 0
+    row, stage = top + own, 0
     acc, total, highest = tile.zeros((width, queries)), tile.zeros((1, queries)), tile.full((1, queries), -math.inf)
-    for key in tile.at_least_once(0, keys_seen(k, top + team * queries, ahead), keys):
+    for key in tile.at_least_once(start, head.end(top + team * queries - 1), keys):
         x = tile.zeros((keys, queries))
         for at in range(0, depth, _STEP):
             x = tile.mma(_read(rings[0], stage, 0, at, (keys, _STEP)), _read(asking, 0, own, at, (queries, _STEP)), x)
-        x = x * factor if mask is None else scores.masked(x * factor, tile.load(mask.T, key, row, x.shape))
-        x = tile.where(i < keys_seen(k, j + (row + 1), ahead) - key, x, -math.inf)
+        x = head.hidden(head.bent(x * factor, row, key, True), row, key, True)
         before, highest = highest, tile.fmax(highest, tile.reduce(x, "max", 0, skip_nan=True))
         origin = scores.origin(highest)
         fading, x = weights(before, origin), weights(x, origin)
@@ -83,7 +86,6 @@ def attend(q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, ahead: int
         for put in fetch(key + keys):
             put(stage)
         tile.barrier()
-    result = acc * scores.share(total)
-    tile.store(out.T, 0, row, result)
-    if hides and has_non_finite(result):
-        repair(q, k, v, mask, out, (row, row + queries), (0, width), scale, ahead)
+    result = acc * head.share(total)
+    tile.store(head.out.T, 0, row, result)
+    repair(head, result, row, 0, True)

@@ -1,0 +1,123 @@
+"""`grouped_gemm` against a loop of NumPy's products."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import GPUS, Guarded, Launcher, assert_product, bf16, random, wide
+
+import xetile as xt
+from xetile import epilogue as ep
+
+SIZES = [5, 0, 70, 1, 0, 33]
+
+
+def spans(sizes, rows):
+    ends = np.minimum(np.cumsum(np.clip(np.array(sizes, object), 0, rows)), rows)
+    return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def check(sizes, m, n=72, k=64, dtype="f4", layouts="CCC", store=None, kind="i4", **options):
+    a, b = random((m, k), dtype), random((len(sizes), k, n), dtype, 1)
+    out = Guarded(random((m, n), "i4" if dtype == "i1" else dtype), layouts[2])
+    weights = Guarded(b, layouts[1]).array
+    if store:
+        b = xt.asnumpy(weights := store(weights))
+        b = b.astype(dtype) if xt.tile.target_of(out.array).xmx else b
+    xt.grouped_gemm(Guarded(a, layouts[0]).array, weights, xt.asarray(np.array(sizes, kind)), out=out.array, **options)
+    got, parts = out.read(), spans(sizes, m)
+    for rows, matrix in zip(parts, b, strict=True):
+        assert_product(got[rows], a[rows], matrix)
+    assert not got[parts[-1].stop :].astype(bool).any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layouts"), [("f4", "CCC"), (bf16, "CCC"), (bf16, "CFC"), ("f2", "FcF"), ("i1", "CFC"), ("c8", "CCF")]
+)
+def test_types_and_layouts(dtype, layouts):
+    check(SIZES, 130, dtype=dtype, layouts=layouts)
+
+
+@pytest.mark.parametrize(
+    "tune",
+    [
+        {"global_kslicing_ratio": 3},
+        {"dispatch_policy": "stream_k"},
+        {"group_swizzle_policy": xt.tuning.SnakeSwizzle(2)},
+    ],
+    ids=str,
+)
+def test_dispatch_policies(tune):
+    check(SIZES, 130, k=320, dtype=bf16, tune=tune)
+
+
+@pytest.mark.parametrize("store", [xt.pack, lambda w: xt.quantize(w, 4, 32, False)], ids=["packed", "int4"])
+@pytest.mark.parametrize("sizes", [SIZES, [1, 0, 2, 1]])
+def test_weights(store, sizes):
+    check(sizes, sum(sizes) + 1, store=store)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(-3, 9) | st.sampled_from([0, 40, 2**31 - 1, 2**63 - 1, -(2**63)]), min_size=150, max_size=150)
+)
+def test_no_sizes_reach_outside(sizes):
+    check(sizes, 300, n=24, k=16, dtype=bf16, kind="i8")
+
+
+def test_new_sizes_take_one_launch_and_no_new_kernel(monkeypatch):
+    a, b = xt.asarray(random((40, 16), "f4")), xt.asarray(random((3, 16, 8), "f4"))
+    sizes = [xt.asarray(np.array(x, "i4")) for x in ([10, 20, 10], [0, 40, 0])]
+    xt.grouped_gemm(a, b, sizes[0])
+    monkeypatch.setattr(Launcher, "__init__", None)
+    device = xt.runtime.adoption.adopt(a, "a").device
+    before, result = device.launches, xt.grouped_gemm(a, b, sizes[1])
+    assert device.launches == before + 1
+    assert_product(xt.asnumpy(result), xt.asnumpy(a), xt.asnumpy(b)[1])
+
+
+def test_each_group_has_its_own_bias_and_the_rest_stays_zero():
+    a, b, bias, other = (random(shape, "f4") for shape in ((30, 16), (2, 16, 40), (2, 1, 40), (30, 40)))
+    a[25:] = np.nan
+    chain = [ep.bias(xt.asarray(bias)), ep.relu(), ep.residual(xt.asarray(other))]
+    exact = np.zeros((30, 40))
+    for g, rows in enumerate(spans([7, 18], 30)):
+        exact[rows] = np.maximum(wide(a[rows]) @ b[g] + bias[g], 0) + other[rows]
+    np.testing.assert_allclose(
+        xt.asnumpy(xt.grouped_gemm(xt.asarray(a), xt.asarray(b), [7, 18], chain)), exact, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 4, 4), (4, 0, 4), (4, 4, 0)])
+def test_empty_sides(m, n, k):
+    result = xt.grouped_gemm(xt.zeros((m, k)), xt.zeros((2, k, n)), [1, 2])
+    np.testing.assert_array_equal(xt.asnumpy(result), np.zeros((m, n), "f4"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "sizes", "error", "message"),
+    [
+        ((4, 3), (3, 2), [4], ValueError, r"b \(3, 2\); give"),
+        ((4, 3), (2, 5, 2), [2, 2], ValueError, "3 columns"),
+        ((4, 3), (2, 3, 2), [4], ValueError, "group_sizes has shape"),
+        ((4, 3), (2, 3, 2), [5, -1], ValueError, "group_sizes has -1"),
+        ((4, 3), (2, 3, 2), None, TypeError, "group_sizes is a NoneType"),
+        ((4, 3), (2, 3, 2), (2,), ValueError, "group_sizes"),
+    ],
+)
+def test_mistakes(a, b, sizes, error, message):
+    with pytest.raises(error, match=message):
+        xt.grouped_gemm(xt.zeros(a), xt.zeros(b), sizes)
+
+
+def test_sizes_are_integers():
+    with pytest.raises(TypeError, match="group_sizes is float32"):
+        xt.grouped_gemm(xt.zeros((4, 3)), xt.zeros((2, 3, 2)), xt.zeros(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize(("layouts", "store"), [("CCC", None), ("FCF", None), ("CCC", lambda w: xt.quantize(w, 4, 32))])
+def test_on_xe(emulate, target, layouts, store):
+    emulate(target)
+    check(SIZES, 130, dtype=bf16, layouts=layouts, store=store)

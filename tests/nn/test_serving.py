@@ -1,0 +1,179 @@
+"""Attention over caches: lengths, pages, windows, caps and 8-bit types."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernels import clean_reports
+from nn_reference import softmax
+from nn_support import assert_close, on_device
+from support import GPUS, bf16, random, wide
+
+import xetile as xt
+
+E4M3, E5M2 = map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2))
+
+
+def exact(q, k, v, lengths, causal=False, window=None, softcap=None, mask=None):
+    """Query by query, from the keys that it sees and no others."""
+    out, share = np.zeros((*q.shape[:3], v.shape[3])), q.shape[1] // k.shape[1]
+    for request, head, query in np.ndindex(q.shape[:3]):
+        place = query if causal is True else query + lengths[request] - q.shape[2]
+        seen = np.arange(lengths[request])
+        seen = seen[((seen <= place) | (not causal)) & (seen > place - (window or 10**9))]
+        seen = seen if mask is None else seen[mask[seen]]
+        if len(seen):
+            scores = k[request, head // share, seen] @ wide(q[request, head, query]) * q.shape[3] ** -0.5
+            scores = scores if softcap is None else softcap * np.tanh(scores / softcap)
+            out[request, head, query] = softmax(scores) @ v[request, head // share, seen]
+    return out
+
+
+def paged(x, page, table):
+    """Pages that no request has, and all that lies beyond a request's length, hold whatever `x` is filled with."""
+    batch, heads, _, *rest = x.shape
+    pages = np.full((table.size + 3, heads, page, *rest), 99 if x.dtype.kind == "i" else np.nan, x.dtype)
+    pages[table] = np.moveaxis(x.reshape(batch, heads, -1, page, *rest), 2, 1)
+    return pages
+
+
+def check(queries, lengths, room, dtype="f4", cache=None, page=0, depth=32, heads=(4, 2), scales=None, **options):
+    q = random((len(lengths), heads[0], queries, depth), dtype)
+    k, v = (random((len(lengths), heads[1], room, depth), "f4", seed) for seed in (1, 2))
+    k, v = ((x * (30 if cache == "i1" else 1)).clip(-127, 127).astype(cache or dtype) for x in (k, v))
+    given = {"k": k, "v": v}
+    factors = [1, 1]
+    if scales is not None:
+        shape = {"tensor": (), "head": (heads[1], 1), "key": k.shape[:3]}[scales]
+        factors = [(np.abs(random(shape or (1,), "f4", seed)).reshape(shape) + 1) / 60 for seed in (3, 4)]
+        given |= dict(zip(("k_scale", "v_scale"), factors, strict=True))
+    expected = exact(
+        q, *(wide(x) * np.array(y)[..., None] for x, y in zip((k, v), factors, strict=True)), lengths, **options
+    )
+    for request, length in enumerate(lengths):
+        first = max(0, length - queries + 1 - options.get("window", room)) * (options.get("causal") is not True)
+        for x in (x for x in given.values() if x.ndim > 2 and x.dtype.kind != "i"):
+            x[request, :, length:] = x[request, :, :first] = np.nan
+    if page:
+        table = np.random.default_rng(0).permutation(len(lengths) * room // page).reshape(len(lengths), -1)
+        given = {name: paged(x, page, table) if x.ndim > 2 else x for name, x in given.items()}
+        used = np.arange(table.shape[1]) * page < np.array(lengths)[:, None]
+        given["block_table"] = np.where(used, table, -1).astype("i4")
+    if page or set(lengths) != {room}:
+        given["lengths"] = np.array(lengths, "i4")
+    given |= {"mask": options.pop("mask")} if "mask" in options else {}
+    got = xt.nn.attention(
+        xt.asarray(q), **{key: xt.asarray(x) if x.ndim else float(x) for key, x in given.items()}, **options
+    )
+    assert xt.asnumpy(got).dtype == q.dtype
+    assert_close(got, expected, 16)
+
+
+CASES = {
+    "lower right": (40, [70, 70], 70, {"causal": "lower_right"}),
+    "more queries than keys": (70, [30], 30, {"causal": "lower_right"}),
+    "lengths": (37, [96, 0, 45], 96, {"causal": "lower_right"}),
+    "a window": (150, [150], 150, {"causal": True, "window": 19}),
+    "a cap": (20, [50, 33], 50, {"softcap": 0.7}),
+    "pages": (37, [96, 3, 45], 96, {"causal": "lower_right", "page": 16, "window": 40}),
+    "pages of 6": (9, [60, 45], 60, {"causal": "lower_right", "page": 6}),
+    "int8": (20, [64, 45], 64, {"causal": "lower_right", "page": 32, "cache": "i1", "scales": "key"}),
+    "decoding": (1, [2100, 0, 1, 777], 2112, {"page": 16, "depth": 128}),
+    "decoding with no pages": (1, [1500, 1500], 1500, {"depth": 80, "heads": (18, 2), "window": 1100}),
+    "decoding a short cache": (
+        1,
+        [40, 17],
+        48,
+        {"page": 8, "depth": 64, "softcap": 2.0, "mask": np.arange(48) % 3 > 0},
+    ),
+    "decoding int8": (1, [1100, 300], 1152, {"page": 64, "depth": 64, "cache": "i1", "scales": "key", "window": 500}),
+    "decoding e4m3": (1, [1100, 300], 1100, {"depth": 128, "heads": (2, 2), "cache": E4M3, "scales": "head"}),
+    "decoding e5m2": (1, [300], 300, {"page": 1, "cache": E5M2, "scales": "tensor", "causal": "lower_right"}),
+}
+
+
+@pytest.mark.parametrize("dtype", ["f4", bf16], ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_each_option(case, dtype):
+    *sizes, options = CASES[case]
+    check(*sizes, dtype, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("case", CASES)
+def test_on_xe(emulate, target, case):
+    emulate(target)
+    queries, lengths, room, options = CASES[case]
+    check(queries, lengths, room, bf16, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize(("queries", "cache"), [(1, bf16), (1, E4M3), (512, bf16)], ids=str)
+def test_intels_compiler_gives_clean_code(ocloc, target, queries, cache):
+    q, k = np.empty((4, 8, queries, 128), bf16), np.empty((1024, 2, 16, 128), cache)
+    options = {"lengths": np.empty(4, "i4"), "block_table": np.empty((4, 256), "i4"), "causal": "lower_right"}
+    assert clean_reports(target, lambda: xt.nn.attention(q, k, k, **options))
+
+
+@settings(max_examples=15)
+@given(st.sampled_from([1, 30]), st.lists(st.integers(0, 160), min_size=2, max_size=2), st.integers(1, 200))
+def test_any_lengths_and_window(queries, lengths, window):
+    check(queries, lengths, 160, bf16, page=16, causal="lower_right", window=window)
+
+
+def test_a_split_cache_gives_the_same_bits_each_time():
+    q, k = on_device(random((1, 4, 1, 64), bf16), random((1, 1, 9000, 64), bf16, 1))
+    assert len({xt.asnumpy(xt.nn.attention(q, k, k)).tobytes() for _ in range(20)}) == 1
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_no_length_or_page_reaches_outside(queries):
+    q, k = on_device(np.ones((3, 1, queries, 32), bf16), np.ones((2, 1, 16, 32), bf16))
+    table, lengths = on_device(np.array([[0, 2**40], [1, -5], [0, 1]]), np.array([2**50, 16, -7]))
+    got = xt.asnumpy(xt.nn.attention(q, k, k, block_table=table, lengths=lengths, scale=0.0))
+    np.testing.assert_array_equal(wide(got)[:, 0, 0, 0], [0.5, 1, 0])  # a page that does not exist holds zeros
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"causal": "yes"}, TypeError, "causal is 'yes'"),
+        ({"lengths": [1]}, ValueError, r"lengths has shape \(1,\)"),
+        ({"lengths": [1.5, 2]}, TypeError, "lengths holds float64"),
+        ({"block_table": [[0], [0, 1]]}, ValueError, "block_table has lists of different lengths"),
+        ({"block_table": [0, 1]}, ValueError, "block_table has shape"),
+        ({"window": 0}, ValueError, "window=0"),
+        ({"softcap": -1}, ValueError, "softcap is -1"),
+        ({"k_scale": "2"}, ValueError, "k_scale is '2'"),
+    ],
+)
+def test_mistakes(options, error, message):
+    x = xt.zeros((2, 1, 4, 8))
+    with pytest.raises(error, match=message):
+        xt.nn.attention(x, x, x, **options)
+
+
+@pytest.mark.parametrize(("cache", "page"), [(bf16, 0), ("i1", 4), (E4M3, 4)], ids=str)
+def test_what_is_written_is_what_is_read(cache, page):
+    q, k, v = (random((2, 2, 7, 24), "f4", seed) for seed in range(3))
+    positions, shape = np.array([range(7), [-1, -1, 0, 1, 2, 3, 4]]), (5, 2, 4) if page else (2, 2, 8)
+    caches = [xt.zeros((*shape, 24), cache) for _ in range(2)]
+    options = {"block_table": xt.asarray([[4, 0], [1, 3]])} if page else {}
+    options |= {name: xt.zeros(shape) for name in ("k_scale", "v_scale") if page}
+    xt.nn.write_cache(*on_device(k, v), *caches, xt.asarray(positions), **options)
+    got = xt.asnumpy(xt.nn.attention(xt.asarray(q), *caches, causal="lower_right", lengths=[7, 5], **options))
+    k[1, :, :5], v[1, :, :5] = k[1, :, 2:].copy(), v[1, :, 2:].copy()
+    np.testing.assert_allclose(got, exact(q, k, v, [7, 5], "lower_right"), atol=0.15 if cache == E4M3 else 0.03)
+    assert not wide(xt.asnumpy(caches[0]))[2 if page else (1, ..., slice(5, None), slice(None))].any()
+
+
+def test_writing_saturates_and_stays_inside():
+    x, caches = xt.asarray(np.full((1, 1, 3, 8), 1e4, "f4")), [xt.zeros((2, 1, 2, 8), kind) for kind in ("i1", E4M3)]
+    xt.nn.write_cache(x, x, *caches, [[1, 2, 4]], block_table=[[1, 7]], k_scale=2.0)
+    for cache, most in zip(caches, (127, 448), strict=True):
+        np.testing.assert_array_equal(wide(xt.asnumpy(cache))[:, 0, :, 0], [[0, 0], [0, most]])
+    with pytest.raises(ValueError, match="k_cache is written to, but overlaps v_cache"):
+        xt.nn.write_cache(x, x, caches[0], caches[0], [[0, 1, 2]], block_table=[[0, 1]])

@@ -1,0 +1,75 @@
+"""Rows and columns of weights, by their indices."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from xetile import tile
+from xetile.core import SIZE_LIMIT, Buffer, Device, Launch, Launcher, Size, Tensor, View, cdiv
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.linalg import copies
+from xetile.linalg.weights.formats import Format
+from xetile.runtime.adoption import integers_on
+from xetile.tile import Index, Shape
+
+_ROWS = 8  # whole words of any format
+_STRETCH = 512  # elements of a vector that a work-group takes
+
+
+@tile.function
+def _pick(weights: Any, indices: Any, out: Any, count: Index, sides: Any, axis: int, piece: Shape) -> None:
+    """Loads the aligned tiles that hold a row or a column, and stores them so that all else falls outside."""
+    extent, length = sides[axis], sides[1 - axis]
+    vector, stretch = divmod(tile.group_id(), cdiv(length, _STRETCH))
+    index = tile.item(tile.load(tile.Descriptor(indices, None, None, 1), 0, vector % count, (1, 1)))
+    inside = (index >= -extent) & (index < extent)
+    index = tile.where(inside, index.astype(dtypes.int32), 0) % tile.maximum(extent, 1)
+    source, start = weights.at((0, vector // count), *sides), index // piece[axis] * piece[axis]
+    to = tile.Descriptor(out + vector * length.astype(dtypes.int64), 1, length, length)
+    for at in range(stretch * _STRETCH, min((stretch + 1) * _STRETCH, length), piece[1 - axis]):
+        x = source.load(at, start, piece).T if axis else source.load(start, at, piece)
+        tile.store(to, start - index, at, tile.where(inside, x, tile.scalar(0, x.dtype)))
+
+
+def _launcher(device: Device, layout: Format, kind: DType, count: int, axis: int, dtype: DType) -> Launcher:
+    target, sides = layout.target, (Size(layout.k), Size(layout.n))
+    if (groups := math.prod(layout.batch) * count * cdiv(sides[1 - axis], _STRETCH)) > SIZE_LIMIT:
+        raise ValueError(f"indices has {count:,} elements, too many for one call; take them in parts")
+    arrays = layout.loader(layout.view("w"), dtype), Buffer("indices", kind), Buffer("out", dtype)
+    return device.prepare(Launch(_pick, (*arrays, Size(count), sides, axis, (_ROWS, target.width)), target, groups))
+
+
+def _as_indices(indices: Any, extent: int, device: Device) -> Tensor:
+    """A list is checked, which costs no wait."""
+    if isinstance(indices, int | np.integer):
+        return _as_indices([indices], extent, device)[0]
+    x = integers_on(device, indices, "indices")
+    if (
+        x.size
+        and isinstance(indices, list | tuple | range)
+        and not -extent <= np.min(indices) <= np.max(indices) < extent
+    ):
+        raise IndexError(
+            f"indices runs from {np.min(indices)} to {np.max(indices)}, but the axis has {extent}; mend them"
+        )
+    device.check_beside(x.device, "indices", "the weights")
+    if x.is_row_major:
+        return x
+    dense = device.empty(view := View.dense("out", x.dtype, x.shape))
+    copies.copy(x.view("x"), view, {"x": x, "out": dense}, device)
+    return dense
+
+
+def pick(layout: Format, parts: dict[str, Tensor], indices: Any, axis: int, dtype: DType) -> Tensor:
+    """`parts` are the arrays of weights that are named "w"."""
+    device, sides = parts["w"].device, (layout.k, layout.n)
+    device.check_type(dtype, "dtype")
+    x = _as_indices(indices, sides[axis], device)
+    view = View.dense("out", dtype, (*layout.batch, *x.shape, sides[1 - axis]))
+    launcher = device.cached(_launcher, layout, x.dtype, x.size, axis, dtype)
+    out: Tensor = device.empty(view, parts["w"].space)
+    if out.size:
+        launcher(parts | {"indices": x, "out": out})
+    return out

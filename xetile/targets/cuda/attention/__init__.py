@@ -1,0 +1,1 @@
+"""Attention on sm_90: the choice of kernel, and one file for each."""
