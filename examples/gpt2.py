@@ -2,7 +2,7 @@
 
     python examples/gpt2.py --prompt "The best way to learn is" --dtype float32 int4 --compare
 
-The model itself is in gpt2_xetile.py, and the same on plain dpnp in gpt2_dpnp.py.
+The model itself is in gpt2_model.py.
 """
 
 import argparse
@@ -11,10 +11,8 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-from gpt2_checkpoint import Checkpoint, InputError, load
-from gpt2_decoder import Decoder, check_prompt
-from gpt2_dpnp import DpnpGPT2
-from gpt2_xetile import STORES, XetileGPT2
+from checkpoints import InputError
+from gpt2_model import STORES, Checkpoint, Decoder, DpnpGPT2, XetileGPT2, check_prompt, load
 
 __all__ = ["DpnpGPT2", "InputError", "XetileGPT2", "errors", "load", "main", "replay"]
 

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +34,38 @@ class CompiledKernel(NamedTuple):
 
 # Inside `compiling_for`: the machine that calls are planned for, and the kernels so far.
 compiling: ContextVar[tuple[Machine, list[CompiledKernel]] | None] = ContextVar("compiling", default=None)
+
+
+Step = tuple["Loaded", Mapping[str, Any]]  # a launch with its values
+recording: ContextVar[list[Step] | None] = ContextVar("recording", default=None)  # inside `record`: those so far
+
+
+class Loaded(ABC):
+    """A `Launcher` of one built kernel."""
+
+    def __call__(self, values: Mapping[str, Any]) -> None:
+        if (steps := recording.get()) is not None:
+            steps.append((self, dict(values)))
+        self.launch(values)
+
+    @abstractmethod
+    def launch(self, values: Mapping[str, Any]) -> None: ...
+
+    def company(self, values: Mapping[str, Any]) -> Hashable:
+        """Neighbours with the same one are replayed together, by the first one's `replayer`."""
+        return None
+
+    def replayer(self, steps: Sequence[Step]) -> Callable[[], None]:
+        def replay() -> None:
+            for launcher, values in steps:
+                launcher.launch(values)
+
+        return replay
+
+
+def check_not_recording(what: str, mend: str) -> None:
+    if recording.get() is not None:
+        raise RuntimeError(f"{what}, which xt.record cannot replay; {mend}")
 
 
 class PlacementError(TypeError, ValueError):
@@ -120,6 +152,7 @@ class Device(ABC):
 
     def seconds(self, run: Callable[[], object], calls: int = 1) -> float:
         """For each of `calls` launches in a row."""
+        check_not_recording("this call times kernels", "make it once before")
         self.wait()
         start = time.perf_counter()
         for _ in range(calls):

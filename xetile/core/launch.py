@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ class Launch:
     forms: dict[str, tuple[str, bytes]] | None = None  # of a user's kernel: the key and the code of each so far
     label: str = ""
     before: tuple[tuple["Launch", View], ...] = ()  # each fills a temporary array, which this one then reads
+    seconds: float = math.inf  # the cost model's guess, if it has one
 
     @property
     def name(self) -> str:
@@ -41,7 +43,7 @@ class Launch:
     def scratch(self) -> int:
         return self.workspaces.get(SCRATCH, 0)
 
-    @property
+    @functools.cached_property
     def parameters(self) -> Parameters:
         return Parameters.of(flatten(self.arguments)[1])
 
@@ -73,3 +75,8 @@ class Launch:
         return self._built[1] or self.target.binary(self.key, self.staged)
 
     spirv = code
+
+
+def largest_workspaces(launches: Iterable[Launch]) -> dict[str, int]:
+    """Those that serve all of these in turn."""
+    return dict(sorted(item for launch in launches for item in launch.workspaces.items()))

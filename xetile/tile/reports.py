@@ -17,6 +17,7 @@ from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.staging import function
 from xetile.compiler.values import Scalar, Tile, Value, full
 from xetile.core import Device, Launcher, View, round_up
+from xetile.core.device import check_not_recording
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.hardware.tdescriptor import LiveDescriptor, captured
@@ -158,6 +159,7 @@ class Reporting:
     sites: dict[Site, int]
 
     def __call__(self, values: Mapping[str, Any]) -> None:
+        check_not_recording(f"kernel {self.name} prints or checks", "take those lines out")
         log, header = self.device.empty(View.dense(LOG, dtypes.int32, (_WORDS,))), np.zeros(_HEADER, np.int32)
         header[[_USED, _MARK]] = _HEADER, _WRITTEN
         self.device.write(log[:_HEADER], header)

@@ -8,7 +8,7 @@ import torch
 
 from xetile import epilogue as ep
 from xetile.core import ALIGNMENT, View
-from xetile.core.device import compiling
+from xetile.core.device import compiling, recording
 from xetile.linalg import execution
 from xetile.linalg.gemm import describe, gemm
 from xetile.linalg.weights.classes import Weights
@@ -58,7 +58,7 @@ def _again(launch: Callable[[int, int], None], out: View, dtype: torch.dtype) ->
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, bits: int, group_size: int) -> Any:
     """On the host, a small layer takes no longer than `gemm`'s own checks. So a repeated kind of input skips them."""
     form, key = laid_out(weight, bits, group_size), None
-    if type(x) is torch.Tensor and x.is_cpu and not (x.is_neg() or compiling.get()):
+    if type(x) is torch.Tensor and x.is_cpu and not (x.is_neg() or compiling.get() or recording.get() is not None):
         address, added = (
             x.data_ptr(),
             None if bias is None else (bias.data_ptr(), bias.dtype, bias.shape, bias.stride()),

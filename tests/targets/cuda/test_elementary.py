@@ -7,7 +7,7 @@ import pytest
 
 import xetile as xt
 from xetile import tile
-from xetile.targets.cuda import elementary
+from xetile.compiler import elementary
 
 REFERENCES = {
     **{

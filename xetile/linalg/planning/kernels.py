@@ -199,4 +199,12 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
         dispatch = PairDispatch(dispatch, Size(pieces // turns), b_first, first.writer(read_back=True))
     loop, workers = target.main_loop(work, config, machine, arena, pieces // turns, (a_blocks, b_blocks))
     product = Product(target.operand(a, 0, work, config), target.operand(b, 1, work, config), loaders.writer(), loop)
-    return Launch(gemm, (product, dispatch, workers), target, workers.groups, workers.sub_groups, arena.sizes)
+    return Launch(
+        gemm,
+        (product, dispatch, workers),
+        target,
+        workers.groups,
+        workers.sub_groups,
+        arena.sizes,
+        seconds=turns * config.seconds,
+    )

@@ -4,14 +4,17 @@ import ctypes
 import itertools
 import struct
 import threading
+import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from xetile.core import COUNTERS, KEPT, Device, Launch, Launcher, Machine, Tensor, round_up
 from xetile.core.arguments import ScalarBlock
+from xetile.core.device import Loaded, check_not_recording
+from xetile.core.launch import largest_workspaces
 from xetile.runtime.cuda.cards import Card, call, driver
 
 _MAP = 128  # bytes of a tensor map
@@ -67,6 +70,7 @@ class CudaDevice(Device):
 
     def seconds(self, run: Callable[[], object], calls: int = 1) -> float:
         """The card's own time. Before each call it overwrites its cache, and meanwhile the host gets ahead of it."""
+        check_not_recording("this call times kernels", "make it once before")
         address, _owner = self.allocate(size := 6 * self.card.cache_bytes, "device")
         with self.card:
             stream, pairs = self.stream(), [(call("cuEventCreate", 0), call("cuEventCreate", 0)) for _ in range(calls)]
@@ -106,12 +110,39 @@ def _follow(streams: Iterable[int], others: Iterable[int]) -> None:
         call("cuEventDestroy", event)
 
 
-class CudaLauncher:
+class _Graph:
+    """Launches of one device as a CUDA graph, with workspaces of its own."""
+
+    def __init__(self, device: CudaDevice, steps: Sequence[tuple["CudaLauncher", Mapping[str, Any]]]) -> None:
+        self._device, self._count, sizes = device, len(steps), largest_workspaces(x.planned for x, _ in steps)
+        self._rooms = {name: device.allocate(size, "device") for name, size in sizes.items()}
+        with device.card:
+            if COUNTERS in sizes:
+                call("cuMemsetD8Async", self._rooms[COUNTERS][0], 0, sizes[COUNTERS], device.stream())
+            stream = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            call("cuStreamBeginCapture", stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            for launcher, values in steps:
+                launcher.enqueue(values, self._rooms, stream)
+            self._graph = call("cuGraphInstantiate", graph := call("cuStreamEndCapture", stream), 0)
+            call("cuGraphDestroy", graph)
+            call("cuStreamDestroy", stream)
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
+
+    def __call__(self) -> None:
+        with (device := self._device).card:
+            call("cuGraphLaunch", self._graph, device.stream())
+        device.launches += self._count
+        if device.awaited:
+            device.wait()
+
+
+class CudaLauncher(Loaded):
     """A kernel with a buffer of its parameters: the maps, then the pointers, then the scalars."""
 
     def __init__(self, device: CudaDevice, launch: Launch) -> None:
         (function, local), parameters = device.card.kernel(launch), launch.parameters
         self._device, self._workspaces, self._lock = device, launch.workspaces, threading.RLock()
+        self.planned = launch
         self._names, self._block = parameters.arrays, ScalarBlock(parameters)
         self._grid = function, launch.groups, 1, 1, 32 * launch.sub_groups, 1, 1, local
         self._format = struct.Struct(f"{len(self._names)}Q{self._block.format.format}")
@@ -121,29 +152,47 @@ class CudaLauncher:
         self._start = maps[-1] - ctypes.addressof(self._buffer)
         self._places = (ctypes.c_void_p * (len(places) + len(parameters.maps)))(*places[:-1], *maps[:-1], places[-1])
         self._maps = [(leaf, at, driver.CUtensorMap(_ptr=at)) for leaf, at in zip(parameters.maps, maps, strict=False)]
-        self._encoded = False
+        self._mapped: list[int | None] = [None] * len(self._maps)  # the address in each
 
-    def __call__(self, values: Mapping[str, Any]) -> None:
-        device, stream = self._device, self._device.stream()
-        tensors = [x for x in (*values.values(), *values.get(KEPT, ())) if type(x) is Tensor and x.device is not device]
-        others = {x.device.stream() for x in tensors} - {stream}
-        with device.card, self._lock:
+    def _strangers(self, values: Mapping[str, Any]) -> set[Any]:
+        """The other libraries whose arrays take part."""
+        return {x.device for x in (*values.values(), *values.get(KEPT, ())) if type(x) is Tensor} - {self._device}
+
+    def company(self, values: Mapping[str, Any]) -> Hashable:
+        return None if self._strangers(values) or self._device.is_capturing() else self._device
+
+    def replayer(self, steps: Sequence[Any]) -> Callable[[], None]:
+        return _Graph(self._device, steps) if self.company(steps[0][1]) else super().replayer(steps)
+
+    def enqueue(self, values: Mapping[str, Any], workspaces: Mapping[str, tuple[int, Any]], stream: Any) -> None:
+        with self._lock:
+            pointers = [values[name].pointer if name in values else workspaces[name][0] for name in self._names]
+            self._format.pack_into(self._buffer, self._start, *pointers, *self._block.filled(values))
+            for number, (leaf, at, encoded) in enumerate(self._maps):
+                if (address := values[leaf.name].pointer) == (before := self._mapped[number]):
+                    continue
+                if before is None:
+                    made = leaf.map.to_cuda(address)
+                    ctypes.memmove(at, made.getPtr(), _MAP)
+                else:
+                    call("cuTensorMapReplaceAddress", encoded, address)
+                self._mapped[number] = address
+            call("cuLaunchKernel", *self._grid, stream, ctypes.addressof(self._places), 0)
+
+    def launch(self, values: Mapping[str, Any]) -> None:
+        device, stream, strangers = self._device, self._device.stream(), self._strangers(values)
+        others = strangers and {x.stream() for x in strangers} - {stream}
+        with device.card:
             own = {
                 name: device.workspace(name, size, stream)
                 for name, size in self._workspaces.items()
                 if name not in values
             }
-            pointers = [own[name][0] if name in own else values[name].pointer for name in self._names]
-            self._format.pack_into(self._buffer, self._start, *pointers, *self._block.filled(values))
-            for leaf, at, encoded in self._maps:
-                if self._encoded:
-                    call("cuTensorMapReplaceAddress", encoded, values[leaf.name].pointer)
-                else:
-                    made = leaf.map.to_cuda(values[leaf.name].pointer)
-                    ctypes.memmove(at, made.getPtr(), _MAP)
-            self._encoded, device.launches = True, device.launches + 1
-            _follow([stream], others)
-            call("cuLaunchKernel", *self._grid, stream, ctypes.addressof(self._places), 0)
-            _follow(others, [stream])
-        if device.awaited or any(x.device.awaited for x in tensors):
+            device.launches += 1
+            if others:
+                _follow([stream], others)
+            self.enqueue(values, own, stream)
+            if others:
+                _follow(others, [stream])
+        if device.awaited or (strangers and any(x.awaited for x in strangers)):
             device.wait()

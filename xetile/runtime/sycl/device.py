@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import dpctl
@@ -19,13 +19,17 @@ import numpy as np
 
 from xetile.core import ENTRY, KEPT, Device, Launch, Launcher, Machine, Tensor
 from xetile.core.arguments import ScalarBlock
+from xetile.core.device import Loaded
+from xetile.core.launch import largest_workspaces
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.runtime.array import Array, bits_type
+from xetile.runtime.direct import Crew, Direct, crew_for, zeroed
 from xetile.runtime.sycl import discovery, memory
 from xetile.runtime.sycl.dry_run import is_dry_run
 from xetile.runtime.sycl.stream import Stream
 
+_BRIEF = 1e-3  # seconds
 _building = threading.RLock()
 _kernels: dict[tuple[dpctl.SyclContext, dpctl.SyclDevice, str, bool], dpctl.program.SyclKernel] = {}
 _devices: weakref.WeakValueDictionary[dpctl.SyclQueue, "SyclDevice"] = weakref.WeakValueDictionary()
@@ -143,20 +147,72 @@ def _kernel(queue: dpctl.SyclQueue, launch: Launch, far: bool) -> dpctl.program.
     return _kernels[place]
 
 
-class SyclLauncher:
-    """A built kernel with its planned arguments. The values that it is called with may include its workspaces."""
+class SyclLauncher(Loaded):
+    """A built kernel with its planned arguments. The values that it is called with may include its workspaces.
+
+    On the CPU, a brief product that has nothing to wait for runs at once, with no SYCL launch. So does a replay.
+    """
 
     def __init__(self, stream: Stream, launch: Launch, anchor: Any = None) -> None:
         """With an `anchor`, all arrays are reached from that one block."""
         self._anchor = anchor
         items, parameters = launch.sub_groups * launch.target.lanes, launch.parameters
         self._stream, self._launch, self._ranges = stream, launch, ([launch.groups * items], [items])
-        self._kernel = _kernel(stream.queue, launch, False)
         self._near = None if math.isinf(launch.target.near_bytes) else launch.target.near_bytes
         self._workspaces, self._observer = launch.workspaces, launch.target.observer
         self._names, self._block = parameters.arrays, ScalarBlock(parameters)
+        self._at_once, self._kernel = None, None
+        if launch.seconds < _BRIEF and (direct := self._direct):
+            self._words = direct.words()
+            self._at_once = self._crew.runner([(direct, self._words)])
+        else:
+            self._kernel = _kernel(stream.queue, launch, False)
 
-    def __call__(self, values: Mapping[str, Any]) -> None:
+    @functools.cached_property
+    def _direct(self) -> Any:
+        """An in-order queue may hold work that dpnp does not know of."""
+        queue = self._stream.queue
+        allowed = queue.sycl_device.is_cpu and not queue.is_in_order and os.environ.get("XETILE_DIRECT") != "0"
+        return Direct.of(self._launch) if allowed else None
+
+    @property
+    def _crew(self) -> Crew:
+        return crew_for(self._stream.queue.sycl_device.max_compute_units)
+
+    def company(self, values: Mapping[str, Any]) -> Hashable:
+        return self._direct and self._stream
+
+    def replayer(self, steps: Sequence[tuple[Any, Mapping[str, Any]]]) -> Callable[[], None]:
+        if not self._direct:
+            return super().replayer(steps)
+        rooms = {name: zeroed(size) for name, size in largest_workspaces(x._launch for x, _ in steps).items()}
+        places = {name: address for name, (address, _) in rooms.items()}
+        run = self._crew.runner([(x._direct, x._direct.fill(x._direct.words(), values, places)) for x, values in steps])
+
+        def replay(_kept: Any = rooms) -> None:
+            check_process()
+            with self._stream.lock:
+                if not self._stream.is_idle:
+                    self._stream.wait()
+                self._stream.launches += len(steps)
+                run()
+
+        return replay
+
+    def launch(self, values: Mapping[str, Any]) -> None:
+        if self._at_once is not None:
+            with (stream := self._stream).lock:
+                if stream.is_idle:
+                    places = {
+                        x: stream.workspace(x, size)._pointer for x, size in self._workspaces.items() if x not in values
+                    }
+                    self._direct.fill(self._words, values, places)
+                    stream.launches += 1
+                    return self._at_once()
+        return self._submit(values)
+
+    def _submit(self, values: Mapping[str, Any]) -> None:
+        self._kernel = self._kernel or _kernel(self._stream.queue, self._launch, False)
         stream, queue, scalars = self._stream, self._stream.queue, self._block.filled(values)
         args: list[Any] = []
         anchor, awaited = self._anchor, False

@@ -32,9 +32,9 @@ class _AwaitedStream(Stream):
 class _HostLauncher(SyclLauncher):
     """dpctl passes only USM memory. The CPU's addresses are the host's, so each array is a distance from one block."""
 
-    def __call__(self, values: Mapping[str, Any]) -> None:
+    def launch(self, values: Mapping[str, Any]) -> None:
         check_process()
-        super().__call__(values)
+        super().launch(values)
 
     def _kept(self, values: Mapping[str, Any]) -> Sequence[Any]:
         return [values]

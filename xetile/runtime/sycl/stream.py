@@ -72,6 +72,11 @@ class Stream:
         return event
 
     @property
+    def is_idle(self) -> bool:
+        """Whether all the work so far has ended, dpnp's too."""
+        return self._unrecorded is None and all(map(_has_ended, self._order.submitted_events))
+
+    @property
     def _order(self) -> Any:
         return dpctl.utils.SequentialOrderManager[self.queue]
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from xetile.compiler.code import GENERIC, I1, I32, I64, Vector, register_type, stored_type
+from xetile.compiler import elementary
+from xetile.compiler.code import F32, GENERIC, I1, I32, I64, Vector, register_type, stored_type
+from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Pointer
 from xetile.compiler.elements import from_memory, to_memory
 from xetile.compiler.emitter import Emitter, settled
@@ -32,6 +34,15 @@ def _streams(hints: Hints) -> bool:
     return hints.l2 == cache_hint.uncached and hints.l1 in (cache_hint.uncached, cache_hint.streaming)
 
 
+class _Arithmetic(SpirvArithmetic):
+    """The activations' functions are in line. A call would cost every register, and only SYCL could link it."""
+
+    def function(self, name: str, x: Any, *more: Any) -> Any:
+        if name not in ("exp", "tanh", "erfc") or x.type != Vector(F32, emitter().target.width):
+            return super().function(name, x, *more)
+        return getattr(elementary, name)(Tile((1, x.type.count), dtypes.float32, lambda *_: x))(0, 0)
+
+
 class Cpu(Emitter):
     builtins: SpirvBuiltins
 
@@ -39,7 +50,7 @@ class Cpu(Emitter):
         # The kernel has its own vectors, so the driver must not vectorise across work-items.
         code = SpirvCode.of(parameters, False, vec_type_hint=[Vector(I32, 8)(ir.Undefined), I32(1)])
         super().__init__(target, code)
-        self.math, self.builtins, self.width = SpirvArithmetic(code), SpirvBuiltins(code, 1), target.width
+        self.math, self.builtins, self.width = _Arithmetic(code), SpirvBuiltins(code, 1), target.width
         self.builtins.extensions.add(x86.EXTENSION)
         self._carried: list[Register] = []
 

@@ -5,6 +5,7 @@ thread that calls it draws work-groups until none is left. Only kernels with the
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from xetile.compiler import cache
@@ -12,13 +13,17 @@ from xetile.core import ENTRY, Launch
 
 _FUNCTION = "run_groups"
 _DECLARED = re.compile(
-    r'^declare spir_func (.+?) @"(_Z\d+(\w+?)(?:j|ii|[fd]+|Dv\w+|PU3AS1\w+))"\((.*)\).*$', re.MULTILINE
+    r'^declare spir_func (.+?) @"(_Z\d+(\w+?)(?:j|i{2,3}|[fd]+|Dv\w+|PU3AS1\w+))"\((.*)\).*$', re.MULTILINE
 )
 _GROUP = re.compile(r'call spir_func i64 @"_Z12get_group_idj"\(i32 0\).*')
 _ATOMICS = {"__spirv_AtomicIAdd": "add", "__spirv_AtomicExchange": "xchg"}
-_INTRINSICS = {"fma": "fma", "fabs": "fabs", "fmax": "maxnum", "fmin": "minnum"}
+_INTRINSICS = {"fmax": "maxnum", "fmin": "minnum"} | {
+    x: x for x in ("fma", "fabs", "sqrt", "rint", "floor", "ceil", "copysign")
+}
+_LOCAL = re.compile(r'^@("local_\d+") = internal addrspace\(3\) global (\[.*\]) undef.*$', re.MULTILINE)
 _OTHERS = {
     "__spirv_MemoryBarrier": "fence seq_cst\nret void",
+    "__spirv_ControlBarrier": "ret void",
     "get_group_id": "unreachable",
     "get_local_id": "ret i64 0",
 }
@@ -61,11 +66,20 @@ def _runner(arrays: int, scalars: str) -> str:
     ])  # fmt: skip
 
 
+def _with_local_memory_on_the_stack(text: str) -> str:
+    room = "".join(
+        f"%room{at} = alloca {kind}, align 64\n%{name} = addrspacecast {kind}* %room{at} to {kind} addrspace(3)*\n"
+        for at, (name, kind) in enumerate(_LOCAL.findall(text))
+    )
+    head, entry, body = _LOCAL.sub("", text).replace('@"local_', '%"local_').partition("entry:\n")
+    return head + entry + room + body
+
+
 def _source(launch: Launch) -> str | None:
-    text = launch.staged().source
+    text = _with_local_memory_on_the_stack(launch.staged().source)
     text = re.sub(rf'define spir_kernel void @"{ENTRY}"\(', f'define internal void @"{ENTRY}"(i64 %group, ', text)
     text = _DECLARED.sub(_stand_in, _GROUP.sub("add i64 %group, 0", text))
-    if "declare spir_func" in text or "addrspace(3)" in text or launch.sub_groups > 1:
+    if "declare spir_func" in text or launch.sub_groups > 1:
         return None
     text = re.sub(r"(?m)^target .*", "", text).replace("spir_func ", "")
     return text + "\n" + _runner(len(launch.parameters.arrays), f'%"scalars_{len(launch.parameters.scalars)}"')
@@ -81,15 +95,15 @@ def _host_machine() -> Any:
     return target.create_target_machine(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=3)
 
 
-def _object_file(launch: Launch) -> bytes:
-    """Empty if the kernel needs SYCL."""
+def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
+    """Empty if there is no source."""
     from llvmlite import binding
 
     def build() -> bytes:
-        if (source := _source(launch)) is None:
+        if (text := source()) is None:
             return b""
         machine = _host_machine()
-        with binding.parse_assembly(source, binding.create_context()) as module:
+        with binding.parse_assembly(text, binding.create_context()) as module:
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()
             options = binding.create_pipeline_tuning_options(speed_level=2)
@@ -99,16 +113,23 @@ def _object_file(launch: Launch) -> bytes:
             return bytes(machine.emit_object(module))
 
     processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    return cache.cached(f"{launch.key} for {processor}", build, ("llvmlite",))
+    return cache.cached(f"{key} for {processor}", build, ("llvmlite",))
 
 
-def load(launch: Launch) -> tuple[int, Any]:
-    """The function's address and the owner of its code. The address is 0 if the kernel needs SYCL."""
+def functions(key: str, source: Callable[[], str | None], *names: str) -> list[int]:
+    """The addresses of functions of LLVM's text, or zeros if there is none. Their code is never freed."""
     from llvmlite import binding
 
-    if not (code := _object_file(launch)):
-        return 0, None
+    if not (code := _object_file(key, source)):
+        return [0] * len(names)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _host_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine.get_function_address(_FUNCTION), engine
+    addresses = [engine.get_function_address(name) for name in names]
+    engine.detach()
+    return addresses
+
+
+def load(launch: Launch) -> int:
+    """The address of the kernel's function; 0 if it needs SYCL."""
+    return functions(launch.key, lambda: _source(launch), _FUNCTION)[0]

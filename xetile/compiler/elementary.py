@@ -1,4 +1,4 @@
-"""The elementary functions, in the tile language: NVIDIA's own come only with the CUDA toolkit.
+"""The elementary functions, in the tile language, for targets that have no library of them or cannot afford a call.
 
 Each takes floats of 32 or 64 bits, has no branch, and treats zeros, infinities and NaN as C does.
 """
