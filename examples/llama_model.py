@@ -147,7 +147,7 @@ class Batch:
         self.model, self.size, self.room, pages = model, size, room, -(-room // PAGE)
         self._table = xt.asarray(np.arange(size * pages, dtype=np.int32).reshape(size, pages))
         shape, angles = (size * pages, model.shared, PAGE, model.depth), _angles(model.config, model.depth, room)
-        self._caches = [[xt.empty(shape, model.dtype) for _ in "kv"] for _ in model.layers]
+        self._caches = [[xt.zeros(shape, model.dtype) for _ in "kv"] for _ in model.layers]
         self._turns = [xt.asarray(function(angles), "float32") for function in (np.cos, np.sin)]
         self._inputs = {count: xt.asarray(np.full((3, size, count), -1, np.int32)) for count in (CHUNK, 1)}
         self._steps = {

@@ -96,3 +96,12 @@ def check_gemm(m, n, k, dtype="f4", layouts="CCC", batch=(), b_dtype=None, out_d
     got = out.read()
     assert_product(got, a, b, tf32=options.get("precision") == "tf32")
     return got
+
+
+def assert_quantised_product(got, a, w):
+    """A matrix engine may round the weights to the type of `a` first."""
+    try:
+        assert_product(got, a, w)
+    except AssertionError:
+        assert xt.tile.target_of(xt.asarray(a)).xmx
+        assert_product(got, a, w.astype(a.dtype))

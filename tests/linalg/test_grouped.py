@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GPUS, Guarded, Launcher, assert_product, bf16, random, wide
+from support import GPUS, Guarded, Launcher, assert_product, assert_quantised_product, bf16, random, wide
 
 import xetile as xt
 from xetile import epilogue as ep
@@ -23,11 +23,10 @@ def check(sizes, m, n=72, k=64, dtype="f4", layouts="CCC", store=None, kind="i4"
     weights = Guarded(b, layouts[1]).array
     if store:
         b = xt.asnumpy(weights := store(weights))
-        b = b.astype(dtype) if xt.tile.target_of(out.array).xmx else b
     xt.grouped_gemm(Guarded(a, layouts[0]).array, weights, xt.asarray(np.array(sizes, kind)), out=out.array, **options)
     got, parts = out.read(), spans(sizes, m)
     for rows, matrix in zip(parts, b, strict=True):
-        assert_product(got[rows], a[rows], matrix)
+        (assert_quantised_product if store else assert_product)(got[rows], a[rows], matrix)
     assert not got[parts[-1].stop :].astype(bool).any()
 
 

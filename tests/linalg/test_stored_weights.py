@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GPUS, assert_product, bf16, random, wide
+from support import GPUS, assert_product, assert_quantised_product, bf16, random, wide
 
 import xetile as xt
 
@@ -53,7 +53,7 @@ def test_a_makers_packing_gives_the_makers_values(emulate, target, name):
     for rows, dtype in [(1, "f4"), (19, bf16)][target != "cpu" :]:
         a = random((rows, exact.shape[-2]), dtype)
         got = xt.asnumpy(xt.gemm(xt.asarray(a), weights))
-        assert_product(got, a, exact.astype(dtype) if xt.tile.target_of(xt.asarray(a)).xmx else exact)
+        assert_quantised_product(got, a, exact)
 
 
 @pytest.mark.parametrize(

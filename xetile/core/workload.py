@@ -1,13 +1,21 @@
 """A product as a back end sees it."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from xetile.core.integers import cdiv
 from xetile.core.views import COL_MAJOR, ROW_MAJOR, STRIDED, Runs, View
 from xetile.hardware.dtypes import DType
 
 _OTHER_WAY = {ROW_MAJOR: COL_MAJOR, COL_MAJOR: ROW_MAJOR, STRIDED: STRIDED}
+
+
+class Coding(NamedTuple):
+    """Of quantised weights."""
+
+    bits: int
+    floats: DType | None  # of the levels, unless they are integers
+    group: int  # from each multiple of this, so many rows share their scales; 0 for all
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Workload:
     n_granule: int = 1  # and so do blocks of N
     universal: bool = False  # so tiny that it takes the kernel for all types and layouts
     packed: bool = False  # B was laid out beforehand
-    encoded: bool = False  # and is quantised
+    coding: Coding | None = None  # and is quantised
     fused: bool = False  # there is an epilogue beyond alpha
     mapped: bool = False  # an operand or the result is a view whose addresses take registers
     no_scratch: bool = False  # there is no scratch memory to be had
@@ -37,6 +45,8 @@ class Workload:
     blocks: tuple[bool, bool] = (False, False)  # whether A and B, each by itself, can use block messages
     runs: tuple[Runs | None, Runs | None] = (None, None)  # of each one whose loader has them
     groups: int = 0  # of rows, each with a B of its own, and with a size that only the device knows
+
+    encoded = property(lambda self: self.coding is not None)
 
     @property
     def typical(self) -> Self:

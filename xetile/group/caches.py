@@ -31,7 +31,7 @@ class Block:
 
     def turned(self, col: Index, width: int) -> Tile:
         """With a key in each column."""
-        if self.runs[0].count % tile.target().width and len(self.runs) > 1:
+        if self.runs[0].count % 8 and len(self.runs) > 1:
             return self.load(col, width).T
         parts = [tile.load(x.surface.T, col, x.row, (width, x.count)) for x in self.runs]
         return tile.concatenate_columns(parts).astype(self.dtype)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from xetile import tile
 from xetile.group.operands import Batch, Loader, Writer
-from xetile.group.work import MainLoop, Slots, Work, Workers
+from xetile.group.work import MainLoop, Slots, Span, Work, Workers
 from xetile.tile import Index, Shape, Tile
 from xetile.tuning.kslicing import KSlicing
 from xetile.tuning.stream_k import StreamK
@@ -25,7 +25,7 @@ class Grid:
     extents: tuple[Index, Index]
     block: tuple[Index, Index]
 
-    def work(self, batch: Index, i: Index, j: Index, k: Index, k_end: Index) -> Work:
+    def work(self, batch: Index, i: Index, j: Index, k: Index, k_end: Index, lengths: Span | None = None) -> Work:
         index: Batch = ()
         for extent in reversed(self.batch[1:]):
             batch, last = divmod(batch, extent)
@@ -34,7 +34,7 @@ class Grid:
         row_end, col_end = (
             tile.minimum(at + size, end) for at, size, end in zip((row, col), self.block, self.extents, strict=True)
         )
-        return Work.of((batch, *index), self.extents, (row, row_end), (col, col_end), (k, k_end))
+        return Work.of((batch, *index), self.extents, (row, row_end), (col, col_end), (k, k_end), lengths)
 
 
 @dataclass(frozen=True)
@@ -142,9 +142,9 @@ class BlockDispatch:
         if self.local_groups:
             work = self.grid.work(batch, i, j, *self.slicing.bounds(*divmod(part, self.slicing.local_ratio)))
         else:
-            work = self.grid.work(batch, i, j, *self.slicing.bounds(part, tile.sub_group_id() // product.loop.members))
             first, last = (self.slicing.bounds(part, local) for local in (0, self.slicing.local_ratio - 1))
-            work = replace(work, longest=first[1] - first[0], shortest=last[1] - last[0])
+            own = self.slicing.bounds(part, tile.sub_group_id() // product.loop.members)
+            work = self.grid.work(batch, i, j, *own, (first[1] - first[0], last[1] - last[0]))
         if (work.row < work.row_end) & (work.col < work.col_end):
             if self.partials is None:
                 product.multiply(work, product.writer(work))

@@ -6,7 +6,7 @@ from typing import Any
 from xetile import tile
 from xetile.core import cdiv
 from xetile.group.dispatch import Grid
-from xetile.group.work import Work
+from xetile.group.work import Span, Work
 from xetile.hardware import dtypes
 from xetile.tile import Index
 
@@ -44,10 +44,11 @@ class GroupedGrid(Grid):
             end = _extreme(tile.where(before, rows, ends), "min")
         return group, first, start, end
 
-    def work(self, batch: Index, i: Index, j: Index, k: Index, k_end: Index) -> Work:
+    def work(self, batch: Index, i: Index, j: Index, k: Index, k_end: Index, lengths: Span | None = None) -> Work:
         (group, first, start, end), height = self._find(i), self.block[0]
         row = tile.minimum(tile.scalar(i - first, dtypes.int64) * height + start, end).astype(dtypes.int32)
         past, columns = group >= self.sizes.cols, super().work(0, 0, j, k, k_end)
         index = past.astype(dtypes.int32), tile.minimum(group, self.sizes.cols - 1)
         rows, depth = (row, row + tile.minimum(end - row, height)), (tile.where(past, tile.maximum(k, k_end), k), k_end)
-        return Work.of(index, self.extents, rows, (columns.col, columns.col_end), depth)
+        lengths = lengths and (tile.where(past, 0, lengths[0]), tile.where(past, 0, lengths[1]))
+        return Work.of(index, self.extents, rows, (columns.col, columns.col_end), depth, lengths)

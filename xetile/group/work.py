@@ -35,9 +35,17 @@ class Work:
     shortest: Index
 
     @classmethod
-    def of(cls, batch: Batch, extents: tuple[Index, Index], rows: Span, cols: Span, depth: Span) -> Self:
-        length = depth[1] - depth[0]
-        return cls(batch, extents, *map(counter, (*rows, *cols, *depth, length, length)))
+    def of(
+        cls,
+        batch: Batch,
+        extents: tuple[Index, Index],
+        rows: Span,
+        cols: Span,
+        depth: Span,
+        lengths: Span | None = None,
+    ) -> Self:
+        lengths = lengths or (depth[1] - depth[0],) * 2
+        return cls(batch, extents, *map(counter, (*rows, *cols, *depth, *lengths)))
 
 
 class MainLoop(Protocol):

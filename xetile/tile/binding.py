@@ -11,6 +11,7 @@ from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.facts import NATURAL, Facts
 from xetile.compiler.values import Scalar
 from xetile.core import SIZE_LIMIT, Backend, Buffer, Number, Operands, Size, Stride, View
+from xetile.core.arguments import MapOf, MappedTensor
 from xetile.core.tensor import is_array
 from xetile.core.views import matrix_strides
 from xetile.hardware import dtypes
@@ -126,6 +127,9 @@ def describe(name: str, x: Any, data: Operands) -> Any:
         view, nan_fill = data.add(name, x, action=""), x.oob_fill is OobFill.REQUEST_ZERO_FMA
         extras = ("boxes", boxes), ("box", x.box_dim[::-1]), ("tf32", view.tf32), ("nan_fill", nan_fill)
         return Operand(view, not data.arrays[name].writable, extras)
+    if isinstance(x, MappedTensor):
+        data.add(name, x.tensor, action="")
+        return MapOf(name, x.map)
     if isinstance(x, TDescriptor):
         return _tensor_descriptor(name, x, data)
     if has_parts(x):

@@ -1,5 +1,6 @@
 """Operations that move a tile's elements: joining, exchanging and reducing."""
 
+import bisect
 import itertools
 import math
 import operator
@@ -10,7 +11,7 @@ import numpy as np
 
 from xetile.compiler.context import emitter
 from xetile.compiler.operations import fmax, fmin, indices, maximum, minimum, where
-from xetile.compiler.values import Register, Scalar, Tile, as_tile, indices_of_lanes, scalar
+from xetile.compiler.values import Fragment, Register, Scalar, Tile, as_tile, indices_of_lanes, scalar
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag, in_range
 from xetile.hardware.dtypes import DType
@@ -41,6 +42,19 @@ def _alike(tiles: Sequence[Tile], axis: int) -> list[int]:
     return [0, *itertools.accumulate(x.shape[axis] for x in tiles)]
 
 
+def _joined(tiles: Sequence[Tile], starts: list[int], axis: int, recipe: Callable[[int, int], Register]) -> Tile:
+    """Where the tiles meet between fragments, it has theirs."""
+
+    def fragment(at: Fragment) -> Register:
+        which = bisect.bisect(starts, at[axis], hi=len(tiles)) - 1
+        return tiles[which].fragment(at._replace(**{at._fields[axis]: at[axis] - starts[which]}))
+
+    shape = (starts[-1], tiles[0].shape[1]) if axis == 0 else (tiles[0].shape[0], starts[-1])
+    if any(start % 8 for start in starts):
+        return Tile(shape, tiles[0].dtype, recipe)
+    return Tile(shape, tiles[0].dtype, recipe, fragment).following(*tiles)
+
+
 def interleave_rows(*tiles: Tile) -> Tile:
     """Row 0 of each tile, then row 1 of each, and so on."""
     (rows, cols), count = tiles[0].shape, len(tiles)
@@ -49,8 +63,8 @@ def interleave_rows(*tiles: Tile) -> Tile:
 
 def concatenate_rows(tiles: Sequence[Tile]) -> Tile:
     """Tiles, one below another."""
-    height, rows = _alike(tiles, 0)[-1], [(x, row) for x in tiles for row in range(x.shape[0])]
-    return Tile((height, tiles[0].shape[1]), tiles[0].dtype, lambda row, block: rows[row][0](rows[row][1], block))
+    starts, rows = _alike(tiles, 0), [(x, row) for x in tiles for row in range(x.shape[0])]
+    return _joined(tiles, starts, 0, lambda row, block: rows[row][0](rows[row][1], block))
 
 
 def concatenate_columns(tiles: Sequence[Tile]) -> Tile:
@@ -67,7 +81,7 @@ def concatenate_columns(tiles: Sequence[Tile]) -> Tile:
                     register = moved if register is None else emit.math.select(here(0, 0), moved, register)
         return register
 
-    return tiles[0] if len(tiles) == 1 else Tile((tiles[0].shape[0], starts[-1]), tiles[0].dtype, recipe)
+    return tiles[0] if len(tiles) == 1 else _joined(tiles, starts, 1, recipe)
 
 
 def pad(x: Tile, rows: int, cols: int, fill: Any = 0) -> Tile:

@@ -81,6 +81,11 @@ def test_a_users_sums_stay_in_the_tensor_cores_layout():
     [
         lambda: xt.gemm(blank(2048, 512), blank(512, 2048), epilogue=[ep.bias(blank(2048)), ep.gelu()]),
         lambda: xt.gemm(blank(4, 4096), xt.quantize(blank(4096, 4096))),
+        lambda: xt.gemm(blank(16, 4096, dtype="f2"), xt.quantize(blank(4096, 4096), 8, 32, False)),
+        lambda: xt.grouped_gemm(blank(4096, 512), blank(8, 512, 512), blank(8, dtype="i4")),
+        lambda: nn.mlp(blank(512, 512), blank(512, 512), blank(512, 512), w3=blank(512, 512)),
+        lambda: nn.attention(blank(8, 32, 1, 128), *[blank(99, 8, 16, 128)] * 2, block_table=blank(8, 99, dtype="i4")),
+        lambda: nn.attention(*[blank(1, 2, 512, 128)] * 3),
         lambda: xt.gemm(blank(512, 512, dtype="i1"), xt.pack(blank(512, 512, dtype="i1"))),
         lambda: xt.einsum("abc,cbd->da", blank(200, 24, 40), blank(40, 24, 300)),
         lambda: nn.conv2d(blank(8, 56, 56, 64), blank(128, 3, 3, 64), padding=1),
@@ -91,10 +96,19 @@ def test_other_products_use_tensor_cores(call):
     assert "mma" in compiled(call)
 
 
-def test_attention_uses_tensor_cores_and_spills_only_a_few_words():
+def test_8_bit_floats_use_their_own_product():
+    a = blank(4096, 4096, dtype=xt.float8_e4m3fn)
+    for b in a.T, a.view(xt.float8_e5m2), None:
+        assert "k32.f32.e4m3.e" in compiled(lambda b=b: xt.gemm(a, xt.quantize(a, format="fp8") if b is None else b))
+
+
+@pytest.mark.parametrize("mask", [None, blank(512, 512, dtype=bool)], ids=["wgmma", "mma.sync"])
+def test_causal_attention_uses_tensor_cores_and_spills_only_a_few_words(mask):
     with xt.compiling_for("sm_90") as kernels:
-        nn.attention(*[blank(1, 2, 512, 64)] * 3, causal=True)
-    assert b"mma.sync" in kernels[0].code and assemble(kernels[0].code).spill_size <= 64
+        nn.attention(*[blank(1, 2, 512, 128)] * 3, mask, causal=True)
+    report = assemble(kernels[0].code)
+    assert ("wgmma" if mask is None else "mma.sync") in report.assembly and report.spill_size <= 64
+    assert "Performance Loss" not in report.log
 
 
 def test_the_command_writes_ptx(tmp_path, capsys):

@@ -104,7 +104,7 @@ def workload(problem: Problem, target: Backend) -> Workload:
         n_granule=min(target.width, 16) if problem.weights else twice,
         universal=universal,
         packed=problem.weights is not None,
-        encoded=bool(problem.weights and problem.weights.bits),
+        coding=problem.weights and problem.weights.coding,
         mapped=problem.is_mapped,
         no_scratch=problem.no_scratch,
         fused=any(step.formula is not ALPHA for step in problem.steps),

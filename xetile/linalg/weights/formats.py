@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from xetile.core import Backend, Buffer, Size, Stride, View, cdiv, round_up
+from xetile.core.workload import Coding
 from xetile.group.weights import GRANULE, Column, Groups, Packed, Paneled, Quantised
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -45,6 +46,10 @@ class Format:
         """All but the target, in plain values."""
         facts = {name: getattr(self, name) for name in ("shape", "bits", "group_size", "zero", "scattered")}
         return facts | {"dtype": self.dtype.name, "floats": None if self.floats is None else self.floats.name}
+
+    @property
+    def coding(self) -> Coding | None:
+        return Coding(self.bits, self.floats, 1 if self.scattered else self.group_size) if self.bits else None
 
     @property
     def share(self) -> int:

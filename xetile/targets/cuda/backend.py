@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile import tile
@@ -109,6 +109,8 @@ class CudaBackend(GpuBackend):
         )
 
     def launch_shape(self, work: Workload, config: Config, machine: Machine) -> LaunchShape:
+        if config.loop == costs.STREAMING:
+            return LaunchShape(1, config.wg_tile_shape, machine.cores, config.wg_tile_k, config.wg_tile_k, False, True)
         if config.loop == costs.WGMMA:
             tiling = tiling_of(work, config)
             shape, members, granule = tiling.shape, tiling.shape[0] // 16, max(tiling.depth, work.granule)
@@ -127,6 +129,11 @@ class CudaBackend(GpuBackend):
     def main_loop(
         self, work: Workload, config: Config, machine: Machine, arena: Arena, pieces: int, blocks: tuple[bool, bool]
     ) -> tuple[Any, Workers]:
+        if config.loop == costs.STREAMING:
+            from xetile.targets.cuda.streaming import StreamingLoop
+
+            warps = config.local_kslicing_ratio
+            return StreamingLoop(config.wg_tile_shape, config.wg_tile_k, warps), OneEach(pieces, warps)
         if config.loop != costs.WGMMA:
             loop = register_loop(work, part := costs.in_registers(config, work), self)
             return loops.InParts(loop, part.wg_tile_shape, _covers(part.wg_tile_shape, config)), OneEach(
@@ -140,7 +147,6 @@ class CudaBackend(GpuBackend):
             _covers(tiling.shape, config),
             chunk,
             8 if work.mapped and not work.packed else 16 if tiling.resident > 1 else 32,
-            work.run(True),
         )
         return fast, Persistent(
             tiling, Size(pieces), Size(min(pieces, self.launch_shape(work, config, machine).at_once))
@@ -153,7 +159,9 @@ class CudaBackend(GpuBackend):
         if place == 2:
             return BoxWriter.of(view, surface if work.groups else None) if tiling.slots else surface
         feed, view, cluster = (tiling.b, view.mT, tiling.cluster) if place else (tiling.a, view, 1)
-        return surface if feed.way == LOADED else operand_boxes(view, feed, cluster)
+        if feed.way == LOADED:
+            return surface
+        return replace(operand_boxes(view, feed, cluster), scaled=surface if place and work.coding else None)
 
     def weight_format(self, dtype: DType, n: int) -> tuple[int, int]:
         return 1, round_up(max(n, 1), 64)

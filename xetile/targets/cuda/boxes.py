@@ -25,6 +25,7 @@ class Boxes:
 
     map: Any  # a `MapOf`; in the kernel, its address
     axes: tuple[int, ...]  # of the batch, along which the matrices differ
+    scaled: Any = None  # the loader of quantised weights, where the boxes hold their levels
 
     @classmethod
     def of(cls, view: View, box: Shape, data_type: str, swizzle: str = "128B") -> Self:
@@ -61,6 +62,11 @@ class Boxes:
         to, values = self._operands(batch, row, col)
         text = f"{_COPY}.{len(values) - 1}d.global.shared::cta.bulk_group {to}, [${len(values)}]"
         ptx(once(text, "cp.async.bulk.commit_group"), *values, source)
+
+
+def expect(barrier: Index, size: int) -> None:
+    """Arrives at the barrier, which then also waits for so many bytes of boxes."""
+    ptx(once(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size}"), barrier)
 
 
 def box_of(feed: Feed, cluster: int) -> Shape:

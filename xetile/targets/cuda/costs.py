@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
+from xetile.group.weights import GRANULE
 from xetile.hardware import dtypes
 from xetile.targets.cuda.instructions import ROW
-from xetile.targets.cuda.tiling import COPIED, LOADED, tiling_of
+from xetile.targets.cuda.tiling import COPIED, LOADED, stage_types, tiling_of, widest
+from xetile.targets.cuda.wide import is_wide
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES, engine_of
 from xetile.tuning.config import KEYS, Config, splits, turned
 from xetile.tuning.swizzles import DefaultSwizzle, SnakeSwizzle, Swizzle
 
-WGMMA, REGISTERS = "wgmma", "registers"
+WGMMA, REGISTERS, STREAMING = "wgmma", "registers", "streaming"
 _WIDTHS = 8, 16, 32, 64, 96, 128, 192, 256
 _RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128
 _SCRATCH = 32 << 20  # bytes of partial sums that a default configuration may take
+_FEW_ROWS = 128  # up to which quantised weights may be decoded again for each 16
 _STAGES = 12  # more were slower
 _CACHE = 24 << 20  # bytes of the second-level cache that operands can count on
 
@@ -114,7 +117,7 @@ def _tiles(work: Workload, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for width, less in zip(_WIDTHS, (0, *_WIDTHS), strict=False)
         if less < work.n and width % work.n_granule == 0
     ]
-    widths = [width for width in widths if width <= 128 or not work.run(True)][-6:] or [work.n_granule]
+    widths = [width for width in widths if width <= widest(work)][-6:] or [work.n_granule]
     if "sg_tile_shape" in given:
         widths = [round_up(min(256, cdiv(math.prod(given["sg_tile_shape"]), 16)), work.n_granule)]
     elif "wg_tile_shape" in given:
@@ -138,7 +141,7 @@ def _wgmma_options(
     work, tune = (work.transposed(), turned(tune)) if transposed else (work, tune)
     given, depth = (
         {key: x for key, x in tune.items() if key in KEYS},
-        ROW // (work.acc if work.tf32 else work.types[0]).itemsize,
+        ROW // stage_types(work)[0].itemsize,
     )
     for keys in _tiles(work, given):
         base = replace(Config(WGMMA, transposed, (0, 0), depth, (0, 0), "xmx", _STAGES - 1), **keys)
@@ -184,7 +187,7 @@ def in_registers(config: Config, work: Workload) -> Config:
     width = min(round_up(width, 32), room // height // 32 * 32)
     down = min(cdiv(rows, height), 8 // min(cdiv(cols, width), 2))
     block = down * height, min(cdiv(cols, width), 8 // down) * width
-    unit = ENGINE_DEPTH_BYTES // (work.acc if work.tf32 else work.types[0]).itemsize if engine else 8
+    unit = ENGINE_DEPTH_BYTES // (work.acc if work.tf32 else dtypes.widened(*work.types)[0]).itemsize if engine else 8
     step = unit * (2 if config.wg_tile_k >= 2 * unit and (engine or not work.packed) else 1)
     return replace(config, wg_tile_shape=block, sg_tile_shape=(height, width), wg_tile_k=step, local_kslicing_ratio=1)
 
@@ -228,6 +231,48 @@ def register_candidates(work: Workload, tune: dict[str, Any], target: Backend, p
     return _ranked(options, pace)
 
 
+def _streaming_cycles(config: Config, work: Workload, pace: Pace) -> float:
+    """The slowest of the memory, the instructions and a warp's chain of loads; and then the sums of the slices."""
+    assert work.coding is not None
+    (height, width), step, warps = config.wg_tile_shape, config.wg_tile_k, config.local_kslicing_ratio
+    rates, parts, (rows, cols) = Rates(), config.global_kslicing_ratio, config.blocks(work)
+    groups, steps = work.batch * rows * cols * parts, cdiv(work.k, parts * warps * step)
+    words, resident = width * step * work.coding.bits / 1024, max(1, (12 if width > 32 else 16) // warps)
+    issued = words * (9 + height / 4 if work.coding.floats is None else 22) + step * height / 32 + 60
+    moved = work.batch * work.n * work.k * (work.coding.bits / 8 + 4 / (work.coding.group or work.k))
+    fetched = moved * rows + work.batch * work.m * work.k * 2 * cols
+    cycles = _slowest(
+        rates,
+        moved * pace.traffic / (rates.memory * pace.cores),
+        fetched * pace.traffic * 3 / rates.cache,
+        cdiv(groups, pace.cores) * cdiv(warps, 4) * steps * issued * 1.3,
+        cdiv(groups, pace.cores * resident) * (steps * max(rates.latency, 2 * issued) + rates.latency),
+    )
+    return float(cycles + height * width + (parts > 1) * (2 * rates.meeting + parts * height * rates.part / 16))
+
+
+def _streaming_options(work: Workload, given: dict[str, Any], pace: Pace) -> dict[Config, float]:
+    """None, unless the weights are quantised in whole words of a group, and the rows of A can be loaded in runs."""
+    a, coding = work.plain[0], work.coding
+    if not (a and coding and a.dtype in dtypes.HALVES and is_wide(a) and work.m <= _FEW_ROWS):
+        return {}
+    if (
+        math.gcd(coding.group, work.k) % GRANULE
+        or coding.floats in dtypes.FLOAT8
+        or given.get("dispatch_policy") == "stream_k"
+    ):
+        return {}
+    options, deepest = {}, math.gcd(work.k, 512 // coding.bits, 2 * coding.group)
+    for width, warps, ratio in itertools.product((32, 64), (4, 8, 16), _RATIOS[:8]):
+        shape, step = (8 if work.m <= 8 else 16, width), deepest
+        keys = {"local_kslicing_ratio": warps, "global_kslicing_ratio": ratio, "dispatch_policy": "kslicing"}
+        config = Config(STREAMING, False, shape, step, shape, "xmx", 1, **keys)  # type: ignore[arg-type]
+        useful = ratio == 1 or (ratio * warps * step <= work.k and not work.no_scratch)
+        if useful and width * warps <= 512 and all(getattr(config, key) == x for key, x in given.items()):
+            options[config] = _streaming_cycles(config, work, pace)
+    return options
+
+
 def _ranked(options: dict[Config, float], pace: Pace) -> list[Config]:
     reason = f"the least modelled cost of {len(options)} choices on {pace.cores} SMs, by waves, padding and traffic"
     return [
@@ -240,5 +285,8 @@ def candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace
     """Every configuration that honours `tune`, the likeliest first."""
     if engine_of(work, tune, target) == "fpu" or not work.k:
         return register_candidates(work, tune, target, pace)
+    streaming = _streaming_options(work, {key: x for key, x in tune.items() if key in KEYS}, pace)
+    if streaming and (work.m <= 16 or "wg_tile_shape" in tune):
+        return _ranked(streaming, pace)
     options = (x for transposed in _orientations(work, tune) for x in _wgmma_options(work, tune, transposed, pace))
-    return _ranked({config: cycles for cycles, config in options}, pace)
+    return _ranked(streaming | {config: cycles for cycles, config in options}, pace)

@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile import tile
-from xetile.compiler.values import Scalar, scalar
+from xetile.compiler.values import scalar
 from xetile.core import SIZE_LIMIT
 from xetile.group.operands import Loader, Transposed, Writer
 from xetile.group.work import Visitor, Work
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.targets.cuda.boxes import UNIT, Boxes, box_of, turn
-from xetile.targets.cuda.instructions import ROW, cuda, once, ptx, publish, type_names, wait
+from xetile.targets.cuda import wgmma
+from xetile.targets.cuda.boxes import UNIT, Boxes, box_of, expect, turn
+from xetile.targets.cuda.instructions import ROW, cuda, once, ptx, publish, wait
 from xetile.targets.cuda.ring import Ring, Stage, local_address
 from xetile.targets.cuda.tiling import LOADED, TURNED, Feed, Tiling
+from xetile.targets.cuda.wgmma import Shared, no_sums
 from xetile.tile import Index, Shape, Tile
 
 
@@ -59,13 +61,12 @@ class WgmmaLoop:
     exact: bool
     chunk: int  # columns that go to the writer at once
     band: int  # rows of a stage that a warp loads at once
-    run: int  # of K, that is summed from zero
 
     def feeder(self, ring: Ring) -> InParts:
         return InParts(_Feeder(self.tiling, ring, self.band), self.tiling.shape, self.exact)
 
     def multiplier(self, ring: Ring) -> InParts:
-        return InParts(_Multiplier(self.tiling, ring, self.dtype, self.chunk, self.run), self.tiling.shape, self.exact)
+        return InParts(_Multiplier(self.tiling, ring, self.dtype, self.chunk), self.tiling.shape, self.exact)
 
 
 @dataclass(frozen=True)
@@ -145,58 +146,25 @@ class _Feeder(_Role):
         b = b if isinstance(b, Boxes) else Transposed(b)
         copied = sum(feed.size for feed in (tiling.a, tiling.b) if feed.way != LOADED)
         for k in tile.at_least_once(work.k, work.k_end, tiling.depth):
-            stage = self.ring.take()
+            stage = self.ring.when_empty()
             operands = [
-                (a, tiling.a, work.row + self.ring.rank * tiling.a.rows, stage.a),
-                (b, tiling.b, work.col, stage.b),
+                (a, tiling.a, work.row + self.ring.rank * tiling.a.rows, stage.address),
+                (b, tiling.b, work.col, stage.address + tiling.a.size),
             ]
-            wait(stage.empty, stage.parity ^ 1)
             if copied and (not tiling.helpers or warp == 0):
-                ptx(once(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {copied}"), stage.landed)
+                expect(landed := stage.landed if TURNED in tiling.ways else stage.full, copied)
                 at = tile.where(k < work.k_end, k, SIZE_LIMIT)  # an empty slice of K takes one step of zeros
                 for (source, feed, row, to), cluster in zip(operands, (1, tiling.cluster), strict=True):
                     if feed.way != LOADED:
-                        self._copy(source, feed, work, row, at, to, stage.landed, cluster)
+                        self._copy(source, feed, work, row, at, to, landed, cluster)
             if tiling.helpers and warp >= 4 - tiling.helpers:
                 self._help(operands, work, k, stage, warp - (4 - tiling.helpers))
-
-
-def _matrix(address: Scalar, feed: Feed) -> tuple[Any, int]:
-    """wgmma's descriptor of a swizzled operand, and what a step of 32 bytes of K adds to it."""
-    rest = 1 << 62 | 8 * ROW // 16 << 32 | (1 if feed.along_k else 64 * ROW // 16) << 16
-    return ((address & 0x3FFFF) >> 4).astype(dtypes.int64) | rest, 2 if feed.along_k else ROW
-
-
-def _tied(text: str, sums: Tile, *values: Scalar) -> Tile:
-    registers = cuda().code.ptx(text, [x.register for x in values], tied=cuda().registers(sums))
-    return cuda().from_registers(sums, registers)
-
-
-def no_sums(width: int, dtype: DType) -> Tile:
-    return cuda().from_fragments((16, width), dtype, [scalar(0, dtype).register] * (width // 2))
-
-
-def add_stage(sums: Tile, a: Feed, b: Feed, left: Scalar, right: Scalar) -> Tile:
-    """Starts on a stage's product, and waits for that of the stage before."""
-    (first, down), (second, across), count = _matrix(left, a), _matrix(right, b), sums.shape[1] // 2
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // a.dtype.itemsize}."
-    name += type_names(sums.dtype, a.dtype, b.dtype)
-    options = {1: "1", 2: f"1, 1, 1, {int(not a.along_k)}, {int(not b.along_k)}", 4: "1, 1, 1"}[a.dtype.itemsize]
-    own = ", ".join(f"${at}" for at in range(count))
-    steps = " ".join(f"{name} {{{own}}}, ${count + 2 * step}, ${count + 2 * step + 1}, {options};" for step in range(4))
-    text = f"wgmma.fence.sync.aligned; {steps} wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;"
-    return _tied(text, sums, *(x for step in range(4) for x in (first + down * step, second + across * step)))
-
-
-def finished(sums: Tile) -> Tile:
-    return _tied("wgmma.wait_group.sync.aligned 0;", sums)
 
 
 @dataclass(frozen=True)
 class _Multiplier(_Role):
     dtype: DType
     chunk: int
-    run: int
 
     def member(self) -> Index:
         return self.ring.rank * (4 * self.tiling.groups) + tile.sub_group_id()
@@ -208,25 +176,45 @@ class _Multiplier(_Role):
             for left in range(0, self.tiling.width, self.chunk):
                 visit(row, work.col + left, (16, min(self.chunk, self.tiling.width - left)))
 
+    def _start(self, sums: Tile, stage: Stage, anew: bool = False) -> Tile:
+        a, b = self.tiling.a, self.tiling.b
+        left = Shared(stage.address + tile.sub_group_id() // 4 * (64 * ROW), a.dtype, a.along_k)
+        return wgmma.start(sums, left, Shared(stage.address + a.size, b.dtype, b.along_k), anew=anew)
+
     @tile.function
     def _product(self, start: Index, stop: Index) -> Tile:
-        tiling, sums, before = self.tiling, no_sums(self.tiling.width, self.dtype), scalar(0)
-        for k in tile.at_least_once(start, stop, tiling.depth):
-            stage = self.ring.take()
-            wait(stage.full, stage.parity)
-            sums = add_stage(sums, tiling.a, tiling.b, stage.a + tile.sub_group_id() // 4 * (64 * ROW), stage.b)
+        """A stage's product begins before that of the stage before has ended."""
+        sums, before = no_sums(self.tiling.width, self.dtype), scalar(0)
+        for k in tile.at_least_once(start, stop, self.tiling.depth):
+            stage = self.ring.when_full()
+            sums = wgmma.wait(self._start(sums, stage), 1)
             self.ring.release(before, k > start)
             before = stage.empty
-        sums = finished(sums)
-        self.ring.release(before, True)
+        sums = wgmma.wait(sums)
+        self.ring.release(before)
+        return sums
+
+    @tile.function
+    def _stage_by_stage(self, b: Any, work: Work) -> Tile:
+        """While one warp group adds a stage's sums to its totals, the other has the tensor cores."""
+        sums, weights = no_sums(self.tiling.width, self.dtype), getattr(b, "scaled", None)
+        scales = weights and weights.at(work.batch, None, None).scales
+        for k in tile.at_least_once(work.k, work.k_end, self.tiling.depth):
+            scale = cuda().settle(scales.load(k, work.col, self.tiling.width)) if scales else None
+            stage = self.ring.when_full()
+            part = wgmma.wait(self._start(sums, stage, True))
+            self.ring.release(stage.empty)
+            sums = sums + part if scale is None else tile.multiply_add(part, scale, sums)
         return sums
 
     @tile.function
     def multiply(self, a: Any, b: Any, work: Work, out: Writer) -> None:
-        if self.run:
+        if (run := self.tiling.run) == self.tiling.depth:
+            sums = self._stage_by_stage(b, work)
+        elif run:
             sums = no_sums(self.tiling.width, self.dtype)
-            for k in tile.at_least_once(work.k, work.k_end, self.run):
-                sums += self._product(k, tile.minimum(k + self.run, work.k_end))
+            for k in tile.at_least_once(work.k, work.k_end, run):
+                sums += self._product(k, tile.minimum(k + run, work.k_end))
         else:
             sums = self._product(work.k, work.k_end)
         row = work.row + 16 * self.member()
@@ -243,5 +231,5 @@ def only_products(x: tile.Pointer, feed: Feed, trips: Index) -> None:
     publish()
     tile.barrier()
     for _ in tile.at_least_once(0, trips):
-        sums = add_stage(sums, feed, feed, stage, stage)
-    tile.store(tile.Descriptor(x, 16, 64, 64), 0, 0, finished(sums))
+        sums = wgmma.wait(wgmma.start(sums, *[Shared(stage, feed.dtype, True)] * 2), 1)
+    tile.store(tile.Descriptor(x, 16, 64, 64), 0, 0, wgmma.wait(sums))

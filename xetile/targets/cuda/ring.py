@@ -9,15 +9,14 @@ from xetile.compiler.values import Scalar, scalar
 from xetile.group.work import MainLoop
 from xetile.hardware import dtypes
 from xetile.targets.cuda.boxes import Outbox
-from xetile.targets.cuda.instructions import Counter, cuda, ptx, word
-from xetile.targets.cuda.tiling import COPIED, SLOT, TURNED, Tiling
+from xetile.targets.cuda.instructions import Counter, cuda, ptx, wait, word
+from xetile.targets.cuda.tiling import BARRIERS, COPIED, SLOT, TURNED, Tiling
 from xetile.tile import Index
 
 
 class Stage(NamedTuple):
-    a: Scalar  # the addresses of the operands
-    b: Scalar
-    full: Scalar  # and of the barriers
+    address: Scalar
+    full: Scalar  # those of the barriers
     empty: Scalar
     landed: Scalar  # which boxes count on, where they are not ready as they land
     parity: Scalar  # of this round
@@ -28,47 +27,51 @@ def local_address(size: int) -> Scalar:
     return Scalar(dtypes.int32, code.ptrtoint(tile.local_memory(size, dtypes.uint8).register, scalar(0).register.type))
 
 
+def meet(cluster: int) -> None:
+    """A work-group reaches the other's barriers, so they start and end together."""
+    if cluster > 1:
+        ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+
+def begin(resident: int, cluster: int = 1) -> None:
+    """All warps of the cluster call this together, once the rings are made."""
+    emit = cuda()
+    emit.directives += f"\n.minnctapersm {resident}" + "\n.explicitcluster\n.reqnctapercluster 2, 1, 1" * (cluster > 1)
+    for number in range(emit.maps):
+        ptx("@$0 prefetch.tensormap [$1];", (tile.sub_group_id() == 1) & (emit.lane == 0), emit.map_parameter(number))
+    ptx("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta; bar.sync 0;")
+    meet(cluster)
+
+
 class Ring:
-    """Making it starts the kernel: all warps of the cluster do so together."""
+    """Stages of `size` bytes. A stage is full once so many `fillers` have arrived, and empty after its `readers`."""
 
-    def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self._size, self._counter = tiling, tiling.a.size + tiling.b.size, Counter(2 * tiling.stages)
-        rings, slots = tiling.stages * self._size, 4 * tiling.groups * tiling.slots * SLOT
-        self._start = local_address(rings + slots + 24 * tiling.stages)
-        self.slots, self._barriers = self._start + rings, self._start + rings + slots
-        for number in range(cuda().maps):
-            ptx(
-                "@$0 prefetch.tensormap [$1];",
-                (tile.sub_group_id() == 1) & (cuda().lane == 0),
-                cuda().map_parameter(number),
-            )
-        self.rank = tile.group_id() % tiling.cluster
-        fillers = tiling.helpers + (COPIED in tiling.ways and TURNED not in tiling.ways)
-        mine = (tile.sub_group_id() == 0) & (cuda().lane < tiling.stages)
-        for place, count in enumerate([fillers, 4 * tiling.groups * tiling.cluster, 1]):
-            ptx(
-                f"@$0 mbarrier.init.shared::cta.b64 [$1+{8 * place}], {count};", mine, self._barriers + 24 * cuda().lane
-            )
-        ptx("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta; bar.sync 0;")
-        self.meet()
-
-    def meet(self) -> None:
-        """A work-group reaches the other's barriers, so they start and end together."""
-        if self.tiling.cluster > 1:
-            ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+    def __init__(self, stages: int, size: int, fillers: int, readers: int, cluster: int = 1) -> None:
+        self._stages, self._size, self._cluster, self._counter = stages, size, cluster, Counter(2 * stages)
+        self._start = local_address(stages * size + BARRIERS)
+        self._barriers, self.rank = self._start + stages * size, tile.group_id() % cluster
+        mine, own = (tile.sub_group_id() == 0) & (cuda().lane < stages), self._barriers + 24 * cuda().lane
+        for place, count in enumerate([fillers, readers * cluster, 1]):
+            ptx(f"@$0 mbarrier.init.shared::cta.b64 [$1+{8 * place}], {count};", mine, own)
 
     def take(self) -> Stage:
-        count, stages = self._counter.take(), self.tiling.stages
-        parity = (count >= stages).astype(dtypes.int32)
-        index = count - parity * stages
-        start, full = self._start + index * self._size, self._barriers + index * 24
-        return Stage(
-            start, start + self.tiling.a.size, full, full + 8, full + 16 * (TURNED in self.tiling.ways), parity
-        )
+        count = self._counter.take()
+        parity = (count >= self._stages).astype(dtypes.int32)
+        index = count - parity * self._stages
+        full = self._barriers + index * 24
+        return Stage(self._start + index * self._size, full, full + 8, full + 16, parity)
 
-    def release(self, empty: Scalar, used: Any) -> None:
+    def when_empty(self) -> Stage:
+        wait((stage := self.take()).empty, stage.parity ^ 1)
+        return stage
+
+    def when_full(self) -> Stage:
+        wait((stage := self.take()).full, stage.parity)
+        return stage
+
+    def release(self, empty: Scalar, used: Any = True) -> None:
         """Each warp tells each work-group of the cluster that it has read a stage."""
-        lane, cluster = cuda().lane, self.tiling.cluster
+        lane, cluster = cuda().lane, self._cluster
         if cluster > 1:
             empty = word("mapa.shared::cluster.u32 $0, $1, $2;", empty, lane % cluster)
         ptx(
@@ -97,22 +100,22 @@ class Persistent:
     @tile.function
     def each(self, loop: Any, body: Callable[[Index, MainLoop], None]) -> None:
         tiling, emit, warp = self.tiling, cuda(), tile.sub_group_id()
-        emit.directives += f"\n.minnctapersm {tiling.resident}" + "\n.explicitcluster\n.reqnctapercluster 2, 1, 1" * (
-            tiling.cluster > 1
-        )
-        ring = Ring(tiling)
+        fillers = tiling.helpers + (COPIED in tiling.ways and TURNED not in tiling.ways)
+        ring = Ring(tiling.stages, tiling.a.size + tiling.b.size, fillers, 4 * tiling.groups, tiling.cluster)
+        slots = local_address(4 * tiling.groups * tiling.slots * SLOT) if tiling.slots else None
+        begin(tiling.resident, tiling.cluster)
         if warp >= 4 * tiling.groups:
             if tiling.registers:
                 ptx(f"setmaxnreg.dec.sync.aligned.u32 {tiling.registers[1]};")
             if tiling.helpers or warp == 4 * tiling.groups:
                 self._work(loop.feeder(ring), body)
-            ring.meet()
+            meet(tiling.cluster)
         else:
             if tiling.registers:
                 ptx(f"setmaxnreg.inc.sync.aligned.u32 {tiling.registers[0]};")
-            outbox = Outbox(ring.slots + warp * (tiling.slots * SLOT), tiling.slots) if tiling.slots else None
+            outbox = Outbox(slots + warp * (tiling.slots * SLOT), tiling.slots) if slots is not None else None
             vars(emit).update(outbox=outbox, loads_fragments=True)
             self._work(loop.multiplier(ring), body)
             if outbox:
                 outbox.drain()
-            ring.meet()
+            meet(tiling.cluster)

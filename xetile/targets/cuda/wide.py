@@ -7,7 +7,7 @@ order. That does no harm along a summed axis, if both operands have it, and alon
 from typing import Any
 
 from xetile import tile
-from xetile.compiler.code import I32, stored_type
+from xetile.compiler.code import I32, I64, stored_type
 from xetile.compiler.values import Fragment, Register, scalar
 from xetile.core import View
 from xetile.hardware import dtypes
@@ -24,18 +24,17 @@ def is_wide(view: View) -> bool:
     return view.strides[-1] == 1 and view.mapping is None and not any(x % RUN for x in (view.misalignment, *counts))
 
 
-def words(surface: tile.Descriptor, row: Index, col: Index, streaming: bool = True) -> list[Register]:
+def words(surface: tile.Descriptor, row: Index, col: Index, streaming: bool = True, count: int = 4) -> list[Register]:
     """Each lane's run from its own place, which is not negative; zeros if that is outside."""
     row, col = row + surface.row_offset, col + surface.col_offset
-    inside = scalar(True)
-    for at, end in (row, surface.rows), (col, surface.cols):
-        inside = inside if end is None else inside & (at < end)
+    inside = [at < end for at, end in ((row, surface.rows), (col, surface.cols)) if end is not None]
     code, pointer = cuda().code, surface.base + scalar(row, dtypes.int64) * surface.row_stride + col
-    text = " ".join(f"mov.b32 ${at}, 0;" for at in range(4))
-    text += f" @$5 ld.global{'.L1::no_allocate' * streaming}.v4.b32 {{$0, $1, $2, $3}}, [$4];"
-    return code.ptx(
-        text, [code.ptrtoint(pointer.register, scalar(0, dtypes.int64).register.type), inside.register], [I32] * 4
-    )
+    own, given = [f"${at}" for at in range(count)], [code.ptrtoint(pointer.register, I64)]
+    text = f"ld.global{'.L1::no_allocate' * streaming}.v{count}.b32 {{{', '.join(own)}}}, [${count}];"
+    if inside:
+        text = f"{' '.join(f'mov.b32 {x}, 0;' for x in own)} @${count + 1} {text}"
+        given.append(scalar(inside[0] & inside[-1]).register)
+    return code.ptx(text, given, [I32] * count)
 
 
 def _element(run: list[Register], place: int, dtype: Any) -> Register:

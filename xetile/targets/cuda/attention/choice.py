@@ -3,7 +3,7 @@
 from xetile.core import round_up
 from xetile.group.attention import Attention
 from xetile.targets.attention.blocks import Tiling
-from xetile.targets.cuda.attention import decoding
+from xetile.targets.cuda.attention import boxed, decoding
 from xetile.targets.gpu import attention as plain
 
 
@@ -19,4 +19,6 @@ def _plain_tiling(call: Attention) -> Tiling:
 def attention(call: Attention) -> None:
     if call.is_decoding:
         return decoding.launch(call.with_heads_as_queries())
+    if boxed.fits(call):
+        return boxed.launch(call)
     return plain.launch(call, _plain_tiling(call))

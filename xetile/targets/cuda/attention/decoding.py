@@ -11,22 +11,11 @@ from xetile.group.caches import Block
 from xetile.hardware import dtypes
 from xetile.targets.attention import decoding
 from xetile.targets.cuda import wide
-from xetile.targets.cuda.instructions import cuda
 from xetile.tile import Index, Tile
 
 _WARPS, _WAVES = 12, 4  # that a multiprocessor holds; and of those, from which a last uneven one does not matter
 _SHORT_PART, _LONG_PART = 64, 512  # keys
 _DEEPEST = 256
-
-
-def _joined(parts: list[Tile]) -> Tile:
-    """One below another."""
-    height, cols = parts[0].shape
-    return cuda().of_fragments(
-        (len(parts) * height, cols),
-        parts[0].dtype,
-        lambda at: parts[at.row // height].fragment(at._replace(row=at.row % height)),
-    )
 
 
 @dataclass(frozen=True)
@@ -37,12 +26,14 @@ class _Wide(decoding.Reader):
         return wide.along(head.q, row, (self.queries, self.depth), self.step // 4, False).astype(head.k.dtype)
 
     def scores(self, asking: Any, keys: Block, acc: Tile) -> Tile:
-        x = _joined([wide.along(run.surface, run.row, (run.count, self.depth), self.step // 4) for run in keys.runs])
+        x = tile.concatenate_rows(
+            [wide.along(run.surface, run.row, (run.count, self.depth), self.step // 4) for run in keys.runs]
+        )
         return tile.mma(asking, x.astype(keys.dtype).T, acc)
 
     def fetch(self, values: Block, col: Index) -> Any:
         parts = [wide.across(run.surface, run.row, col, (run.count, self.width)) for run in values.runs]
-        return _joined(parts).astype(values.dtype)
+        return tile.concatenate_rows(parts).astype(values.dtype)
 
     def add_values(self, shares: Tile, values: Any, col: Index, acc: Tile) -> Tile:
         return tile.mma(shares.astype(values.dtype), values, acc)

@@ -1,0 +1,8 @@
+export PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+date +%T
+timeout 260 python -m pytest --card -q -n 16 --dist worksteal --tb=short --timeout 100 --timeout-method thread > $OUT/tests.log 2>/dev/null; grep -E "^(FAILED|ERROR)|passed|failed" $OUT/tests.log | cut -c1-170 | tail -40
+date +%T
+timeout 70 python scratch/scan.py q fa f8 > $OUT/scan.log 2>&1
+date +%T
+timeout 100 python bench/card fp8 grouped paged attention int4 host > $OUT/bench.log 2>&1; tail -3 $OUT/bench.log
+date +%T

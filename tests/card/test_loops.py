@@ -1,0 +1,60 @@
+"""The loops that only sm_90 has: streamed weights, 8-bit floats, and attention with wgmma."""
+
+import numpy as np
+import pytest
+from serving import check as check_attention
+from support import Guarded, assert_product, bf16, random, wide
+
+import xetile as xt
+from xetile import epilogue as ep
+
+
+@pytest.mark.parametrize(
+    ("m", "dtype", "bits", "size", "symmetric", "tune"),
+    [
+        (1, bf16, 4, 128, True, {}),
+        (16, bf16, 4, 128, False, {"wg_tile_shape": (16, 64), "global_kslicing_ratio": 2, "local_kslicing_ratio": 4}),
+        (7, "f2", 4, 32, False, {"wg_tile_shape": (8, 64)}),
+        (9, "f2", 8, 64, True, {"local_kslicing_ratio": 16}),
+        (40, bf16, 8, None, False, {"wg_tile_shape": (16, 32)}),
+    ],
+)
+def test_streamed_weights(m, dtype, bits, size, symmetric, tune):
+    a, bias = random((m, 1408), dtype), random((300,), "f4")
+    weights = xt.quantize(xt.asarray(random((1408, 300), "f4", 1)), bits, size, symmetric)
+    out, given = Guarded(random((m, 300), "f4")), Guarded(a).array
+    plan = xt.plan_gemm(given, weights, epilogue=[ep.bias(xt.asarray(bias))], out=out.array, tune=tune)
+    assert "streaming" in str(plan)
+    plan(given, weights, out=out.array)
+    np.testing.assert_allclose(out.read(), wide(a) @ wide(xt.asnumpy(weights)) + bias, atol=2e-3)
+
+
+def test_an_infinity_meets_streamed_weights():
+    a, w = random((3, 512), bf16), np.abs(random((512, 64), "f4")) + 1
+    a[1, 300] = np.inf
+    got = wide(xt.asnumpy(xt.gemm(xt.asarray(a), xt.quantize(xt.asarray(w)))))
+    assert (got[1] == np.inf).all() and np.isfinite(got[::2]).all()
+
+
+@pytest.mark.parametrize("block", [(64, 64), (128, 128), (128, 192), (256, 192)])
+def test_tiles_of_8_bit_floats(block):
+    a, b = random((300, 528), xt.float8_e4m3fn), random((400, 528), xt.float8_e5m2, 1)
+    got = xt.gemm(xt.asarray(a), xt.asarray(b).T, tune={"wg_tile_shape": block})
+    assert_product(xt.asnumpy(got), a, b.T, tf32=True)
+
+
+@pytest.mark.parametrize(
+    ("queries", "lengths", "room", "options"),
+    [
+        (380, [700] * 2, 700, {"depth": 64}),
+        (570, [570], 570, {"depth": 64, "causal": True}),
+        (300, [400] * 2, 400, {"depth": 128, "heads": (2, 1)}),
+        (520, [520], 520, {"depth": 128, "causal": True}),
+        (130, [130] * 40, 130, {"depth": 80, "causal": True}),
+        (200, [640, 77], 640, {"depth": 128, "causal": "lower_right", "page": 16, "window": 300, "softcap": 3.0}),
+        (200, [512, 300], 512, {"depth": 64, "causal": "lower_right", "page": 256}),
+    ],
+)
+@pytest.mark.parametrize("dtype", [bf16, "f2"], ids=str)
+def test_attention_over_several_blocks(dtype, queries, lengths, room, options):
+    check_attention(queries, lengths, room, dtype, **options)

@@ -1,0 +1,210 @@
+"""The main loop for a few rows times quantised weights, whose speed is that of the memory.
+
+Each warp takes a slice of K. The weights go from memory through registers to the tensor cores, as the left operand, so
+that the rows of A need fill only 8 columns. A level is not scaled but only moved into a float's mantissa, which adds a
+bias. The bias, the zero point and the scale are applied to each group's sums.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xetile import tile
+from xetile.compiler.code import I32
+from xetile.compiler.values import Scalar, scalar
+from xetile.group.operands import Writer
+from xetile.group.weights import GRANULE, Groups, Quantised
+from xetile.group.work import Visitor, Work
+from xetile.hardware import dtypes
+from xetile.hardware.dtypes import DType
+from xetile.targets.cuda import wide
+from xetile.targets.cuda.instructions import cuda, ptx, type_name, type_names
+from xetile.tile import Index, Shape
+
+Words = list[Scalar]
+_MANTISSA = {dtypes.bfloat16: 7, dtypes.float16: 10}
+
+
+def _twice(number: float, dtype: DType) -> int:
+    return int(np.full(2, number, dtype).view(np.int32)[0])
+
+
+def _pure(text: str, *values: Any) -> Scalar:
+    return Scalar(dtypes.int32, cuda().code.pure(text, I32, *(scalar(x).register for x in values)))
+
+
+def _run(surface: tile.Descriptor, row: Index, col: Index, streaming: bool = True) -> Words:
+    return [Scalar(dtypes.int32, x) for x in wide.words(surface, row, col, streaming)]
+
+
+def _moved(word: Scalar, places: int) -> Any:
+    return word << places if places >= 0 else (word.view(dtypes.uint32) >> -places).view(dtypes.int32)
+
+
+def _pair(word: Scalar, index: int, b: Quantised) -> Scalar:
+    """Nibbles `index` and `index + 4` as two floats. A byte is the sum of its nibbles, the upper worth 16 times more."""
+    top = _MANTISSA[b.dtype]
+    if b.floats is None:
+        bias = _twice(256 if b.bits == 8 and index % 2 else 16, b.dtype)
+        return _pure("lop3.b32 $0, $1, $2, $3, 0xEA;", _moved(word, top - 4 - 4 * index), 0xF000F << top - 4, bias)
+    size, sign = (
+        _moved(word, top - 1 - 4 * index) & 0x70007 << top - 1,
+        _moved(word, 12 - 4 * index) & _twice(-0.0, b.dtype),
+    )
+    unit = _twice(2.0 ** (2 ** (14 - top) - 2), b.dtype)  # an exponent of 1 stands for 1
+    return _pure(f"mul.rn.{type_name(b.dtype)}x2 $0, $1, $2;", size | sign, unit)
+
+
+def _partners(run: Words, bits: int) -> list[Words]:
+    """From eight steps of K, the two words that meet each pair of `_pair`s, in the order of the weights' words."""
+
+    def both(first: int, second: int) -> Scalar:
+        return _pure("prmt.b32 $0, $1, $2, $3;", run[first // 2], run[second // 2], 0x7632 if first % 2 else 0x5410)
+
+    if bits == 4:
+        return [[both(at, at + 4), both(at + 1, at + 5)] for at in (0, 2)]
+    return [[both(at, at + 2)] * 2 for at in (0, 1, 4, 5)]
+
+
+def _mma(left: Words, right: Words, sums: list[Any], dtype: DType) -> list[Any]:
+    text = f"mma.sync.aligned.m16n8k16.row.col.{type_names(dtypes.float32, dtype, dtype, dtypes.float32)}"
+    text += " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};"
+    given, tied = [x.register for x in (*left, *right)], [scalar(x, dtypes.float32).register for x in sums]
+    return [Scalar(dtypes.float32, x) for x in cuda().code.ptx(text, given, effect="readnone", tied=tied)]
+
+
+@dataclass(frozen=True)
+class StreamingLoop:
+    """Of each 32 columns and 8 rows, lane l has columns `l // 4 * 4` and on, and rows `l % 4 * 2` and the next."""
+
+    shape: Shape
+    step: int
+    warps: int
+
+    members, stays_inside = 1, True
+    member = staticmethod(tile.sub_group_id)
+
+    def _columns(self, work: Work) -> list[Index]:
+        first = (work.col + (cuda().lane >> 2) * 4).astype(dtypes.int64)
+        return [first + left for left in range(0, self.shape[1], 32)]
+
+    def _group(self, b: Quantised) -> int:
+        """Of the rows in a step."""
+        return int(np.gcd(b.scales.size, self.step))
+
+    def _fetch(self, b: Quantised, work: Work, k: Index) -> list[Any]:
+        """A step's words, and its scales and zero points. K is whole steps, and its last stands for any beyond."""
+        k, each = tile.maximum(tile.minimum(k, work.k_end - self.step), 0), b.bits // 4
+        words = b.words.pieces(0, self.shape)[0][0]
+        words = words.set_base(
+            words.base + (k // b.share + (cuda().lane & 3) * each).astype(dtypes.int64) * words.row_stride
+        )
+        rows = [top // b.share + at for top in range(0, self.step, GRANULE) for at in range(each)]
+        fetched: list[Any] = [[[_run(words, row, col) for col in self._columns(work)] for row in rows]]
+        for table in (x for x in (b.scales, b.zeros) if isinstance(x, Groups)):
+            values, tops = table.values.pieces(0, self.shape)[0][0], range(0, self.step, self._group(b))
+            groups = [(k + top) // table.size if table.size else 0 for top in tops]
+            fetched.append([[self._four(values, row, col) for col in self._columns(work)] for row in groups])
+        return fetched
+
+    @staticmethod
+    def _four(values: tile.Descriptor, row: Index, col: Index) -> list[Any]:
+        if values.dtype.itemsize == 4:
+            return [x.view(dtypes.float32) for x in _run(values, row, col)]
+        pairs = [Scalar(dtypes.int32, x) for x in wide.words(values, row, col, count=2)]
+        return [x.view(dtypes.float32) for pair in pairs for x in (pair << 16, pair & -0x10000)]
+
+    def _add_group(
+        self, acc: list[Any], b: Quantised, words: list[Any], runs: list[Any], scales: Any, zeros: Any
+    ) -> list[Any]:
+        """`acc[band][block]` has two sums for each of four columns."""
+        ones, bias = [scalar(_twice(1, b.dtype))] * 4, 0 if b.floats is not None else {4: 16, 8: 272}[b.bits]
+        rights = [[x for run in band for x in _partners(run, b.bits)] for band in runs]
+        totals, result = [[0.0] * 4 for _ in runs], [list(band) for band in acc]
+        for band, run in ((band, run) for band, own in enumerate(runs) for run in own if bias):
+            totals[band] = _mma(ones, run[2:], _mma(ones, run[:2], totals[band], b.dtype), b.dtype)
+        for block in range(len(scales)):
+            sums = [[[0.0] * 4] * 2 for _ in runs]
+            for at, side in np.ndindex(2 * len(words), 2):
+                left = [_pair(words[at // 2][block][2 * side + i], at % 2 * 2 + j, b) for j in (0, 1) for i in (0, 1)]
+                for own, right in zip(sums, rights, strict=True):
+                    own[side] = _mma(left, right[at], own[side], b.dtype)
+            for band, own in enumerate(sums):
+                parts = enumerate(own[0] + own[1])
+                parts = [
+                    tile.multiply_add(totals[band][i % 2], -(zeros[block][i // 2] + float(bias)), x) if bias else x
+                    for i, x in parts
+                ]
+                result[band][block] = [
+                    tile.multiply_add(x, scales[block][i // 2], acc[band][block][i]) for i, x in enumerate(parts)
+                ]
+        return result
+
+    def _add_step(self, acc: list[Any], a: Any, b: Quantised, work: Work, k: Index, fetched: list[Any]) -> list[Any]:
+        lane, group, (words, scales, *zeros) = cuda().lane, self._group(b), fetched
+        tops, chunks = range(0, self.shape[0], 8), range(0, self.step, GRANULE)
+        left = a.surface.set_base(a.base + (k + (lane & 3) * 8)).set_shape(None, None)
+        rows = [tile.minimum(work.row + top + (lane >> 2), work.row_end - 1) for top in tops]
+        runs = [[_run(left, row, at, False) for at in chunks] for row in rows]
+        for index, own in enumerate(scales):
+            first, last = index * group // GRANULE, (index + 1) * group // GRANULE
+            points = zeros[0][index] if zeros else [[b.zeros] * 4] * len(own)
+            acc = self._add_group(
+                acc, b, words[first * b.bits // 4 : last * b.bits // 4], [x[first:last] for x in runs], own, points
+            )
+        return acc
+
+    @tile.function
+    def _product(self, a: Any, b: Quantised, work: Work) -> list[Any]:
+        """A step is fetched while the one before is multiplied."""
+        acc = [[[scalar(0.0)] * 8] * (self.shape[1] // 32)] * (self.shape[0] // 8)
+        fetched = self._fetch(b, work, work.k)
+        for k in range(work.k, work.k_end, self.step):
+            following = self._fetch(b, work, k + self.step)
+            acc, fetched = self._add_step(acc, a, b, work, k, fetched), following
+        return acc
+
+    @tile.function
+    def _exactly(self, a: Any, b: Quantised, work: Work, slot: tile.Descriptor) -> None:
+        """The bias makes NaN of an infinity in A. This way is slow."""
+        for row in range(0, tile.scalar(self.shape[0]), 2):
+            for col in range(0, tile.scalar(self.shape[1]), 32):
+                acc = tile.zeros((2, 32))
+                for k in range(work.k, work.k_end, 8):
+                    acc = tile.mma(a.load(work.row + row, k, (2, 8)), b.load(k, work.col + col, (8, 32)), acc, "fpu")
+                tile.store(slot, row, col, acc)
+
+    @tile.function
+    def multiply(self, a: Any, b: Any, work: Work, out: Writer) -> None:
+        (height, width), warp, lane = self.shape, tile.sub_group_id(), cuda().lane
+        a, b = a.at(work.batch, work.row_end, work.k_end), b.at(work.batch, None, None)
+        slots = tile.Descriptor(
+            tile.local_memory(self.warps * height * (width + 4), dtypes.float32), None, None, width + 4
+        )
+        slot, probe = slots.set_base(slots.base + warp * (height * (width + 4))), scalar(0.0)
+        for band, blocks in enumerate(self._product(a, b, work)):
+            for block, sums in enumerate(blocks):
+                for half in 0, 1:
+                    place = (
+                        slot.base + (8 * band + half + (lane & 3) * 2) * (width + 4) + (32 * block + (lane >> 2) * 4)
+                    )
+                    address = Scalar(dtypes.int32, cuda().code.ptrtoint(place.register, I32))
+                    ptx("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", address, *sums[half::2])
+                probe += sum(sums)
+        if _pure("{ .reg .pred p; vote.sync.any.pred p, $1, -1; selp.b32 $0, 1, 0, p; }", probe != probe):
+            self._exactly(a, b, work, slot)
+        tile.barrier()
+        for row in range(warp, work.row_end - work.row, self.warps):
+            tile.store(
+                slots, row, 0, sum(tile.load(slots, row + at * height, 0, (1, width)) for at in range(self.warps))
+            )
+        tile.barrier()
+        if warp == 0:
+            self.sweep(work, lambda row, col, shape: out.store(row, col, tile.load(slots, row - work.row, 0, shape)))
+        tile.barrier()
+
+    @tile.function
+    def sweep(self, work: Work, visit: Visitor) -> None:
+        for row in tile.at_least_once(work.row, work.row_end, 8):
+            visit(row, work.col, (8, self.shape[1]))
