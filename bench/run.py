@@ -8,6 +8,7 @@ import networks
 import overheads
 import products
 import ranks
+import serving
 import tensors
 import tuning
 
@@ -28,6 +29,7 @@ SECTIONS = {
         *(layers.fused, layers.decoding, layers.model),
         *(tensors.contractions, tensors.permutations, tensors.elementwise, tensors.block_sparse),
         *(networks.tile_gemm, networks.convolutions, networks.attention, networks.rows, networks.chains),
+        *(serving.experts, serving.paged),
         ranks.ranks,
     )
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+import xetile as xt
 from xetile.runtime.cuda.libraries import torch_device
 
 Call = Callable[..., Any]
@@ -40,16 +41,21 @@ def rotating(count: int) -> Callable[[Call], Callable[[], float]]:
     """
 
     def timer(call: Call) -> Callable[[], float]:
-        call(0)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for turn in range(calls := count * max(1, 20 // count)):
+        def calls() -> None:
+            for turn in range(total):
                 call(turn % count)
+
+        total = count * max(1, 20 // count)
+        if not len(replay := xt.record(calls)):  # the peer's
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                calls()
+            replay = graph.replay
 
         def seconds() -> float:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            for step in graph.replay, start.record, graph.replay, end.record, end.synchronize:
+            for step in replay, start.record, replay, end.record, end.synchronize:
                 step()
-            return start.elapsed_time(end) / 1000 / calls
+            return start.elapsed_time(end) / 1000 / total
 
         return seconds
 

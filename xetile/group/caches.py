@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from xetile import tile
+from xetile.core import cdiv
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
@@ -40,9 +41,11 @@ class Block:
         """`x` has a key in each column or, if `turned`, in each row."""
         return x if self.scales is None else x * (self.scales.load(0, 1) if turned else self.scales.turned(0, 1))
 
-    def prefetch(self, width: int) -> None:
+    def prefetch(self, width: int, part: Index, parts: int) -> None:
+        """One of so many bands of it, into the second-level cache."""
         for x in self.runs:
-            tile.prefetch(x.surface, x.row, 0, (x.count, width))
+            rows = cdiv(x.count, parts)
+            tile.prefetch(x.surface, x.row + part * rows, 0, (rows, width), ("uncached", "cached"))
 
 
 @dataclass(frozen=True)

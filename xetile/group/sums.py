@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xetile import tile
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
@@ -39,3 +41,10 @@ def is_finite(x: Tile) -> Any:
 def has_non_finite(x: Tile) -> tile.Scalar:
     found: tile.Scalar = tile.item(tile.reduce(tile.reduce(x * 0, "sum", 0), "sum", 1)) != 0
     return found
+
+
+def power_of_two(size: Tile) -> Any:
+    """Just below a size. In such units nothing is rounded, and no square overflows or vanishes."""
+    tiny, bits = float(np.finfo(size.dtype).tiny), f"i{size.dtype.itemsize}"
+    size = tile.minimum(tile.maximum(size, tiny), 1 / tiny)
+    return (size.view(bits) & tile.scalar(math.inf, size.dtype).view(bits)).view(size.dtype)

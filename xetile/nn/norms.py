@@ -7,19 +7,13 @@ import numpy as np
 
 from xetile import tile
 from xetile.group.scores import sum_type
+from xetile.group.sums import power_of_two
 from xetile.hardware.arguments import as_flag
 from xetile.hardware.enums import reduce_op
 from xetile.nn import reduction, rows
 from xetile.nn.arrays import Arrays, as_rows, common_type, real
 from xetile.runtime.pytorch import known_to_torch
 from xetile.tile import Index, Shape, Tile
-
-
-def _power_of_two(size: Tile) -> Any:
-    """Near a row's size. In such units nothing is rounded, and no square overflows or vanishes."""
-    tiny, bits = float(np.finfo(size.dtype).tiny), f"i{size.dtype.itemsize}"
-    size = tile.minimum(tile.maximum(size, tiny), 1 / tiny)
-    return (size.view(bits) & tile.scalar(math.inf, size.dtype).view(bits)).view(size.dtype)
 
 
 def _inverse_hypot(x: Tile, y: Any) -> Any:
@@ -42,7 +36,7 @@ def _rms(x: Any, weight: Any, out: Any, floor: float, share: int, walk: rows.Wal
         mean = these.sum(dtype, lambda at: at.load(x).astype(dtype) ** 2) * each
         spread, usual = tile.sqrt(mean), (mean < math.inf) & (mean + floor * floor > float(limits.tiny / limits.eps))
         if tile.item(tile.reduce(~usual, "sum", 0)):
-            size = _power_of_two(these.sum(dtype, lambda at: abs(at.load(x) * each)))
+            size = power_of_two(these.sum(dtype, lambda at: abs(at.load(x) * each)))
             spread = tile.sqrt(these.sum(dtype, lambda at: (at.load(x) / size) ** 2) * each) * size
         factor = _inverse_hypot(spread, floor)
         these.write(out, result)
@@ -73,7 +67,7 @@ def _forward(
     for row in range(*rows.my_rows(x, share, walk)):
         these = rows.Rows(row, length, walk)
         rough, size = these.sums(dtype, 2, first)
-        size = _power_of_two(size)
+        size = power_of_two(size)
         unit = 1 / size
         shift, squares = (total / length for total in these.sums(dtype, 2, second))
         spread = tile.sqrt(tile.maximum(squares - shift**2, 0)) * size

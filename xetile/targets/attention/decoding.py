@@ -42,8 +42,11 @@ class Reader:
         return room.set_shape(None, None)
 
     @tile.function
-    def scores(self, asking: Any, keys: Block, acc: Tile) -> Tile:
+    def scores(self, asking: Any, keys: Block, acc: Tile, coming: list[Block]) -> Tile:
+        """The next keys and values are prefetched a little at a time, since a burst of prefetches stalls."""
         for at in tile.at_least_once(0, self.depth, self.step):
+            for block, width in zip(coming, (self.depth, self.width), strict=False):
+                block.prefetch(width, at // self.step, self.depth // self.step)
             acc = tile.mma(tile.load(asking, 0, at, (self.queries, self.step)), keys.turned(at, self.step), acc)
         return acc
 
@@ -94,10 +97,8 @@ def attend(call: Attention, sums: Any, notes: Any, reader: Reader) -> None:
         key = max(min(first, head.keys - keys), 0) if reader.inside else first
         k, v = (x.block(key, keys) for x in caches)
         values = reader.fetch(v, col)
-        if reader.prefetches:
-            head.k.block(key + keys, keys).prefetch(reader.depth)
-            head.v.block(key + keys, keys).prefetch(reader.width)
-        x = reader.scores(asking, k, tile.zeros((queries, keys), dtype))
+        coming = [cache.block(key + keys, keys) for cache in caches if reader.prefetches]
+        x = reader.scores(asking, k, tile.zeros((queries, keys), dtype), coming)
         x = head.hidden(head.bent(k.scaled(x * factor), row, key), row, key)
         x = tile.where(tile.indices((1, keys))[1] >= first - key, x, -math.inf) if reader.inside else x
         before, highest = highest, tile.fmax(highest, tile.reduce(x, "max", 1, skip_nan=True))

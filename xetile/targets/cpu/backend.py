@@ -15,7 +15,7 @@ from xetile.group.work import Arena, MainLoop, Slots, Workers
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES, DType
 from xetile.targets.chain import chain
-from xetile.targets.cpu import attention, costs
+from xetile.targets.cpu import attention, costs, digits
 from xetile.targets.cpu.loop_setup import cpu_loop
 from xetile.targets.cpu.workers import WorkerPool
 from xetile.targets.spirv.backend import SpirvBackend
@@ -43,7 +43,9 @@ class NarrowPanels(Paneled):
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         for surface, _, _ in self.pieces(col, shape)[:: self.width // tile.target().width]:
-            tile.prefetch(surface, row, 0, (1, shape[0] * self.width))  # a panel's rows follow one another
+            tile.prefetch(
+                surface, row, 0, (1, shape[0] * self.width), ("uncached", "cached")
+            )  # a panel's rows follow one another
 
 
 class _Private(Arena):
@@ -106,7 +108,10 @@ class CpuBackend(SpirvBackend):
     def launch_shape(self, work: Workload, config: Config, machine: Machine) -> LaunchShape:
         piece = costs.register_tile(config.sg_tile_shape, work, self)
         rows, pitch = map(round_up, map(min, config.wg_tile_shape, (work.m, work.n)), piece)
-        return LaunchShape(1, (rows, pitch), machine.cores, work.granule, config.wg_tile_k, local_groups=True)
+        granule = max(work.granule, digits.run_of(work, self))
+        return LaunchShape(
+            1, (rows, pitch), machine.cores, granule, round_up(config.wg_tile_k, granule), local_groups=True
+        )
 
     def main_loop(
         self, work: Workload, config: Config, machine: Machine, arena: Arena, pieces: int, blocks: tuple[bool, bool]

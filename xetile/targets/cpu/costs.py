@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from xetile.core import COL_MAJOR, ROW_MAJOR, STRIDED, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
 from xetile.hardware.dtypes import BYTES, DType, float32, int8, int32, uint8
+from xetile.targets.cpu import digits
 from xetile.tuning.config import KEYS, Config, splits, turned
 
 if TYPE_CHECKING:
@@ -131,6 +132,8 @@ def _prefetch_distance(work: Workload, target: "CpuBackend", loop: str) -> int:
     wide = target.width == 16
     if loop == "thin":
         return 32 * (wide and work.layouts[1] == COL_MAJOR)
+    if digits.run_of(work, target):
+        return 12 * (work.coding is not None and work.coding.bits == 4)
     if work.packed and work.m <= 4:
         widened = work.types[1].itemsize == 2 and panel_types(work, target, loop)[1] != work.types[1]
         return 4 * wide if work.encoded else 2 * widened

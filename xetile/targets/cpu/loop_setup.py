@@ -7,7 +7,7 @@ from xetile.core import COL_MAJOR, ROW_MAJOR, SCRATCH, Machine, Size, Stride, Wo
 from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
 from xetile.hardware import dtypes
-from xetile.targets.cpu import costs
+from xetile.targets.cpu import costs, digits
 from xetile.targets.cpu.loops import Blocked, CpuLoop, Direct, Thin
 from xetile.targets.cpu.panels import Panels
 from xetile.tuning.config import Config
@@ -23,6 +23,11 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
     shape = costs.register_tile(config.sg_tile_shape, work, target)
     if config.loop == "direct":
         return Direct(shape, min(_UNROLL * 2, round_up(config.wg_tile_k, _UNROLL)), work.acc, work.run(False))
+    if run := digits.run_of(work, target):
+        shape, runs = (min(shape[0], 2), min(shape[1], 2 * target.width)), cdiv(work.k, run)
+        sizes = (dtypes.int8, digits.DIGITS * run), (dtypes.float32, 2)
+        rooms = (arena.take(SCRATCH, dtype, runs * shape[0] * count, workers) for dtype, count in sizes)
+        return digits.Digits(shape, run, work.acc, *rooms, config.prefetch_distance)
     types = costs.panel_types(work, target, config.loop)
     share, word = max(1, 4 // types[0].itemsize), types[0] if types[0].itemsize >= 4 else dtypes.int32
     m, n = (

@@ -48,12 +48,12 @@ class Direct(CpuLoop):
     run: int = 0  # of K, that is summed from zero
 
     @tile.function
-    def _tile(self, a: Loader, b: Loader, work: Work, row: Index, col: Index) -> Tile:
+    def product(self, a: Loader, b: Loader, work: Work, row: Index, col: Index) -> Tile:
         acc = tile.zeros(self.shape, self.dtype)
         if self.run:
             for k in range(work.k, work.k_end, self.run):
                 part = replace(work, k=k, k_end=tile.minimum(k + self.run, work.k_end))
-                acc += replace(self, run=0)._tile(a, b, part, row, col)
+                acc += replace(self, run=0).product(a, b, part, row, col)
             return acc
         for k in range(work.k, work.k_end, self.step):
             left, right = a.load(row, k, (self.shape[0], self.step)), b.load(k, col, (self.step, self.shape[1]))
@@ -62,7 +62,7 @@ class Direct(CpuLoop):
 
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
         a, b = a.at(work.batch, work.extents[0], work.k_end), b.at(work.batch, work.k_end, work.extents[1])
-        self.sweep(work, lambda row, col, _: out.store(row, col, self._tile(a, b, work, row, col)))
+        self.sweep(work, lambda row, col, _: out.store(row, col, self.product(a, b, work, row, col)))
 
 
 @dataclass(frozen=True)

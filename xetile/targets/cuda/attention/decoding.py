@@ -25,7 +25,7 @@ class _Wide(decoding.Reader):
     def asking(self, head: Head, row: Index) -> Any:
         return wide.along(head.q, row, (self.queries, self.depth), self.step // 4, False).astype(head.k.dtype)
 
-    def scores(self, asking: Any, keys: Block, acc: Tile) -> Tile:
+    def scores(self, asking: Any, keys: Block, acc: Tile, coming: list[Block]) -> Tile:
         x = tile.concatenate_rows(
             [wide.along(run.surface, run.row, (run.count, self.depth), self.step // 4) for run in keys.runs]
         )

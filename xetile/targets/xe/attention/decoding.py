@@ -32,7 +32,7 @@ class _Turned(decoding.Reader):
         return room
 
     @tile.function
-    def scores(self, asking: Any, keys: Block, acc: Tile) -> Tile:
+    def scores(self, asking: Any, keys: Block, acc: Tile, coming: list[Block]) -> Tile:
         lanes, depth, step = tile.target().width, self.depth, self.step
         turned = tile.zeros((self.keys, lanes), acc.dtype)
         for at in range(0, depth, step) if self.inside and depth <= _UNROLLED else tile.at_least_once(0, depth, step):
