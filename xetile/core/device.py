@@ -140,6 +140,10 @@ class Device(ABC):
         pointer, owner = self.allocate(math.prod(view.shape) * view.dtype.itemsize, space)
         return Tensor(pointer, view.shape, view.strides, view.dtype, self, owner, True, space)
 
+    def new(self, view: View, space: str) -> tuple[Tensor, Any]:
+        """As `empty`, and the same as an array of the caller's kind."""
+        return (tensor := self.empty(view, space)), self.wrap(tensor)
+
     def constant(self, host: np.ndarray[Any, Any], space: str = "device") -> Tensor:
         """A copy that any later launch may read."""
         tensor = self.empty(View.dense("", host.dtype, host.shape), space)

@@ -1,11 +1,15 @@
 """Where xetile keeps its kernel cache and its tuning file."""
 
+import ctypes
 import functools
 import os
 import time
 from pathlib import Path
 
 IMPORTED = time.time()  # with the package
+
+# An environment variable as bytes, or None. `os.environ` takes as long as a tenth of a small call to find none.
+getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
 
 
 @functools.cache

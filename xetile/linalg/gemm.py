@@ -132,6 +132,6 @@ def gemm(
     return repeats.run(
         arguments,
         epilogue,
-        (type(out_dtype), repr(out_dtype), precision) if simple else None,
+        (out_dtype if out_dtype is None else (type(out_dtype), repr(out_dtype)), precision) if simple else None,
         lambda: describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune),
     )

@@ -9,7 +9,7 @@ from xetile.layout.maps import IndexMap
 from xetile.layout.views import TensorView
 from xetile.linalg import execution
 from xetile.linalg.weights.classes import Weights
-from xetile.runtime.adoption import adopt
+from xetile.runtime.adoption import adopt, adopters
 from xetile.tuning import store
 
 _OPERANDS = "a", "b", "x1", "x2"
@@ -28,34 +28,37 @@ def _is_launched_as_its_buffer(index: IndexMap) -> bool:
 
 def _traits(name: str, x: Any, values: dict[str, Any]) -> Any:
     """All that the checks and the plan see of an argument, which goes into `values`."""
-    kind = type(x)
-    if kind is float or kind is int:
-        values[name] = x
-        return x == 0, x == 1, kind is int and x.bit_length() > 1023
-    if x is None or kind is Position:
-        return x
-    if kind is TensorView and name in _OPERANDS and _is_launched_as_its_buffer(x.descriptor._map):
-        return x.descriptor, x.coherence, _traits(name, x.buffer, values)
-    if kind is Operand and not x.written:
-        return x.by_row, _traits(name, x.array, values)
-    if isinstance(x, Weights):
-        return x._format, *(_traits(name + part, array, values) for part, array in x._parts.items())
-    array = values[name] = adopt(x, name)
+    if (adopter := adopters.get(kind := type(x))) is None:
+        if kind is float or kind is int:
+            values[name] = x
+            return x == 0, x == 1, kind is int and x.bit_length() > 1023
+        if kind is Position:
+            return x
+        if kind is TensorView and name in _OPERANDS and _is_launched_as_its_buffer(x.descriptor._map):
+            return x.descriptor, x.coherence, _traits(name, x.buffer, values)
+        if kind is Operand and not x.written:
+            return x.by_row, _traits(name, x.array, values)
+        if isinstance(x, Weights):
+            values |= x._named(name)
+            return x._traits
+    array: Any = (adopter or adopt)(x, name)
+    values[name] = array
     return array.shape, array.strides, array.dtype, array.pointer % ALIGNMENT, array.device, array.space
 
 
 def _signature(arguments: dict[str, Any], epilogue: Any, options: Any, values: dict[str, Any]) -> Any:
-    """None for a call that must take the long way, which also reports its mistakes."""
-    if options is None or type(epilogue) not in (list, tuple):
+    """None for a call that must take the long way, which also reports its mistakes. It starts with the device."""
+    if options is None or type(epilogue) not in (list, tuple, Operation):
         return None
     try:
-        key = [options, store.stamp(), *[_traits(name, x, values) for name, x in arguments.items()]]
-        for index, operation in enumerate(epilogue):
+        key = [x if x is None else _traits(name, x, values) for name, x in arguments.items()]
+        for index, operation in enumerate([epilogue] if type(epilogue) is Operation else epilogue):
             if type(operation) is not Operation:
                 return None
-            parts = (_traits(f"epilogue {index} {place}", x, values) for place, x in enumerate(operation.arguments))
+            parts = [_traits(f"epilogue {index} {place}", x, values) for place, x in enumerate(operation.arguments)]
             key.append((operation.formula.name, operation.result, *parts))
-        return next(iter(values.values())).device.machine, *key
+        device = next(iter(values.values())).device
+        return device, device.machine, options, store.recent_stamp(), *key
     except (AttributeError, RuntimeError, StopIteration, TypeError, ValueError):
         return None
 
@@ -69,13 +72,15 @@ def run(arguments: dict[str, Any], epilogue: Any, options: Any, describe: Callab
     """`arguments` are named as `describe` names them. `options` is the rest, or None if that is not hashable."""
     values: dict[str, Any] = {}
     key, out = _signature(arguments, epilogue, options, values), arguments["out"]
-    device = key and next(iter(values.values())).device
+    device = key and key[0]
     known = key and device.known.get(key)
     if known and (out is None or _is_free(values, known.operands)):
         if out is None:
-            values["out"] = device.empty(known.out, known.space)
+            values["out"], out = device.new(known.out, known.space)
+            known.launcher(values)
+            return out
         known.launcher(values)
-        return device.wrap(values["out"]) if out is None else device.returned(out)
+        return device.returned(out)
     problem, tune, data = describe()
     launcher = execution.run(problem, tune, data)
     numbers = any(isinstance(x, Number) for step in problem.steps for x in step.arguments)

@@ -26,7 +26,7 @@ _RUNTIMES = {  # by the package of an array's class
     "torch": ("adoption", "_adopt_torch"),
     "numpy": ("host", "adopt_numpy"),
 }
-_adopters: dict[type, Adopter] = {Tensor: lambda x, _: x}
+adopters: dict[type, Adopter] = {Tensor: lambda x, _: x}  # by the classes of arrays that have been met
 
 
 @functools.cache
@@ -39,10 +39,10 @@ def _adopt_torch(x: Any, argument: str) -> Tensor | None:
     if (torch := sys.modules["torch"]).compiler.is_compiling():  # its tensors have no memory
         untraced: Adopter = torch.compiler.disable(_adopt_torch)
         return untraced(x, argument)
-    if x.is_cpu:
-        device = _runtime("host").torch_host()
-    elif x.is_cuda:
+    if x.is_cuda:
         device = _runtime("cuda.libraries").torch_device(x.get_device())
+    elif x.is_cpu:
+        device = _runtime("host").torch_host()
     elif x.is_xpu:
         device = _runtime("sycl.borrowed").torch_xpu(torch.xpu.current_stream(x.device))
     else:
@@ -60,11 +60,11 @@ def _adopter(kind: type) -> Adopter:
         return lambda *_: None
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__ if hasattr(base, "nbytes"))
     home = next((_RUNTIMES[name] for name in packages if name in _RUNTIMES), ("producers", "adopt"))
-    return _adopters.setdefault(kind, getattr(_runtime(home[0]), home[1]))
+    return adopters.setdefault(kind, getattr(_runtime(home[0]), home[1]))
 
 
 def adopt(x: Any, argument: str) -> Tensor:
-    tensor = (_adopters.get(type(x)) or _adopter(type(x)))(x, argument)
+    tensor = (adopters.get(type(x)) or _adopter(type(x)))(x, argument)
     if tensor is None:
         kind = f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
         mend = "pass one" if x is None or isinstance(x, str | bytes | dict | set) else f"pass xt.asarray({argument})"

@@ -24,11 +24,14 @@ class TorchArrays(Device):
         self._place, self._types = torch.device(place), {x: getattr(torch, x.name) for x in dtypes.ALL}
         self._ours = {theirs: ours for ours, theirs in self._types.items()}
 
-    def new(self, view: View) -> Any:
+    def _array(self, view: View) -> Any:
         return self._torch.empty_strided(view.shape, view.strides, dtype=self._types[view.dtype], device=self._place)
 
     def empty(self, view: View, space: str = "device") -> Tensor:
-        return Tensor((x := self.new(view)).data_ptr(), view.shape, view.strides, view.dtype, self, x)
+        return Tensor((x := self._array(view)).data_ptr(), view.shape, view.strides, view.dtype, self, x)
+
+    def new(self, view: View, space: str) -> tuple[Tensor, Any]:
+        return (tensor := self.empty(view, space)), tensor.owner
 
     def allocate(self, size: int, space: str) -> tuple[int, Any]:
         return (x := self.empty(View("", dtypes.uint8, (size,), (1,)))).pointer, x.owner
@@ -61,17 +64,8 @@ class TorchArrays(Device):
         followed = x.requires_grad and self._torch.is_grad_enabled()
         if followed and (found := _wanting.get()) is not None:
             found.append(x)
-        return dlpack.checked(Tensor(x.data_ptr(), tuple(x.shape), x.stride(), dtype, self, x, not followed), argument)
-
-
-def _followed(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
-    found: list[Any] = []
-    try:
-        _wanting.set(found)
-        result = function(*args, **options)
-    finally:
-        _wanting.set(None)
-    return links.without_gradient(function.__name__, result, found) if found else result
+        tensor = Tensor(pointer := x.data_ptr(), tuple(x.shape), x.stride(), dtype, self, x, not followed)
+        return tensor if pointer and not pointer % 16 else dlpack.checked(tensor, argument)
 
 
 def known_to_torch(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -89,8 +83,17 @@ def known_to_torch(function: Callable[_P, _T]) -> Callable[_P, _T]:
             return torch.compiler.disable(call)(*args, **options) if result is None else result
         if not torch.is_grad_enabled() or _wanting.get() is not None:
             return function(*args, **options)
-        wanted = any(isinstance(x, torch.Tensor) and x.requires_grad for x in (*args, *options.values()))
-        result = links.as_operator(function.__name__, args, options) if wanted else None
-        return _followed(function, args, options) if result is None else result
+        for x in (*args, *options.values()) if options else args:
+            if getattr(x, "requires_grad", False) and isinstance(x, torch.Tensor):
+                if (result := links.as_operator(function.__name__, args, options)) is not None:
+                    return result
+                break
+        found: list[Any] = []
+        try:
+            _wanting.set(found)
+            result = function(*args, **options)
+        finally:
+            _wanting.set(None)
+        return links.without_gradient(function.__name__, result, found) if found else result
 
     return call

@@ -57,6 +57,17 @@ def stamp() -> Hashable:
     return file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+_recent: list[Any] = [0.0, None]  # until when it counts, and the stamp
+
+
+def recent_stamp() -> Hashable:
+    """As `stamp`, but it may miss another process's change for a millisecond."""
+    if (now := time.monotonic()) > _recent[0]:
+        _recent[:] = now + 1e-3, stamp()
+    found: Hashable = _recent[1]
+    return found
+
+
 def _seconds(value: Any) -> float | None:
     if value is None:
         return None
@@ -140,6 +151,7 @@ def _replace(file: Path, text: str) -> None:
             os.utime(draft, ns=(modified, modified))
         os.fsync(stream.fileno())
     os.replace(draft, file)
+    _recent[0] = 0.0
     folder = os.open(file.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

@@ -1,5 +1,6 @@
 """Weights that were laid out once for their device, and that stand for `b` in a product."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from xetile.core import Device, Operands, Size, Tensor, View, links
+from xetile.core import ALIGNMENT, Device, Operands, Size, Tensor, View, links
 from xetile.core.device import compiling
 from xetile.group.operands import Converted, Loader
 from xetile.group.quantising import Padded
@@ -79,6 +80,16 @@ class Weights:
     def _pick(self, indices: Any, axis: int, dtype: Any) -> Any:
         dtype = self._format.dtype if dtype is None else dtypes.as_real(dtype, "dtype")
         return self._device.wrap(picking.pick(self._format, self._named("w"), indices, axis, dtype))
+
+    @functools.cached_property
+    def _traits(self) -> Any:
+        """All that a plan sees of them. Text keeps its hash."""
+        return (
+            repr(self._format),
+            self._device,
+            *(x.pointer % ALIGNMENT for x in self._parts.values()),
+            self._parts[WORDS].space,
+        )
 
     def _named(self, name: str) -> dict[str, Tensor]:
         return {name + part: array for part, array in self._parts.items()}

@@ -60,6 +60,11 @@ class Card:
     def _context(self) -> Any:
         return call("cuDevicePrimaryCtxRetain", self._handle)
 
+    @property
+    def is_current(self) -> bool:
+        """As it is on a thread where a library has used the card. Entering then has no use."""
+        return bool(driver.cuCtxGetCurrent()[1] == self._context)
+
     def __enter__(self) -> None:
         if os.getpid() != _owner:
             raise RuntimeError("this process was forked after CUDA had started; use the 'spawn' start method")

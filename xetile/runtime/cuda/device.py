@@ -156,7 +156,8 @@ class CudaLauncher(Loaded):
 
     def _strangers(self, values: Mapping[str, Any]) -> set[Any]:
         """The other libraries whose arrays take part."""
-        return {x.device for x in (*values.values(), *values.get(KEPT, ())) if type(x) is Tensor} - {self._device}
+        own, tensors = self._device, (*values.values(), *values[KEPT]) if KEPT in values else values.values()
+        return {x.device for x in tensors if type(x) is Tensor and x.device is not own}
 
     def company(self, values: Mapping[str, Any]) -> Hashable:
         return None if self._strangers(values) or self._device.is_capturing() else self._device
@@ -180,19 +181,19 @@ class CudaLauncher(Loaded):
             call("cuLaunchKernel", *self._grid, stream, ctypes.addressof(self._places), 0)
 
     def launch(self, values: Mapping[str, Any]) -> None:
-        device, stream, strangers = self._device, self._device.stream(), self._strangers(values)
-        others = strangers and {x.stream() for x in strangers} - {stream}
-        with device.card:
-            own = {
-                name: device.workspace(name, size, stream)
-                for name, size in self._workspaces.items()
-                if name not in values
-            }
-            device.launches += 1
-            if others:
-                _follow([stream], others)
-            self.enqueue(values, own, stream)
-            if others:
-                _follow(others, [stream])
+        device, strangers = self._device, self._strangers(values)
+        if not device.card.is_current:
+            with device.card:
+                return self.launch(values)
+        stream, device.launches = device.stream(), device.launches + 1
+        own = self._workspaces and {
+            x: device.workspace(x, size, stream) for x, size in self._workspaces.items() if x not in values
+        }
+        if others := strangers and {x.stream() for x in strangers} - {stream}:
+            _follow([stream], others)
+        self.enqueue(values, own, stream)
+        if others:
+            _follow(others, [stream])
         if device.awaited or (strangers and any(x.awaited for x in strangers)):
             device.wait()
+        return None

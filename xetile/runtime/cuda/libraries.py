@@ -21,7 +21,9 @@ class TorchDevice(TorchArrays, CudaDevice):
         self.use_torch(f"cuda:{card.index}")
 
     def stream(self) -> int:
-        return int(self._torch.cuda.current_stream(self.card.index).cuda_stream)
+        """`torch.cuda.current_stream` builds an object, and takes ten times as long."""
+        stream: int = self._torch._C._cuda_getCurrentRawStream(self.card.index)
+        return stream
 
 
 class CupyDevice(CudaDevice):
@@ -97,6 +99,7 @@ def adopt_cupy(x: Any, argument: str) -> Tensor:
     return tensor
 
 
+@functools.cache
 def torch_device(index: int) -> TorchDevice:
     device: TorchDevice = _device(TorchDevice, index)
     return device

@@ -56,12 +56,15 @@ class TorchXpu(TorchArrays, SyclDevice):
     def empty(self, view: View, space: str = "device") -> Tensor:
         return with_usm_owner(super().empty(view), "the result")
 
+    def new(self, view: View, space: str) -> tuple[Tensor, Any]:
+        return SyclDevice.new(self, view, space)
+
     def adopt(self, x: Any, argument: str) -> Tensor:
         return with_usm_owner(super().adopt(x, argument), argument)
 
     def wrap(self, tensor: Tensor) -> Any:
         if not tensor.size:
-            return self.new(tensor.view(""))
+            return self._array(tensor.view(""))
         holder = tensor.owner
         while not isinstance(holder, Lease):
             holder = holder.reference_obj

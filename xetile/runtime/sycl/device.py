@@ -20,6 +20,7 @@ import numpy as np
 from xetile.core import ENTRY, KEPT, Device, Launch, Launcher, Machine, Tensor
 from xetile.core.arguments import ScalarBlock
 from xetile.core.device import Loaded
+from xetile.core.home import getenv
 from xetile.core.launch import largest_workspaces
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -60,14 +61,16 @@ def usm_array(x: Tensor) -> dpnp.tensor.usm_ndarray:
 class SyclDevice(Device):
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         self.queue, self.place, self.stream = queue, queue, Stream(queue)
-        self._machines: dict[str, Machine] = {}
+        self._machines: dict[bytes | None, Machine] = {}
         super().__init__(queue.sycl_device.name.strip(), queue.sycl_device.has_aspect_fp64)
 
     def own_machine(self) -> Machine:
-        if (emulate := os.environ.get("XETILE_EMULATE", "")) not in self._machines:
-            queue = self.queue
-            self._machines[emulate] = discovery.confirmed(queue.sycl_context, queue.sycl_device, emulate, SyclDevice)
+        if (emulate := getenv(b"XETILE_EMULATE")) not in self._machines:
+            self._machines[emulate] = self._machine_for(os.fsdecode(emulate or b""))
         return self._machines[emulate]
+
+    def _machine_for(self, emulate: str) -> Machine:
+        return discovery.confirmed(self.queue.sycl_context, self.queue.sycl_device, emulate, SyclDevice)
 
     launches = property(lambda self: self.stream.launches)
 

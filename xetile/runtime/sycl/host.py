@@ -1,6 +1,5 @@
 """Launching on the CPU device with the host's own memory."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,9 +46,10 @@ class _Cpu(SyclDevice):
 
     def own_machine(self) -> Machine:
         check_process()
-        if (emulate := os.environ.get("XETILE_EMULATE", "")) not in self._machines:
-            self._machines[emulate] = discovery.machine_for(discovery.describe(self.queue.sycl_device), emulate)
-        return self._machines[emulate]
+        return super().own_machine()
+
+    def _machine_for(self, emulate: str) -> Machine:
+        return discovery.machine_for(discovery.describe(self.queue.sycl_device), emulate)
 
     def load(self, launch: Launch) -> Launcher:
         return _HostLauncher(self.stream, launch, self._anchor)

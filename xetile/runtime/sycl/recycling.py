@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-LEAST, MOST = 1 << 16, 64 << 20  # bytes of a block
+LEAST, MOST = 1 << 14, 64 << 20  # bytes of a block
 _TOTAL, _BLOCKS = 128 << 20, 32  # that are watched, whether in use or not
 
 

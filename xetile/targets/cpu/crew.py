@@ -7,7 +7,7 @@ does the same, withdraws the places that nobody took, and waits for the others. 
 from xetile.targets.cpu import native
 
 STATE_BYTES = 256
-_PATIENCE = 400_000  # cycles that an idle thread watches for the next launch, before it sleeps
+_EAGER, _PATIENCE = 50_000, 3_000_000  # cycles of waiting, from which a thread yields its core, and then sleeps
 _FUTEX, _YIELD, _WAIT, _WAKE = 202, 24, 128, 129  # Linux's numbers on x86-64
 
 _PLACES = "\n".join(
@@ -55,8 +55,12 @@ rest:
   call void @llvm.x86.sse2.pause()
   %now = call i64 @llvm.readcyclecounter()
   %waited = sub i64 %now, %since
-  %long = icmp ugt i64 %waited, {_PATIENCE}
-  br i1 %long, label %sleep, label %watch
+  %long = icmp ugt i64 %waited, {_EAGER}
+  br i1 %long, label %yield, label %watch
+yield:
+  call void @system(i64 {_YIELD}, i32* null, i64 0, i32 0)
+  %tired = icmp ugt i64 %waited, {_PATIENCE}
+  br i1 %tired, label %sleep, label %watch
 sleep:
   atomicrmw add i32* %asleep, i32 1 seq_cst
   call void @system(i64 {_FUTEX}, i32* %open, i64 {_WAIT}, i32 0)
@@ -103,7 +107,7 @@ rest:
   call void @llvm.x86.sse2.pause()
   %now = call i64 @llvm.readcyclecounter()
   %waited = sub i64 %now, %since
-  %long = icmp ugt i64 %waited, {_PATIENCE}
+  %long = icmp ugt i64 %waited, {_EAGER}
   br i1 %long, label %yield, label %wait
 yield:
   call void @system(i64 {_YIELD}, i32* null, i64 0, i32 0)
