@@ -1,4 +1,4 @@
-"""A whole PyTorch model, beside itself after `xetile.torch.optimize` and beside the Llama example: `make bench-model`."""
+"""A PyTorch model, beside itself after `xetile.torch.optimize` and beside the Llama example: `make bench-model`."""
 
 import statistics
 import sys

@@ -1,4 +1,4 @@
-"""GPT-2 on xetile, with all but the norms and attention in its products' epilogues; and on plain dpnp, to compare with."""
+"""GPT-2 on xetile, with all but the norms and attention in its products' epilogues; and on plain dpnp, to compare."""
 
 import math
 from abc import ABC, abstractmethod

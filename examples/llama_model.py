@@ -137,7 +137,7 @@ class Llama:
 
 
 class Batch:
-    """The caches of `size` requests of up to `room` tokens each. Making it compiles and records all that it will run."""
+    """The caches of `size` requests of up to `room` tokens each. Making it compiles and records all that it runs."""
 
     def __init__(self, model: Llama, size: int, room: int) -> None:
         if room > (most := model.config["max_position_embeddings"]):

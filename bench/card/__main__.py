@@ -12,8 +12,8 @@ from pathlib import Path
 
 sys.path[1:1] = [str(Path(__file__).parents[2]), str(Path(__file__).parents[2] / "examples")]
 
-import torch
-from sections import SECTIONS, build
+import torch  # noqa: E402
+from sections import SECTIONS, build  # noqa: E402
 
 
 def measure(section, names: list[str]) -> bool:

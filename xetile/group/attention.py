@@ -165,7 +165,7 @@ class Head:
             return self.call.scale * scores.LOG2_E, lambda x, origin: tile.exp2(x - origin)
         return self.call.scale, scores.weights
 
-    def share(self, total: Tile) -> Any:
+    def share(self, total: Tile | tile.Scalar) -> Any:
         """What a query's sums are multiplied by at last."""
         share = tile.where(total == 0, 0, 1 / total)
         return share if self.call.gain is None else share * self.call.gain

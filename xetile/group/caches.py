@@ -15,7 +15,7 @@ class Run(NamedTuple):
 
     surface: tile.Descriptor
     row: Index
-    count: int
+    keys: int
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Block:
     scales: "Block | None"
 
     def load(self, col: Index, width: int) -> Tile:
-        parts = [tile.load(x.surface, x.row, col, (x.count, width)) for x in self.runs]
+        parts = [tile.load(x.surface, x.row, col, (x.keys, width)) for x in self.runs]
         return (parts[0] if len(parts) == 1 else tile.concatenate_rows(parts)).astype(self.dtype)
 
     def turned(self, col: Index, width: int) -> Tile:
         """With a key in each column."""
-        if self.runs[0].count % 8 and len(self.runs) > 1:
+        if self.runs[0].keys % 8 and len(self.runs) > 1:
             return self.load(col, width).T
-        parts = [tile.load(x.surface.T, col, x.row, (width, x.count)) for x in self.runs]
+        parts = [tile.load(x.surface.T, col, x.row, (width, x.keys)) for x in self.runs]
         return tile.concatenate_columns(parts).astype(self.dtype)
 
     def scaled(self, x: Tile, turned: bool = False) -> Any:
@@ -44,7 +44,7 @@ class Block:
     def prefetch(self, width: int, part: Index, parts: int) -> None:
         """One of so many bands of it, into the second-level cache."""
         for x in self.runs:
-            rows = cdiv(x.count, parts)
+            rows = cdiv(x.keys, parts)
             tile.prefetch(x.surface, x.row + part * rows, 0, (rows, width), ("uncached", "cached"))
 
 
@@ -73,7 +73,7 @@ class Cache:
         """In pages, `key` must be a multiple of `count`."""
         run = math.gcd(self.page, count)
         runs = [self._run(key + at if at else key, run) for at in range(0, count, run)]
-        return Block(runs, self.dtype, self.scales and self.scales.block(key, count))
+        return Block(runs, self.dtype, self.scales.block(key, count) if self.scales else None)
 
     def load(self, key: Index, col: Index, shape: Shape) -> Any:
         """With its scales."""

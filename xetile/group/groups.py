@@ -47,8 +47,9 @@ class GroupedGrid(Grid):
     def work(self, batch: Index, i: Index, j: Index, k: Index, k_end: Index, lengths: Span | None = None) -> Work:
         (group, first, start, end), height = self._find(i), self.block[0]
         row = tile.minimum(tile.scalar(i - first, dtypes.int64) * height + start, end).astype(dtypes.int32)
-        past, columns = group >= self.sizes.cols, super().work(0, 0, j, k, k_end)
-        index = past.astype(dtypes.int32), tile.minimum(group, self.sizes.cols - 1)
+        count: Any = self.sizes.cols
+        past, columns = group >= count, super().work(0, 0, j, k, k_end)
+        index = past.astype(dtypes.int32), tile.minimum(group, count - 1)
         rows, depth = (row, row + tile.minimum(end - row, height)), (tile.where(past, tile.maximum(k, k_end), k), k_end)
         lengths = lengths and (tile.where(past, 0, lengths[0]), tile.where(past, 0, lengths[1]))
         return Work.of(index, self.extents, rows, (columns.col, columns.col_end), depth, lengths)

@@ -63,6 +63,7 @@ class PairDispatch:
     @tile.function
     def run(self, group: Index, product: Product) -> None:
         for turn in range(tile.scalar(2)):
-            b, out = _either(turn == 0, self.b, product.b), _EitherWriter(turn == 0, self.out, product.out)
+            first: Any = turn == 0
+            b, out = _either(first, self.b, product.b), _EitherWriter(first, self.out, product.out)
             self.dispatch.run(group + turn * self.pieces, replace(product, b=b, out=out))
             tile.fence(scope="group")

@@ -1,7 +1,7 @@
 """Loaders that compute what quantised weights store: scales, zero points and levels."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import ml_dtypes
 
@@ -121,8 +121,7 @@ class Fields(Strided):
         if not self.bits:
             return x
         place = sum(tile.where(part == at, to, 0) for at, to in enumerate(self.order)) if self.order else part
-        x = x.astype(dtypes.int32) >> place * self.bits & 2**self.bits - 1
-        return x
+        return cast(Tile, x.astype(dtypes.int32) >> place * self.bits & 2**self.bits - 1)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """They are read once."""

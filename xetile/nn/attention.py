@@ -109,7 +109,8 @@ def attention(
     options = {
         "mask": None if mask is None else _mask(arrays, mask, (batch, heads, queries, keys)),
         "window": None if window is None else min(in_range(window, "window", 1, 2**63), SIZE_LIMIT),
-        "lengths": lengths, "table": table, "softcap": softcap, "k_scales": k_scales, "v_scales": v_scales, "gain": gain,
+        "lengths": lengths, "table": table, "softcap": softcap,
+        "k_scales": k_scales, "v_scales": v_scales, "gain": gain,
     }  # fmt: skip
     form = _form(causal, 0 if table is None else sides[2])
     out = arrays.result((batch, heads, queries, width), common_type(q, k, v), out)

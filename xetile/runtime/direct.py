@@ -42,7 +42,7 @@ class Direct:
         with _loading:
             if launch.key not in _functions:
                 _functions[launch.key] = native.load(launch)
-        return cls(function, launch) if (function := _functions[launch.key]) else None
+        return cls(_functions[launch.key], launch) if _functions[launch.key] else None
 
     def fill(self, words: Any, values: Mapping[str, Any], workspaces: Mapping[str, int]) -> Any:
         """`workspaces` has the address of each that `values` lacks."""

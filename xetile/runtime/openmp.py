@@ -1,4 +1,4 @@
-"""Launching on the threads of PyTorch's OpenMP pool, which between its operations spin on the cores that others would need."""
+"""Launching on the threads of PyTorch's OpenMP pool, which spin on the cores between its operations."""
 
 import ctypes
 import functools
@@ -33,7 +33,7 @@ class Pool:
     def load(self, launch: Launch) -> "PoolLauncher | None":
         """None if the kernel needs SYCL."""
         kernel = None if self.parallel is None else Direct.of(launch)
-        return kernel and PoolLauncher(self, kernel, launch)
+        return PoolLauncher(self, kernel, launch) if kernel else None
 
 
 class PoolLauncher(Loaded):

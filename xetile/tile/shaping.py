@@ -47,7 +47,8 @@ def _joined(tiles: Sequence[Tile], starts: list[int], axis: int, recipe: Callabl
 
     def fragment(at: Fragment) -> Register:
         which = bisect.bisect(starts, at[axis], hi=len(tiles)) - 1
-        return tiles[which].fragment(at._replace(**{at._fields[axis]: at[axis] - starts[which]}))
+        moved: dict[str, Any] = {at._fields[axis]: at[axis] - starts[which]}
+        return tiles[which].fragment(at._replace(**moved))
 
     shape = (starts[-1], tiles[0].shape[1]) if axis == 0 else (tiles[0].shape[0], starts[-1])
     if any(start % 8 for start in starts):

@@ -104,7 +104,7 @@ def workload(problem: Problem, target: Backend) -> Workload:
         n_granule=min(target.width, 16) if problem.weights else twice,
         universal=universal,
         packed=problem.weights is not None,
-        coding=problem.weights and problem.weights.coding,
+        coding=problem.weights.coding if problem.weights else None,
         mapped=problem.is_mapped,
         no_scratch=problem.no_scratch,
         fused=any(step.formula is not ALPHA for step in problem.steps),

@@ -25,7 +25,7 @@ Parts = tuple[Format, dict[str, Loader]]
 
 
 def _fields(view: View, rows: int, cols: int, **options: Any) -> Loader:
-    strides = surfaces.batch_strides(view), *map(Stride, view.strides[-2:])
+    strides: Any = surfaces.batch_strides(view), *map(Stride, view.strides[-2:])
     return Padded(Fields(Buffer(view.name, view.dtype), *strides, **options), Size(rows), Size(cols))
 
 
@@ -84,7 +84,7 @@ def levels(x: Source) -> Parts:
         raise TypeError(f"w is {x.w.dtype}, but with `scales` it holds levels; use int8, uint8 or an 8-bit float")
     bits, has_zeros = x.bits or 4, x.given["zero_points"] is not None
     shift = 2 ** (bits - 1) * (x.w.dtype == dtypes.int8)
-    layout = x.layout(*x.w.shape[-2:], bits, None if has_zeros else shift)
+    layout = x.layout(x.w.shape[-2], x.w.shape[-1], bits, None if has_zeros else shift)
     parts = {SCALES: padded(x.table("scales", layout, layout.n))}
     if has_zeros:
         parts[ZEROS] = x.shifted(padded(x.table("zero_points", layout, layout.n)), "zero", shift, dtypes.float32)
@@ -174,8 +174,9 @@ def float8(x: Source) -> Parts:
     layout = x.layout(k, n, 8, 0, x.size_by_scales(k) if len(sides) == 2 else 0, floats=x.w.dtype)
     if len(sides) > 2 or (rows := (1, 1, *sides)[-2]) != layout.groups or (1, *sides)[-1] not in (n, cdiv(n, BLOCK), 1):
         raise ValueError(
-            f"scales has shape {scales.shape}, for w of shape {x.w.shape}; give each matrix one scale, a vector of {n}, "
-            f"({layout.groups}, {n}) for its groups, or {cdiv(k, BLOCK), cdiv(n, BLOCK)} for blocks of {BLOCK} by {BLOCK}"
+            f"scales has shape {scales.shape}, for w of shape {x.w.shape}; give each matrix one scale, "
+            f"a vector of {n}, ({layout.groups}, {n}) for its groups, "
+            f"or {cdiv(k, BLOCK), cdiv(n, BLOCK)} for blocks of {BLOCK} by {BLOCK}"
         )
     scales = scales.take([*range(len(batch)), *[None] * (2 - len(sides)), *range(len(batch), len(scales.shape))])
     block = 1, Size({1: max(n, 1), n: 1}.get(scales.shape[-1], BLOCK))

@@ -100,7 +100,7 @@ def load_weights(path: Any, like: Any = None) -> dict[str, Any]:
     device, space = (default_device(), "device") if home is None else (home.device, home.space)
     file.open("rb").close()  # for Python's own account of a file that is missing or forbidden
     with _reading(file):
-        stored = safetensors.safe_open(file, "numpy")
+        stored: Any = safetensors.safe_open(file, "numpy")
         text = (stored.metadata() or {}).get(_KEY)
         document = text and json.loads(text)
         later = document and document["version"] > VERSION

@@ -186,7 +186,7 @@ class CudaLauncher(Loaded):
             with device.card:
                 return self.launch(values)
         stream, device.launches = device.stream(), device.launches + 1
-        own = self._workspaces and {
+        own: Any = self._workspaces and {
             x: device.workspace(x, size, stream) for x, size in self._workspaces.items() if x not in values
         }
         if others := strangers and {x.stream() for x in strangers} - {stream}:

@@ -57,7 +57,7 @@ def answers(head: Head, row: Index, col: Index, tiling: Tiling, clean: bool) -> 
 def work_out_again(head: Head, rows: Span, cols: Span) -> None:
     """Without the hidden values. It is slow."""
     lanes, out = tile.target().width, head.out.clipped(rows[1], None)
-    strip, cols = Tiling(2, lanes, 4, None, lanes, "fpu"), (cols[0], min(cols[1], out.cols))
+    strip, cols = Tiling(2, lanes, 4, None, lanes, "fpu"), (cols[0], tile.minimum(cols[1], out.cols))
     tile.fence(scope="group")
     for row in range(*rows, strip.queries):
         for left in range(*cols, strip.width):

@@ -26,8 +26,8 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
     if run := digits.run_of(work, target):
         shape, runs = (min(shape[0], 2), min(shape[1], 2 * target.width)), cdiv(work.k, run)
         sizes = (dtypes.int8, digits.DIGITS * run), (dtypes.float32, 2)
-        rooms = (arena.take(SCRATCH, dtype, runs * shape[0] * count, workers) for dtype, count in sizes)
-        return digits.Digits(shape, run, work.acc, *rooms, config.prefetch_distance)
+        bytes_, notes = (arena.take(SCRATCH, dtype, runs * shape[0] * count, workers) for dtype, count in sizes)
+        return digits.Digits(shape, run, work.acc, bytes_, notes, config.prefetch_distance)
     types = costs.panel_types(work, target, config.loop)
     share, word = max(1, 4 // types[0].itemsize), types[0] if types[0].itemsize >= 4 else dtypes.int32
     m, n = (

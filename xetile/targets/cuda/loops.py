@@ -231,5 +231,6 @@ def only_products(x: tile.Pointer, feed: Feed, trips: Index) -> None:
     publish()
     tile.barrier()
     for _ in tile.at_least_once(0, trips):
-        sums = wgmma.wait(wgmma.start(sums, *[Shared(stage, feed.dtype, True)] * 2), 1)
+        operand = Shared(stage, feed.dtype, True)
+        sums = wgmma.wait(wgmma.start(sums, operand, operand), 1)
     tile.store(tile.Descriptor(x, 16, 64, 64), 0, 0, wgmma.wait(sums))

@@ -43,7 +43,7 @@ def _moved(word: Scalar, places: int) -> Any:
 
 
 def _pair(word: Scalar, index: int, b: Quantised) -> Scalar:
-    """Nibbles `index` and `index + 4` as two floats. A byte is the sum of its nibbles, the upper worth 16 times more."""
+    """Nibbles `index` and `index + 4` as two floats. A byte is its lower nibble plus 16 times its upper."""
     top = _MANTISSA[b.dtype]
     if b.floats is None:
         bias = _twice(256 if b.bits == 8 and index % 2 else 16, b.dtype)
@@ -131,10 +131,9 @@ class StreamingLoop:
                 for own, right in zip(sums, rights, strict=True):
                     own[side] = _mma(left, right[at], own[side], b.dtype)
             for band, own in enumerate(sums):
-                parts = enumerate(own[0] + own[1])
                 parts = [
                     tile.multiply_add(totals[band][i % 2], -(zeros[block][i // 2] + float(bias)), x) if bias else x
-                    for i, x in parts
+                    for i, x in enumerate(own[0] + own[1])
                 ]
                 result[band][block] = [
                     tile.multiply_add(x, scales[block][i // 2], acc[band][block][i]) for i, x in enumerate(parts)

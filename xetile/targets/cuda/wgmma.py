@@ -40,7 +40,7 @@ def as_left(x: Tile) -> list[Scalar]:
 
 
 def start(sums: Tile, a: Shared | Sequence[Scalar], b: Shared, steps: int = STEPS, anew: bool = False) -> Tile:
-    """Begins to add `a @ b` to the sums or, if `anew`, to put it in their place. Nothing may touch them until `wait`."""
+    """Begins to add `a @ b` to the sums or, if `anew`, to put it in their place. Leave them alone until `wait`."""
     emit, count, values, texts = cuda(), sums.shape[1] // 2, list[Any](), []
     types = type_names(sums.dtype, a.dtype if isinstance(a, Shared) else b.dtype, b.dtype)
     name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // b.dtype.itemsize}.{types}"

@@ -208,7 +208,8 @@ class _Team:
 def attend(call: Attention, q: Any, k: Any, v: Any, out: Any, pieces: int, sizes: Sizes) -> None:
     warp, warps, row_bytes = tile.sub_group_id(), 4 * sizes.groups, 2 * sizes.depth
     rings = Ring(2, sizes.queries * row_bytes, 1, warps), Ring(1024 // row_bytes, KEYS * row_bytes, 1, warps)
-    slots, team = local_address(warps * SLOT), _Team(sizes, *map(Boxes, (q, k, v, out), sizes.axes), *rings)
+    q, k, v, out = map(Boxes, (q, k, v, out), sizes.axes)
+    slots, team = local_address(warps * SLOT), _Team(sizes, q, k, v, out, *rings)
     begin(1)
     if warp >= warps:
         ptx(f"setmaxnreg.dec.sync.aligned.u32 {_REGISTERS[sizes.groups][1]};")

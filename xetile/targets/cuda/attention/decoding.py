@@ -27,12 +27,12 @@ class _Wide(decoding.Reader):
 
     def scores(self, asking: Any, keys: Block, acc: Tile, coming: list[Block]) -> Tile:
         x = tile.concatenate_rows(
-            [wide.along(run.surface, run.row, (run.count, self.depth), self.step // 4) for run in keys.runs]
+            [wide.along(run.surface, run.row, (run.keys, self.depth), self.step // 4) for run in keys.runs]
         )
         return tile.mma(asking, x.astype(keys.dtype).T, acc)
 
     def fetch(self, values: Block, col: Index) -> Any:
-        parts = [wide.across(run.surface, run.row, col, (run.count, self.width)) for run in values.runs]
+        parts = [wide.across(run.surface, run.row, col, (run.keys, self.width)) for run in values.runs]
         return tile.concatenate_rows(parts).astype(values.dtype)
 
     def add_values(self, shares: Tile, values: Any, col: Index, acc: Tile) -> Tile:
