@@ -23,7 +23,7 @@ result = gemm(a, a)
 a.sycl_queue.wait()
 seconds = time.perf_counter() - start
 assert (result == 256).all()
-print(seconds, int("llvmlite" in sys.modules))
+print(seconds, int("xetile.targets.spirv.code" in sys.modules))
 """
 
 
@@ -54,9 +54,9 @@ def first_call() -> Iterator[Figure]:
                 output = subprocess.check_output(
                     [sys.executable, "-c", _FIRST_CALL], env=os.environ | {"XETILE_HOME": home}
                 )
-                seconds, loaded_llvm = map(float, output.split())
-                if loaded_llvm != compiles:
-                    raise RuntimeError("LLVM must be loaded to compile a kernel, and only then")
+                seconds, loaded_compiler = map(float, output.split())
+                if loaded_compiler != compiles:
+                    raise RuntimeError("the compiler must be loaded to compile a kernel, and only then")
                 times.append(seconds)
     yield Figure("first call, with an empty cache", statistics.median(cold), "s", most=3)
     yield Figure("first call, from the disk cache", statistics.median(warm), "s", most=0.5)

@@ -24,6 +24,12 @@ STORES: dict[str, Callable[[Any], Any]] = {
     "int4": lambda w: xt.quantize(w, bits=4, group_size=32, symmetric=False),
 }
 _PUBLISHED = {"w": "qweight", "scales": "scales", "zero_points": "qzeros"}
+_ROPES = {  # and the settings that each needs
+    "default": [],
+    "linear": ["factor"],
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
+}
+_EPS = 1e-6
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -36,16 +42,26 @@ def check_config(source: str, config: Any) -> None:
         raise InputError(f"{source} is not a Llama, a Mistral or a Qwen2: its model_type is {kind!r}")
     sizes = "hidden_size", "intermediate_size", "max_position_embeddings", "vocab_size"
     check_counts(source, config, "num_hidden_layers", "num_attention_heads", *sizes)
-    packing = config.get("quantization_config") or {}
+    check_counts(source, config, *filter(config.get, ("num_key_value_heads", "head_dim", "sliding_window")))
+    if config["num_attention_heads"] % (config.get("num_key_value_heads") or 1):
+        raise InputError(f"in config.json of {source}, num_key_value_heads does not divide num_attention_heads")
+    for key in "rope_parameters", "rope_scaling", "quantization_config":
+        if not isinstance(config.get(key) or {}, dict):
+            raise InputError(f"config.json of {source} needs an object for {key}")
+    packing, rope = config.get("quantization_config") or {}, _rope_settings(config)
     for name, value, known in [
         ("hidden_act", config.get("hidden_act", "silu"), ["silu"]),
-        ("rope_type", _rope_settings(config)["rope_type"], ["default", "linear", "llama3"]),
+        ("rope_type", rope["rope_type"], list(_ROPES)),
         ("use_sliding_window", config.get("use_sliding_window", False), [False]),
         ("quant_method", packing.get("quant_method"), [None, "gptq", "awq"]),
         ("checkpoint_format", packing.get("checkpoint_format", "gptq"), ["gptq"]),
     ]:
         if value not in known:
             raise InputError(f"{source} has {value!r} as its {name}, and this example knows only {known}")
+    numbers = {key: rope.get(key) for key in ("rope_theta", *_ROPES[rope["rope_type"]])}
+    for key, value in (numbers | {"rms_norm_eps": config.get("rms_norm_eps", _EPS)}).items():
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise InputError(f"config.json of {source} needs a positive number for {key}")
 
 
 def _angles(config: dict[str, Any], depth: int, positions: int) -> np.ndarray:
@@ -168,7 +184,7 @@ class Batch:
 
     def _forward(self, tokens: Any, positions: Any, lengths: Any) -> Any:
         """The logits after each request's last token. Padding comes first, at the position -1."""
-        model, eps = self.model, self.model.config.get("rms_norm_eps", 1e-6)
+        model, eps = self.model, self.model.config.get("rms_norm_eps", _EPS)
         x = model.embeddings.columns(tokens, model.dtype).reshape(-1, model.width)
         for (gains, qkv, attention_out, gate, up, down), caches in zip(model.layers, self._caches, strict=True):
             mixed = self._attend(qkv(nn.rms_norm(x, gains[0], eps)), caches, positions, lengths)

@@ -68,9 +68,16 @@ def test_a_product_with_an_unwritable_home(tmp_path):
     assert "set XETILE_HOME to a writable folder" in run(script, tmp_path, XETILE_HOME=tmp_path / "file" / "home")
 
 
-def test_a_cached_kernel_needs_no_compiler_and_a_truncated_one_is_rebuilt(folder, tmp_path):
-    script = "square(); print(any(name in sys.modules for name in ('numba', 'llvmlite')))"
-    assert [run(script, tmp_path), run(script, tmp_path)] == ["True", "False"]
-    (entry,) = folder.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1000])
-    assert run(script, tmp_path) == "True"
+@pytest.mark.parametrize(
+    ("direct", "compiler"), [(0, ("numba", "llvmlite")), (1, ("numba", "xetile.targets.spirv.code"))]
+)
+def test_a_cached_kernel_needs_no_compiler_and_a_truncated_one_is_rebuilt(folder, tmp_path, direct, compiler):
+    """A direct launch needs LLVM all the same, as its linker."""
+
+    def compiled():
+        return run(f"square(); print(any(name in sys.modules for name in {compiler}))", tmp_path, XETILE_DIRECT=direct)
+
+    assert [compiled(), compiled()] == ["True", "False"]
+    for entry in folder.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-500])
+    assert compiled() == "True"

@@ -13,7 +13,7 @@ def test_round_trip(dtype):
     host = random((3, 4), dtype)
     for x in host, host.T, host[::-1, ::2], host[:0], host[1, 2], np.broadcast_to(host[0], (2, 4)):
         device = xt.asarray(x)
-        assert type(device) is (xt.Array if dtype == bf16 else dpnp.ndarray)
+        assert type(device) is (xt.Array if dtype in (bf16, xt.float8_e4m3fn, xt.float8_e5m2) else dpnp.ndarray)
         np.testing.assert_array_equal(xt.asnumpy(device), np.asarray(x), strict=True)
 
 

@@ -85,12 +85,13 @@ def test_zero_strides(size):
 
 @pytest.mark.sycl
 def test_broadcast_on_a_sliced_cache_copies_nothing(monkeypatch):
-    from xetile.runtime.sycl import memory
+    from xetile.runtime.sycl import memory, recycling
 
     q, cache = whole((8, 4, 1, 64)), whole((8, 1, 64, 600), 1)
     x, y = xt.asarray(q), xt.asarray(cache)[..., :500]
     xt.matmul(x, y)
     sizes, allocate = [], memory.allocate
+    monkeypatch.setattr(recycling, "MOST", 0)
     monkeypatch.setattr(memory, "allocate", lambda size, *rest: sizes.append(size) or allocate(size, *rest))
     same(result := xt.matmul(x, y), q @ cache[..., :500])
     assert sizes == [result.nbytes]
