@@ -63,7 +63,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """One empty home for the run, so that no user's cache or tuning file takes part.
 
-    Workers share its compiled kernels, but each has a tuning file of its own.
+    Workers share its compiled kernels, but each has a tuning file of its own. Several runs share theirs too if
+    XETILE_TEST_KERNELS names a folder for them. Tests of the cache itself set another home.
     """
     if hasattr(config, "workerinput"):
         shared = Path(os.environ["XETILE_HOME"])
@@ -71,7 +72,11 @@ def pytest_configure(config):
         Path(home, "kernels").symlink_to(shared / "kernels")
     else:
         home = tempfile.mkdtemp(prefix="xetile-tests-")
-        Path(home, "kernels").mkdir()
+        if kept := os.environ.get("XETILE_TEST_KERNELS"):
+            Path(kept).mkdir(parents=True, exist_ok=True)
+            Path(home, "kernels").symlink_to(Path(kept).resolve())
+        else:
+            Path(home, "kernels").mkdir()
         config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     os.environ["XETILE_HOME"] = home
     os.environ["CL_CONFIG_CPU_O0_VECTORIZATION"] = "1"  # the emulator's builds take far longer than its runs
