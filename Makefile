@@ -11,7 +11,7 @@ CARD_PYTHON ?= python3
 COVERING := tests/compiler tests/interop/test_host_arrays.py tests/runtime/test_processes.py \
   tests/tile/test_kernel_errors.py tests/tile/test_meaning.py tests/targets/xe/test_local_memory.py
 
-.PHONY: run test test-card test-slow test-newest sweep conformance stress lint bench bench-model peers ocloc driver
+.PHONY: run test test-card test-slow test-newest sweep conformance stress lint docs bench bench-model peers ocloc driver
 
 ifeq ($(CARD),)
 run: .venv/.base
@@ -50,6 +50,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, in build/site. A broken link or anchor fails the build.
+docs: .venv/.dev
+	$(BIN)/mkdocs build
 
 bench: peers .venv/.dev
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(if $(DEVICE),ONEAPI_DEVICE_SELECTOR=$(DEVICE)) XETILE_PLOTS=docs \
