@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from nn.nn_reference import conv2d
 from serving import check as check_attention
 from support import Guarded, assert_product, bf16, random, wide
 
@@ -58,3 +59,25 @@ def test_tiles_of_8_bit_floats(block):
 @pytest.mark.parametrize("dtype", [bf16, "f2"], ids=str)
 def test_attention_over_several_blocks(dtype, queries, lengths, room, options):
     check_attention(queries, lengths, room, dtype, **options)
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "dtype", "options"),
+    [
+        ((2, 14, 15, 64), (64, 3, 3), bf16, {}),
+        ((40, 28, 28, 64), (256, 3, 3), bf16, {}),
+        ((3, 17, 9, 128), (200, 3, 2), "f2", {"stride": (2, 3), "padding": ((2, 0), (1, 3)), "dilation": (2, 1)}),
+        ((1, 7, 7, 512), (512, 3, 3), bf16, {}),
+        ((2, 9, 9, 64), (24, 1, 1), bf16, {"stride": (2, 2), "padding": ((0, 0), (0, 0))}),
+        ((2, 12, 11, 96), (40, 3, 5), bf16, {}),
+        ((1, 1, 30, 24), (1, 1, 3), "f2", {"stride": (8, 8)}),
+        ((2, 12, 11, 48), (40, 3, 3), "i1", {}),
+    ],
+)
+def test_convolutions_through_im2col_maps(images, filters, dtype, options):
+    x, w, options = random(images, dtype), random((*filters, images[3]), dtype, 1), {"padding": ((1, 1),) * 2} | options
+    with xt.compiling_for("sm_90") as kernels:
+        xt.nn.conv2d(x, w, **options)
+    assert b".im2col" in kernels[-1].code
+    got = xt.nn.conv2d(Guarded(x).array, xt.asarray(w), **options, out_dtype="i4" if dtype == "i1" else "f4")
+    np.testing.assert_allclose(xt.asnumpy(got), conv2d(x, w, **options), atol=5e-3)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from xetile.core.arguments import Stride
 from xetile.core.integers import round_up
 from xetile.hardware.dtypes import DType
-from xetile.layout.maps import IndexMap
+from xetile.layout.maps import IndexMap, Windows
 
 ALIGNMENT = 64
 ROW_MAJOR, COL_MAJOR, STRIDED = "row_major", "col_major", "strided"
@@ -28,6 +28,7 @@ class View(NamedTuple):
     rounded: DType | None = None  # a narrower type that the elements are read as
     tf32: bool = False  # or they are rounded to tf32
     promotion: int = 0  # the least bytes of a row that a prefetch brings to the second-level cache
+    windows: Windows | None = None  # what the matrix is, whichever way it has been turned
 
     @classmethod
     def dense(cls, name: str, dtype: DType, shape: tuple[int, ...], order: str = "C") -> "View":
@@ -36,7 +37,7 @@ class View(NamedTuple):
 
     def mapped(self, index: IndexMap) -> "View":
         strides = tuple(index.typical_stride(axis) for axis in range(len(index.lengths)))
-        return self._replace(shape=index.lengths, strides=strides, mapping=index)
+        return self._replace(shape=index.lengths, strides=strides, mapping=index, windows=index.windows or self.windows)
 
     @property
     def nbytes(self) -> int:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,11 +51,37 @@ def nests(lengths: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
+class Slide(NamedTuple):
+    """How a window moves along one axis of an image."""
+
+    length: int
+    taps: int
+    stride: int
+    padding: tuple[int, int]
+    dilation: int
+
+    @property
+    def outputs(self) -> int:
+        return (self.length + sum(self.padding) - self.dilation * (self.taps - 1) - 1) // self.stride + 1
+
+
+class Windows(NamedTuple):
+    """A matrix with a row for each window of some images, and in it a run of `depth` elements for each tap."""
+
+    count: int
+    down: Slide
+    across: Slide
+    channels: int  # the rest of a run is zeros
+    depth: int
+    strides: tuple[int, ...]  # of an image, a row of it and a pixel
+
+
 @dataclass(frozen=True)
 class IndexMap:
     lengths: tuple[int, ...]
     offset: Sum
     checks: tuple[Check, ...] = ()  # an element is valid where all hold
+    windows: Windows | None = None  # the same map, as a copy engine takes it
 
     def __hash__(self) -> int:
         return self._hash

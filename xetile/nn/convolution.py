@@ -1,8 +1,9 @@
 """Convolution as an implicit GEMM: the im2col matrix is a view of the images, and is never stored."""
 
 import functools
+import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from xetile import layout
 from xetile.core import SIZE_LIMIT, Backend, round_up
@@ -16,6 +17,7 @@ from xetile.layout import make_pad_transform as pad
 from xetile.layout import make_pass_through_transform as keep
 from xetile.layout import make_unmerge_transform as unmerge
 from xetile.layout import transform_tensor_descriptor as transform
+from xetile.layout.maps import Slide, Windows
 from xetile.layout.views import derived_view
 from xetile.linalg import copies
 from xetile.linalg.gemm import gemm, natural_type
@@ -26,18 +28,7 @@ from xetile.runtime.pytorch import known_to_torch
 
 _FULL_RUN = 16  # channels that fill registers by themselves
 _RUN_BYTES = 16
-
-
-class _Axis(NamedTuple):
-    length: int
-    taps: int
-    stride: int
-    padding: tuple[int, int]
-    dilation: int
-
-    @property
-    def outputs(self) -> int:
-        return (self.length + sum(self.padding) - self.dilation * (self.taps - 1) - 1) // self.stride + 1
+_MOST_REACH, _MOST_STRIDE = 127, 8  # pixels, in an im2col tensor map
 
 
 def _pair(value: Any, argument: str, low: int) -> tuple[int, int]:
@@ -47,9 +38,9 @@ def _pair(value: Any, argument: str, low: int) -> tuple[int, int]:
     return in_range(items[0], argument, low, SIZE_LIMIT), in_range(items[1], argument, low, SIZE_LIMIT)
 
 
-def _axes(x: Any, w: Any, stride: Any, padding: Any, dilation: Any) -> list[_Axis]:
+def _axes(x: Any, w: Any, stride: Any, padding: Any, dilation: Any) -> list[Slide]:
     strides, dilations = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
-    axes = [_Axis(x.shape[1 + i], w.shape[1 + i], strides[i], (0, 0), dilations[i]) for i in (0, 1)]
+    axes = [Slide(x.shape[1 + i], w.shape[1 + i], strides[i], (0, 0), dilations[i]) for i in (0, 1)]
     if padding == "same":
         needed = (
             max(0, (x.length - 1) // x.stride * x.stride + x.dilation * (x.taps - 1) + 1 - x.length) for x in axes
@@ -63,7 +54,7 @@ def _axes(x: Any, w: Any, stride: Any, padding: Any, dilation: Any) -> list[_Axi
 
 
 @functools.lru_cache(maxsize=256)
-def _im2col(images: layout.ViewDescriptor, down: _Axis, across: _Axis, groups: int) -> layout.ViewDescriptor:
+def _im2col(images: layout.ViewDescriptor, down: Slide, across: Slide, groups: int) -> layout.ViewDescriptor:
     """(group, image and output pixel, tap and channel)."""
     count, _, _, channels = images.lengths
     each = channels // groups
@@ -93,6 +84,39 @@ def _im2col(images: layout.ViewDescriptor, down: _Axis, across: _Axis, groups: i
     x = transform(x, [keep(groups), keep(count), *windows, keep(each)], same, [[0], [1], [2, 4], [3, 5], [6]])
     pixels, depth = merge([count, down.outputs, across.outputs]), merge([down.taps, taps, each])
     return transform(x, [keep(groups), pixels, depth], [[0], [1, 2, 3], [4, 5, 6]], [[0], [1], [2]])
+
+
+@functools.lru_cache(maxsize=256)
+def _windows(images: layout.ViewDescriptor, down: Slide, across: Slide, depth: int) -> layout.ViewDescriptor:
+    """As `_im2col` for one group, with `depth` channels, and marked for the copy engine."""
+    *sides, channels = images.lengths
+    same = [[axis] for axis in range(4)]
+    padded = transform(images, [*map(keep, sides), pad(channels, 0, depth - channels)], same, same)
+    strides = tuple(step * (length > 1) for step, length in zip(images._map.steps, sides, strict=False))
+    x, windows = _im2col(padded, down, across, 1), Windows(sides[0], down, across, channels, depth, strides)
+    return replace(x, _map=replace(x._map, windows=windows))
+
+
+@functools.lru_cache(maxsize=256)
+def _whole_windows(w: layout.ViewDescriptor, depth: int) -> layout.ViewDescriptor:
+    """As `_filters`. Each filter is an image with one window."""
+    rows = _windows(w, *(Slide(taps, taps, 1, (0, 0), 1) for taps in w.lengths[1:3]), depth)
+    x = transform(rows, list(map(keep, rows.lengths)), [[0], [1], [2]], [[0], [2], [1]])
+    return replace(x, _map=replace(x._map, windows=rows._map.windows))
+
+
+def _window_depth(x: Any, w: Any, slides: list[Slide], target: Backend) -> int:
+    """The channels of a tap, in whole fetches of a copy engine; 0 if there is none, or these break its rules."""
+    if not (size := target.habits.window_bytes) or x.dtype != w.dtype or x.shape[3] < _FULL_RUN:
+        return 0
+    reach = max(max(*s.padding, s.dilation * (s.taps - 1)) for s in slides)
+    steps = [
+        step * x.itemsize for y in (x, w) for step, length in zip(y.strides[:3], y.shape, strict=False) if length > 1
+    ]
+    fits = reach <= _MOST_REACH and all(s.stride <= _MOST_STRIDE for s in slides) and x.strides[3] == w.strides[3] == 1
+    aligned = all(0 < step < 2**40 for step in steps) and math.gcd(x.pointer, w.pointer, *steps) % _RUN_BYTES == 0
+    on_engine = target.uses_engine(x.dtype, w.dtype, accumulator(x.dtype), "xmx")
+    return int(round_up(x.shape[3], size // x.itemsize)) if fits and aligned and on_engine else 0
 
 
 @functools.lru_cache(maxsize=256)
@@ -183,8 +207,9 @@ def conv2d(
         return arrays.wrap(out)
     if groups == 1 and _is_worth_padding(x, w, arrays.target):
         x, w = (_with_whole_runs(y, arrays) for y in (x, w))
-    a = derived_view(x, _im2col, down, across, groups)
-    b = derived_view(w, _filters, groups)
+    depth = _window_depth(x, w, [down, across], arrays.target) if groups == 1 else 0
+    a = derived_view(x, _windows, down, across, depth) if depth else derived_view(x, _im2col, down, across, groups)
+    b = derived_view(w, _whole_windows, depth) if depth > channels else derived_view(w, _filters, groups)
     chain = tuple(_regrouped(index, operation, shape, groups) for index, operation in enumerate(chain))
     pixels = out.reshape(*a.shape[:-1], filters) if groups == 1 else _pixels(out, shape, groups, "the result")
     gemm(a, b, epilogue=chain, out=pixels)

@@ -54,6 +54,11 @@ def _is_universal(problem: Problem, target: Backend) -> bool:
     )
 
 
+def _unfolded(x: View) -> View:
+    """To a copy engine that fetches windows, they are a dense matrix."""
+    return View.dense(x.name, x.dtype, x.shape)._replace(windows=x.windows) if x.windows else x
+
+
 def _plain(problem: Problem) -> tuple[View | None, ...]:
     """A, B and the result, where each is used just as it lies in memory."""
 
@@ -62,7 +67,8 @@ def _plain(problem: Problem) -> tuple[View | None, ...]:
         return not (changed or problem.dtype.kind in "bc" or (x.tf32 and not problem.tf32) or x.operation != "set")
 
     b = problem.weights.matrix(problem.b) if problem.weights else problem.b
-    a = None if problem.groups is not None and layout_of(problem.a) != ROW_MAJOR else problem.a
+    a = None if problem.groups is not None and layout_of(problem.a) != ROW_MAJOR else _unfolded(problem.a)
+    b = _unfolded(b.mT).mT if b and b.windows else b
     return tuple(x if x is not None and plain(x) else None for x in (a, b, problem.out))
 
 

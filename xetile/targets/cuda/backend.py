@@ -55,7 +55,7 @@ class ColumnPanel(OnePanel):
 class CudaBackend(GpuBackend):
     """Its blocks are pairs of neighbouring elements, which a lane moves at once."""
 
-    habits = GpuBackend.habits._replace(band=16)
+    habits = GpuBackend.habits._replace(band=16, window_bytes=ROW)
     suffix, inspector, toolchain = "ptx", "ptxas, NVIDIA's assembler,", ("llvmlite",)
     has_blocks = property(lambda _: True)
 
@@ -161,7 +161,8 @@ class CudaBackend(GpuBackend):
         feed, view, cluster = (tiling.b, view.mT, tiling.cluster) if place else (tiling.a, view, 1)
         if feed.way == LOADED:
             return surface
-        return replace(operand_boxes(view, feed, cluster), scaled=surface if place and work.coding else None)
+        boxes: Any = operand_boxes(view, feed, cluster)
+        return replace(boxes, scaled=surface) if place and work.coding else boxes
 
     def weight_format(self, dtype: DType, n: int) -> tuple[int, int]:
         return 1, round_up(max(n, 1), 64)

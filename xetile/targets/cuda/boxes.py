@@ -1,22 +1,40 @@
 """Operands and results that the copy engine moves, through tensor maps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from xetile import tile
 from xetile.compiler.values import Scalar, scalar
-from xetile.core import MapOf, View
+from xetile.core import MapOf, Size, View
 from xetile.core.views import pitch_of
 from xetile.group.operands import Batch
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.layout.tensor_map import encode_tiled
+from xetile.layout.maps import Windows
+from xetile.layout.tensor_map import encode_im2col, encode_tiled
 from xetile.targets.cuda.instructions import ROW, Counter, cuda, once, ptx, publish, word
 from xetile.targets.cuda.tiling import SLOT, TURNED, Feed
 from xetile.tile import Index, Shape, Tile
 
 _COPY = "cp.async.bulk.tensor"
 UNIT = 32  # rows that one warp transposes
+
+
+def _listed(map: Any, *places: Index) -> tuple[str, list[Any]]:
+    """An instruction's map and coordinates, from `$0` on."""
+    text = f"[$0, {{{', '.join(f'${at + 1}' for at in range(len(places)))}}}]"
+    return text, [map, *(scalar(x, dtypes.int32) for x in places)]
+
+
+def _fetch(source: str, values: list[Any], to: Index, barrier: Index, shared: bool, tap: Sequence[Index] = ()) -> None:
+    at, mode = len(values), ".im2col" * bool(tap)
+    name = (
+        f"{_COPY}.{at - 1}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes" + ".multicast::cluster" * shared
+    )
+    text = f"{name} [${at}], {source}, [${at + 1}]" + f", {{${at + 2}, ${at + 3}}}" * bool(tap)
+    halves = [scalar(x, dtypes.int16) for x in (*tap, *[3] * shared)]
+    ptx(once(text + f", ${at + 2 + len(tap)}" * shared), *values, to, barrier, *halves)
 
 
 @dataclass(frozen=True)
@@ -44,24 +62,66 @@ class Boxes:
         return cls(MapOf(view.name, encoded), axes)
 
     def _operands(self, batch: Batch, row: Index, col: Index) -> tuple[str, list[Any]]:
-        """An instruction's map and coordinates, from `$0` on."""
-        places = [scalar(x, dtypes.int32) for x in (col, row, *(batch[axis] for axis in self.axes))]
-        return f"[$0, {{{', '.join(f'${at + 1}' for at in range(len(places)))}}}]", [self.map, *places]
+        return _listed(self.map, col, row, *(batch[axis] for axis in self.axes))
 
     def load(self, batch: Batch, row: Index, col: Index, to: Index, barrier: Index, shared: bool) -> None:
         """A `shared` box goes to the same place in both work-groups of a cluster, and counts on both barriers."""
-        source, values = self._operands(batch, row, col)
-        name = (
-            f"{_COPY}.{len(values) - 1}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            + ".multicast::cluster" * shared
-        )
-        text = f"{name} [${len(values)}], {source}, [${len(values) + 1}]" + f", ${len(values) + 2}" * shared
-        ptx(once(text), *values, to, barrier, *[scalar(3, dtypes.int16)] * shared)
+        _fetch(*self._operands(batch, row, col), to, barrier, shared)
 
     def store(self, batch: Batch, row: Index, col: Index, source: Index) -> None:
         to, values = self._operands(batch, row, col)
         text = f"{_COPY}.{len(values) - 1}d.global.shared::cta.bulk_group {to}, [${len(values)}]"
         ptx(once(text, "cp.async.bulk.commit_group"), *values, source)
+
+
+class _Walk(NamedTuple):
+    """Of the windows along one axis."""
+
+    count: Index
+    first: Index
+    stride: Index
+    taps: int
+    dilation: int
+
+
+@dataclass(frozen=True)
+class WindowBoxes:
+    """The windows of images behind an im2col tensor map. A box holds some channels of one tap of each."""
+
+    map: Any
+    down: _Walk
+    across: _Walk
+    depth: int
+
+    @classmethod
+    def of(cls, view: View, x: Windows, box: Shape, data_type: str) -> Self:
+        slides, size = (x.across, x.down), view.dtype.itemsize
+        encoded = encode_im2col(
+            data_type=data_type,
+            global_address=0,
+            global_dim=[x.channels, x.across.length, x.down.length, x.count],
+            global_strides=[size * stride or ROW for stride in x.strides[::-1]],  # an axis of length 1 has none
+            lower_corner=[-s.padding[0] for s in slides],
+            upper_corner=[s.padding[1] - s.dilation * (s.taps - 1) for s in slides],
+            channels_per_pixel=box[1],
+            pixels_per_column=box[0],
+            element_strides=[1, x.across.stride, x.down.stride, 1],
+            swizzle="128B",
+            l2_promotion="128B",
+        )
+        across, down = (_Walk(Size(s.outputs), Size(-s.padding[0]), Size(s.stride), s.taps, s.dilation) for s in slides)
+        return cls(MapOf(view.name, encoded), down, across, x.depth)
+
+    def load(self, batch: Batch, row: Index, col: Index, to: Index, barrier: Index, shared: bool) -> None:
+        """Beyond the last tap it fetches channels that do not exist, which are zeros."""
+        down, across = self.down, self.across
+        line, x = divmod(row, across.count)
+        image, y = divmod(line, down.count)
+        tap = tile.minimum(col // self.depth, down.taps * across.taps - 1)
+        channel = tile.minimum(col - tap * self.depth, self.depth)
+        corner = x * across.stride + across.first, y * down.stride + down.first
+        offsets = tap % across.taps * across.dilation, tap // across.taps * down.dilation
+        _fetch(*_listed(self.map, channel, *corner, image), to, barrier, shared, offsets)
 
 
 def expect(barrier: Index, size: int) -> None:
@@ -75,9 +135,11 @@ def box_of(feed: Feed, cluster: int) -> Shape:
     return (depth, UNIT) if feed.way == TURNED else (feed.rows // cluster, depth) if feed.along_k else (depth, depth)
 
 
-def operand_boxes(view: View, feed: Feed, cluster: int) -> Boxes:
+def operand_boxes(view: View, feed: Feed, cluster: int) -> Boxes | WindowBoxes:
     """`view` has K along its rows. The copy engine rounds float32 to tf32 on the way."""
     data_type = {1: "uint8", 2: "uint16", 4: "tfloat32"}[view.dtype.itemsize]
+    if view.windows:
+        return WindowBoxes.of(view, view.windows, box_of(feed, cluster), data_type)
     if feed.way == TURNED:
         return Boxes.of(view.mT, box_of(feed, 1), data_type, "none")
     return Boxes.of(view if feed.along_k else view.mT, box_of(feed, cluster), data_type)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, Workload, cdiv, round_up
+from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, View, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
 from xetile.hardware import dtypes
@@ -67,6 +67,12 @@ def _slowest(rates: Rates, *times: float) -> float:
     return float(sum(time**rates.blend for time in times) ** (1 / rates.blend))
 
 
+def _overlap(x: View | None) -> float:
+    """How many windows hold each pixel."""
+    slides = (x.windows.down, x.windows.across) if x and x.windows else ()
+    return math.prod(max(1, s.outputs * s.taps / s.length) for s in slides)
+
+
 def _wgmma_cycles(config: Config, work: Workload, pace: Pace, rates: Rates = Rates()) -> float:  # noqa: B008
     cores = pace.cores
     tiling, (blocks, parts) = tiling_of(work, config), _pieces(config, work)
@@ -100,7 +106,11 @@ def _wgmma_cycles(config: Config, work: Workload, pace: Pace, rates: Rates = Rat
     across = min(rows, cols) if config.dispatch_policy == "stream_k" and rows > cols else cols
     across = min(across, getattr(config.group_swizzle_policy, "width", cols), places)  # blocks that run side by side
     again = cdiv(cols, across), cdiv(rows, cdiv(places * together, across)) if work.n * steps * ROW > _CACHE else 1
-    moved = depth * (work.m * again[0] + work.n * again[1]) + work.batch * work.m * work.n * tiling.a.dtype.itemsize
+    own = [1 / _overlap(x) for x in work.plain[:2]]
+    moved = (
+        depth * (work.m * again[0] * own[0] + work.n * again[1] * own[1])
+        + work.batch * work.m * work.n * tiling.a.dtype.itemsize
+    )
     moved *= rates.narrow if not tiling.a.along_k and groups == 1 and work.m > work.n else 1
     busy = tiles * (turns * length * step + ending)
     cycles = (

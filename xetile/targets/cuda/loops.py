@@ -12,7 +12,7 @@ from xetile.group.work import Visitor, Work
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.targets.cuda import wgmma
-from xetile.targets.cuda.boxes import UNIT, Boxes, box_of, expect, turn
+from xetile.targets.cuda.boxes import UNIT, Boxes, WindowBoxes, box_of, expect, turn
 from xetile.targets.cuda.instructions import ROW, cuda, once, ptx, publish, wait
 from xetile.targets.cuda.ring import Ring, Stage, local_address
 from xetile.targets.cuda.tiling import LOADED, TURNED, Feed, Tiling
@@ -143,7 +143,7 @@ class _Feeder(_Role):
     @tile.function
     def multiply(self, a: Any, b: Any, work: Work, out: Writer) -> None:
         tiling, warp = self.tiling, tile.sub_group_id() % 4
-        b = b if isinstance(b, Boxes) else Transposed(b)
+        b = b if isinstance(b, Boxes | WindowBoxes) else Transposed(b)
         copied = sum(feed.size for feed in (tiling.a, tiling.b) if feed.way != LOADED)
         for k in tile.at_least_once(work.k, work.k_end, tiling.depth):
             stage = self.ring.when_empty()

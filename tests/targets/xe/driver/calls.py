@@ -123,6 +123,25 @@ case("reduce_rows", lambda: nn.reduce_rows(blank(512, 4096, dtype="f4")))
 case("gemm_softmax", lambda: nn.gemm_softmax(blank(512, 64), blank(64, 2048)))
 case("mlp", lambda: nn.mlp(blank(8192, 256), blank(256, 1024), blank(1024, 256), blank(1024), activation="gelu"))
 case("gru", lambda: nn.gru(blank(2, 64, 128), [(blank(768, 128), blank(768, 256))]))
+case("rms_norm", lambda: nn.rms_norm(blank(512, 4096), blank(4096)))
+case("rope", lambda: nn.rope(blank(2, 8, 512, 128), *[blank(512, 64, dtype="f4")] * 2))
+case("gated mlp", lambda: nn.mlp(blank(512, 1024), blank(1024, 2048), blank(2048, 1024), w3=blank(1024, 2048)))
+case("experts", lambda: xt.grouped_gemm(blank(4096, 1024), blank(8, 1024, 1024), blank(8, dtype="i4")))
+case("experts int4", lambda: xt.grouped_gemm(blank(64, 1024), xt.quantize(blank(8, 1024, 1024)), blank(8, dtype="i4")))
+case("gemm fp8", gemm, 2048, 2048, 2048, xt.float8_e4m3fn, "RC")
+case("fp8 weights M=16", weights, 16, xt.quantize, format="fp8")
+case("weights' columns", lambda: xt.quantize(blank(1024, 2048)).columns(blank(64, dtype="i4")))
+
+
+def paged(queries, dtype):
+    cache, table, new = blank(256, 2, 16, 128, dtype=dtype), blank(2, 128, dtype="i4"), blank(2, 2, queries, 128)
+    nn.write_cache(new, new, cache, blank(*cache.shape, dtype=dtype), blank(2, queries, dtype="i4"), block_table=table)
+    options = {"causal": "lower_right", "lengths": blank(2, dtype="i4"), "block_table": table, "window": 1000}
+    nn.attention(blank(2, 8, queries, 128), cache, cache, **options)
+
+
+case("paged decoding", paged, 1, xt.float8_e4m3fn)
+case("paged prompt", paged, 256, BF)
 
 for name in "bf16", "fp32", "complex64":
     case(f"einsum {name}", lambda t: xt.einsum("aebf,dfce->abcd", *[blank(32, 32, 32, 32, dtype=t)] * 2), TYPES[name])

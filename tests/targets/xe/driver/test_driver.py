@@ -27,7 +27,7 @@ TARGETS = {
 COVERING = {
     ("pvc", "level_zero"): "bf16 RR|odd K|^softmax$|gemm_softmax|sparse|boxes|64 causal|run-time|decoding$|^conv2d$",
     ("bmg", "opencl"): "tf32 RR|bool|int16|bf16 odd|attention 128$|descriptors",
-    ("lnl", "opencl"): "int4 M=1|dpex",
+    ("lnl", "opencl"): "int4 M=1|dpex|experts$|paged decoding|^rope",
     ("ptl", "opencl"): "layer_norm$",
     ("dg2", "level_zero"): "bf16 CR|fp64 RR|attention 128$|decoding 8|3 GB",
     ("arl-h", "opencl"): "int8 RR",
