@@ -19,6 +19,14 @@ FEW_CHANNELS = [  # (n, h, w, c), (k, r, s), stride, padding: DeepBench's speech
     ((8, 224, 224, 3), (64, 11, 11), 4, 2),
     ((4, 128, 256, 2), (32, 3, 31), 1, (1, 15)),
 ]
+GROUPED = [  # and the groups: MobileNetV2's and ConvNeXt's depthwise layers, and two of ResNeXt-50's
+    ((8, 112, 112, 32), (32, 3, 3), 1, 1, 32),
+    ((8, 56, 56, 144), (144, 3, 3), 2, 1, 144),
+    ((8, 14, 14, 576), (576, 3, 3), 1, 1, 576),
+    ((8, 28, 28, 192), (192, 7, 7), 1, 3, 192),
+    ((8, 56, 56, 128), (128, 3, 3), 1, 1, 32),
+    ((8, 14, 14, 512), (512, 3, 3), 1, 1, 32),
+]
 
 
 def tile_gemm() -> Iterator[Figure]:
@@ -30,16 +38,17 @@ def tile_gemm() -> Iterator[Figure]:
     yield Figure("examples/tile_gemm.py over xt.gemm at 1024 cubed", ratio, "x", 0.5)
 
 
-def _convolution(images: tuple, filters: tuple, stride: int, padding: object) -> float:
+def _convolution(images: tuple, filters: tuple, stride: int, padding: object, groups: int = 1) -> float:
     """PyTorch gets the same data in whichever of its two layouts is the faster."""
     import torch
 
-    x, w = normal(*images), normal(*filters, images[-1])
+    x, w = normal(*images), normal(*filters, images[-1] // groups)
     last = [torch.from_numpy(y).permute(0, 3, 1, 2) for y in (x, w)]
     layouts = {"last": last, "first": [y.contiguous() for y in last]}
-    peers = {name: lambda y=y: torch.conv2d(*y, None, stride, padding) for name, y in layouts.items()}
+    peers = {name: lambda y=y: torch.conv2d(*y, None, stride, padding, 1, groups) for name, y in layouts.items()}
     left, right = xt.asarray(x), xt.asarray(w)
-    ours = verified(lambda: xt.nn.conv2d(left, right, stride, padding), peers["last"]().permute(0, 2, 3, 1).numpy())
+    exact = peers["last"]().permute(0, 2, 3, 1).numpy()
+    ours = verified(lambda: xt.nn.conv2d(left, right, stride, padding, 1, groups), exact)
     seconds, ratios = speedups(ours, peers, 3, 0.1)
     print(f"  {images} {filters} stride {stride}: {seconds * 1e3:.1f} ms, {min(ratios.values()):.2f}x", flush=True)
     return min(ratios.values())
@@ -50,8 +59,8 @@ def convolutions() -> Iterator[Figure]:
         (tuple(case[key] for key in "nhwc"), tuple(case[key] for key in "krs"), case["stride"], case["pad"])
         for case in workload("convolutions")
     ]
-    ratios = [_convolution(*layer) for layer in layers + FEW_CHANNELS]
-    yield from summary("conv2d over PyTorch", ratios, 0.85)
+    ratios = [_convolution(*layer) for layer in layers + FEW_CHANNELS + GROUPED]
+    yield from summary("conv2d over PyTorch", ratios, 1.05, 0.7)
     yield from summary("of those, ResNet-50's layers", ratios[: len(layers)], None)
 
 

@@ -20,25 +20,24 @@ def _all(dtype: str, peers: list[str]) -> list[bench.Result]:
     """Every shape within 4 GB and 300 GFLOP."""
     results = bench.measure(bench.select("all"), [dtype], peers, progress=True)
     print(bench.table(results, machine := bench.describe_machine()), flush=True)
-    timed = [result for result in results if not result.launch_bound]
     if folder := os.environ.get("XETILE_PLOTS"):
-        bench.plot(timed, machine, Path(folder) / f"performance-{dtype}.svg")
-    return timed
+        bench.plot(results, machine, Path(folder) / f"performance-{dtype}.svg")
+    return results
 
 
 def float32() -> Iterator[Figure]:
     results = _all("f32", ["dpnp", "numpy", "torch"])
-    yield from summary("float32 over the best peer", [result.ratio() for result in results], 1.05, 0.85)
+    yield from summary("float32 over the best peer", [result.ratio() for result in results], 1.15, 0.85)
     yield from summary("float32 over dpnp", [ratio for result in results if (ratio := result.ratio("dpnp"))], None)
 
 
 def narrow() -> Iterator[Figure]:
     import torch
 
-    for dtype in "bf16", "int8":
+    for dtype, targets in ("bf16", (1, 0.85)), ("int8", (1.05, 0.75)):
         results = _all(dtype, ["torch"]) if dtype == "int8" or torch.ops.mkldnn._is_mkldnn_bf16_supported() else []
         rivals = [(x, [t.seconds for t in x.peers.values() if t.engine.startswith("oneDNN")]) for x in results]
-        yield from summary(f"{dtype} over oneDNN", [min(times) / x.seconds for x, times in rivals if times], 1, 0.75)
+        yield from summary(f"{dtype} over oneDNN", [min(times) / x.seconds for x, times in rivals if times], *targets)
 
 
 def squares(size: int = 3072) -> Iterator[Figure]:

@@ -37,10 +37,10 @@ def test_eight_threads_compile_and_multiply_at_once(tmp_path):
 
 @pytest.mark.slow
 def test_four_processes_on_one_cold_cache(tmp_path):
-    script = "square(); square(70); print('llvmlite' in sys.modules)"
+    script = "square(); square(70); print('xetile.targets.spirv.code' in sys.modules)"
     processes = [start(script, tmp_path, XETILE_HOME=tmp_path) for _ in range(4)]
     assert "True" in [finish(process) for process in processes]
-    assert [entry.suffix for entry in (tmp_path / "kernels").iterdir()] == [".bin"] * 2
+    assert [entry.suffix for entry in (tmp_path / "kernels").iterdir()] == [".bin"] * 3  # with the crew's code
     assert run(script, tmp_path, XETILE_HOME=tmp_path) == "False"
 
 
