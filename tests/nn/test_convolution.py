@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernels import clean_reports
 from nn_support import assert_close, on_device
-from support import Launcher, bf16, random
+from support import Guarded, Launcher, bf16, random
 
 import xetile as xt
 from xetile import epilogue as ep
@@ -111,3 +111,46 @@ def test_it_compiles_with_dpas_and_no_spill(arch, channels):
     x, w, bias = on_device(*(np.ones(shape, bf16) for shape in ((8, 56, 56, channels), (128, 3, 3, channels), (128,))))
     (report,) = clean_reports(arch, lambda: xt.nn.conv2d(x, w, padding=1, epilogue=[ep.bias(bias), ep.relu()]))
     assert bool(report.instructions.count("dpas")) == GPUS[arch].xmx
+
+
+SLIDING = [  # the channels, the filters' shape, the groups, and the options
+    (37, (37, 3, 3, 1), 37, {"padding": ((1, 1), (1, 1))}),
+    (32, (32, 2, 5, 1), 32, {"stride": (1, 2), "padding": ((3, 0), (4, 2)), "dilation": (2, 2)}),
+    (24, (24, 3, 3, 4), 6, {"padding": ((1, 1), (1, 1))}),
+    (16, (16, 1, 7, 8), 2, {"padding": ((0, 0), (3, 3))}),
+    (1000, (1000, 3, 3, 1), 1000, {"stride": (2, 2)}),
+    (3, (70, 2, 19, 3), 1, {"padding": ((1, 1), (9, 9))}),
+]
+
+
+@pytest.mark.parametrize(("channels", "filters", "groups", "options"), SLIDING)
+def test_filters_of_few_channels(channels, filters, groups, options):
+    x, w = random((2, 5, 29, channels), "f4"), random(filters, "f4", 1)
+    x[1, 2, 11, 1] = np.inf  # which must reach only its own windows and its own group
+    exact, got = reference.conv2d(x, w, groups=groups, **options), Guarded(x).array
+    got = xt.asnumpy(xt.nn.conv2d(got, Guarded(w, "s").array, groups=groups, **options))
+    np.testing.assert_allclose(got, exact, atol=1e-4)
+
+
+def test_a_depthwise_epilogue_may_read_the_result_shifted():
+    x, w, skip = random((1, 6, 9, 16), bf16), random((16, 3, 3, 1), bf16, 1), random((1, 7, 9, 16), "f4", 2)
+    memory = xt.asarray(skip)
+    xt.nn.conv2d(*on_device(x, w), 1, 1, 1, 16, [ep.residual(memory[:, :6]), ep.relu()], out=memory[:, 1:])
+    exact = reference.conv2d(x, w, padding=((1, 1), (1, 1)), groups=16) + skip[:, :6]
+    assert_close(memory[:, 1:], np.maximum(exact, 0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "case"), [("pvc", 0), ("dg2", 2), ("mtl", 1)])
+def test_few_channels_emulated(emulate, target, case):
+    emulate(target)
+    channels, filters, groups, options = SLIDING[case]
+    check((1, 4, 11, channels), filters, bf16, groups=groups, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ocloc")
+@pytest.mark.parametrize(("arch", "taps", "each"), [("pvc", 3, 16), ("bmg", 7, 1), ("dg2", 3, 4), ("mtl", 3, 1)])
+def test_few_channels_compile_with_no_spill(arch, taps, each):
+    x, w = on_device(np.ones((8, 56, 56, 128), bf16), np.ones((128, taps, taps, each), bf16))
+    assert len(clean_reports(arch, lambda: xt.nn.conv2d(x, w, 2, 1, 1, 128 // each, ep.relu()))) == 1

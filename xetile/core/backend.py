@@ -32,6 +32,7 @@ class Habits(NamedTuple):
     kept_row: int = 0  # elements of a softmax's row that local memory keeps between its passes
     streams_from: float = float("inf")  # bytes from which a result is written past the caches
     window_bytes: int = 0  # of a pixel's channels, that a copy engine fetches at once for a convolution
+    broadcasts: bool = False  # a multiply-add can take one element from memory for all its lanes
     long_pieces: bool = False  # memory is walked several registers at a time, and is prefetched
     loads_runs: bool = False  # the emitter has `load_runs` and `store_runs`
     shares_tiny: bool = False  # a launch outweighs a tiny problem, so one slow kernel serves all types and layouts

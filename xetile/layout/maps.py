@@ -68,7 +68,7 @@ class Slide(NamedTuple):
 class Windows(NamedTuple):
     """A matrix with a row for each window of some images, and in it a run of `depth` elements for each tap."""
 
-    count: int
+    images: int
     down: Slide
     across: Slide
     channels: int  # the rest of a run is zeros

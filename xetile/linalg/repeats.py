@@ -68,7 +68,13 @@ def _is_free(values: dict[str, Any], operands: tuple[str, str]) -> bool:
     return arrays["out"].writable and Operands(values, arrays).clashes("out", operands) is None
 
 
-def run(arguments: dict[str, Any], epilogue: Any, options: Any, describe: Callable[[], execution.Call]) -> Any:
+def run(
+    arguments: dict[str, Any],
+    epilogue: Any,
+    options: Any,
+    describe: Callable[[], execution.Call],
+    execute: Callable[..., Launcher | None] = execution.run,
+) -> Any:
     """`arguments` are named as `describe` names them. `options` is the rest, or None if that is not hashable."""
     values: dict[str, Any] = {}
     key, out = _signature(arguments, epilogue, options, values), arguments["out"]
@@ -82,7 +88,7 @@ def run(arguments: dict[str, Any], epilogue: Any, options: Any, describe: Callab
         known.launcher(values)
         return device.returned(out)
     problem, tune, data = describe()
-    launcher = execution.run(problem, tune, data)
+    launcher = execute(problem, tune, data)
     numbers = any(isinstance(x, Number) for step in problem.steps for x in step.arguments)
     if key and launcher and not (numbers and problem.dtype.kind in "biu"):  # are the next ones whole, or not?
         device.remember(key, _Known(launcher, (problem.a.name, problem.b.name), problem.out, data.space))

@@ -22,6 +22,7 @@ from xetile.layout.views import derived_view
 from xetile.linalg import copies
 from xetile.linalg.gemm import gemm, natural_type
 from xetile.linalg.steps import operations
+from xetile.nn import sliding
 from xetile.nn.arrays import Arrays
 from xetile.runtime.adoption import adopt
 from xetile.runtime.pytorch import known_to_torch
@@ -204,6 +205,10 @@ def conv2d(
         raise TypeError(f"out is {adopt(out, 'out').dtype}, but out_dtype is {dtype}; give only one of them")
     out = arrays.result(shape, dtype if out is None else adopt(out, "out").dtype, out)
     if not count:
+        return arrays.wrap(out)
+    if sliding.suits(x, w, out, (down, across), arrays.target):
+        chain = tuple(_regrouped(index, operation, shape, 1) for index, operation in enumerate(chain))
+        sliding.slide(x, w, out.reshape(1, math.prod(shape[:3]), filters), (down, across), chain)
         return arrays.wrap(out)
     if groups == 1 and _is_worth_padding(x, w, arrays.target):
         x, w = (_with_whole_runs(y, arrays) for y in (x, w))

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from xetile.core import Backend, Buffer, Cuts, Stride, View, Workload
+from xetile.core import STRIDED, Backend, Buffer, Cuts, Stride, View, Workload
 from xetile.core.views import ANYWHERE
 from xetile.epilogue.operation import Broadcast, Counting, Fused, Sink, Step
 from xetile.epilogue.scaling import ALPHA, TRUTH
@@ -103,3 +103,10 @@ class Loaders:
         arriving = self.work.acc if plain else dtypes.real_part(self.problem.out.dtype)
         out = self._plain(self.problem.out, self.m, self.n, arriving)
         return Fused(steps, out if read_back else self.target.operand(out, 2, self.work, self.config))
+
+
+def plain_writer(problem: Problem, target: Backend) -> Fused:
+    """For a kernel that makes the sums in a way of its own, and stores them from any row."""
+    work = Workload(1, *problem.sizes, (problem.acc, problem.acc), problem.acc, (STRIDED, STRIDED, STRIDED))
+    shape = 1, target.width
+    return Loaders(problem, work, Config("", False, shape, 1, shape, "fpu", 0), target).writer(read_back=True)

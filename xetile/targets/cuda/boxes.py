@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from xetile import tile
 from xetile.compiler.values import Scalar, scalar
@@ -74,7 +74,8 @@ class Boxes:
         ptx(once(text, "cp.async.bulk.commit_group"), *values, source)
 
 
-class _Walk(NamedTuple):
+@dataclass(frozen=True)
+class _Walk:
     """Of the windows along one axis."""
 
     count: Index
@@ -99,7 +100,7 @@ class WindowBoxes:
         encoded = encode_im2col(
             data_type=data_type,
             global_address=0,
-            global_dim=[x.channels, x.across.length, x.down.length, x.count],
+            global_dim=[x.channels, x.across.length, x.down.length, x.images],
             global_strides=[size * stride or ROW for stride in x.strides[::-1]],  # an axis of length 1 has none
             lower_corner=[-s.padding[0] for s in slides],
             upper_corner=[s.padding[1] - s.dilation * (s.taps - 1) for s in slides],

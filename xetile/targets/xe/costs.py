@@ -1,6 +1,7 @@
 """Configurations for Xe, ranked by a cost model of waves, padding and traffic.
 
-The model's constants come from published peak rates. It has not been compared with a GPU: `xetile tune --calibrate`
+The model's constants come from published peak rates. Its waves and splits have the form that fits an H100.
+It has not been compared with an Intel GPU: `xetile tune --calibrate`
 fits it to one, and `autotune` measures.
 """
 
@@ -23,6 +24,7 @@ _TALL = 64, 32  # a transposed message is small, so this tile takes few of them
 _LOW = 4, 16  # for wide sums in few registers
 _TEAMS = ((8, 8), (8, 4), (4, 4), (4, 2), (2, 2), (8, 1), (1, 8), (1, 4), (1, 1))
 _STAGING_TEAMS = (4, 8), (8, 2), (2, 8), (16, 2), (16, 1), (4, 1), (2, 4)
+_RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64  # those between the powers of two fill more waves
 _LARGEST_SUMS = 8192  # bytes, as in XeTLA; smaller register files take such a tile in passes
 _LONG = 1024  # a K whose steps outweigh a scattered store of the result
 _DEEPEST = 128  # a step is unrolled
@@ -112,7 +114,7 @@ def _cycles(config: Config, work: Workload, target: Backend, pace: Pace) -> floa
     step = resident * local * config.wg_tile_k * (max(busy, fetching) + fetching / 16)
     step += _LATENCY / (1 + step / _LATENCY)  # which other work hides, the more of it there is
     stream, parts = config.dispatch_policy == "stream_k", config.global_kslicing_ratio
-    span = blocks / cores / resident if stream else cdiv(blocks * parts, cores * resident) / parts
+    span = blocks / cores / resident if stream else cdiv(blocks * parts, cores) / resident / parts
     cycles = max(span * cdiv(work.k, config.wg_tile_k * local), 2) * step + math.ceil(span) * _START
     if stream or parts > 1:
         parts = cdiv(cores, blocks) + 1 if stream else parts
@@ -124,7 +126,7 @@ def _cycles(config: Config, work: Workload, target: Backend, pace: Pace) -> floa
 
 def _options(work: Workload, given: dict[str, Any], target: Backend, base: Config) -> list[Config]:
     steps = work.k // base.wg_tile_k if work.k % base.wg_tile_k == 0 else 0
-    ratios = [ratio for ratio in (1, 2, 4, 8, 16, 32, 64) if ratio == 1 or (steps % ratio == 0 and steps >= 8 * ratio)]
+    ratios = [ratio for ratio in _RATIOS if ratio == 1 or (steps % ratio == 0 and steps >= 8 * ratio)]
     options, teams = [], _TEAMS + _STAGING_TEAMS * (base.loop == staging.STAGED)
     for split in splits(given, ratios):
         tiles = _default_tiles(work, target, base.mma_engine, split["dispatch_policy"], base.loop == staging.STAGED)

@@ -114,6 +114,7 @@ case("conv2d fp32 stem", conv2d, (8, 224, 224, 3), (64, 7, 7, 3), "f4", stride=2
 case("conv2d 17 channels", conv2d, (8, 28, 28, 17), (64, 3, 3, 17), padding=1)
 case("conv2d stem", conv2d, (8, 224, 224, 3), (64, 7, 7, 3), stride=2, padding=3)
 case("conv2d groups", conv2d, (8, 28, 28, 64), (64, 3, 3, 16), padding=1, groups=4)
+case("conv2d depthwise", conv2d, (8, 28, 28, 144), (144, 3, 3, 1), padding=1, groups=144)
 case("softmax", lambda: nn.softmax(blank(512, 4096)))
 case("softmax down", lambda: nn.softmax(blank(512, 4096, dtype="f4"), 0))
 case("softmax_backward", lambda: nn.softmax_backward(blank(512, 4096), blank(512, 4096)))
