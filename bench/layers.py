@@ -52,7 +52,7 @@ def decoding() -> Iterator[Figure]:
         weights = xt.quantize(xt.asarray(w), bits)
         ours = checked(lambda weights=weights: xt.gemm(row, weights), a, xt.asnumpy(weights.dequantize()))
         ratio = speedups(ours, {"numpy": lambda: a @ w})[1]["numpy"]
-        yield Figure(f"the same with int{bits} weights, over NumPy's float32", ratio, "x", 4 if bits == 4 else None)
+        yield Figure(f"the same with int{bits} weights, over NumPy's float32", ratio, "x", 4.5 if bits == 4 else None)
 
 
 def model() -> Iterator[Figure]:

@@ -45,6 +45,16 @@ def latency() -> Iterator[Figure]:
         )
 
 
+def brief() -> Iterator[Figure]:
+    import torch
+
+    a, b = normal(512, 512), normal(512, 16)
+    (x, y), tensors = map(xt.asarray, (a, b)), [torch.from_numpy(z) for z in (a, b)]
+    peers = {"numpy": lambda: a @ b, "torch": lambda: torch.matmul(*tensors), "dpnp": awaited(lambda: x @ y)}
+    ratios = speedups(checked(lambda: xt.gemm(x, y), a, b), peers)[1]
+    yield Figure("512 x 16 x 512, called and awaited, over the best peer", min(ratios.values()), "x", 0.6)
+
+
 def first_call() -> Iterator[Figure]:
     """In new processes, with dpnp and xetile already imported."""
     cold, warm = [], []

@@ -24,7 +24,7 @@ SECTIONS = {
             products.broadcast,
             products.growth,
         ),
-        *(overheads.latency, overheads.numpy_call, overheads.first_call, overheads.scratch),
+        *(overheads.latency, overheads.brief, overheads.numpy_call, overheads.first_call, overheads.scratch),
         *(tuning.deep, tuning.autotuning),
         *(layers.fused, layers.decoding, layers.model),
         *(tensors.contractions, tensors.permutations, tensors.elementwise, tensors.block_sparse),

@@ -36,7 +36,7 @@ def contractions() -> Iterator[Figure]:
     ratios, sizes = zip(*map(_contraction, cases), strict=True)
     quick = [ratio for ratio, case in zip(ratios, cases, strict=True) if case["quick"]]
     yield from summary("quick contractions over the best peer", quick, 1.3)
-    yield from summary("all contractions over the best peer", list(ratios), None, 0.75)
+    yield from summary("all contractions over the best peer", list(ratios), None, 0.85)
     yield Figure("scratch memory of a contraction, at most", max(sizes) / 2**20, "MiB", most=64)
 
 
