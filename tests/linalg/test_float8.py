@@ -26,6 +26,7 @@ def test_all_values_convert_as_in_ml_dtypes(emulate, target, dtype):
         np.testing.assert_array_equal(wide(xt.asnumpy(xt.asarray(xt.asarray(every), wider))), wide(every))
     levels = np.unique(wide(every)[np.isfinite(wide(every))])
     levels = np.concatenate([levels, [2 * levels[-1] - levels[-2]]])  # the first that overflows
+    expected = None  # from float32 for both, since older releases of ml_dtypes round a float64 twice
     for source in ["f4", "f8"][: 1 + (target == "cpu")]:
         ties = ((levels[1:] + levels[:-1]) / 2).astype(source)
         odd = np.array([-0.0, 1e-30, 1e30, np.inf, -np.inf, np.nan], source)
@@ -33,7 +34,8 @@ def test_all_values_convert_as_in_ml_dtypes(emulate, target, dtype):
             [levels.astype(source), ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), odd]
         )
         with np.errstate(all="ignore"):
-            assert xt.asnumpy(xt.asarray(xt.asarray(values), dtype)).tobytes() == values.astype(dtype).tobytes()
+            expected = expected or values.astype(dtype).tobytes()
+        assert xt.asnumpy(xt.asarray(xt.asarray(values), dtype)).tobytes() == expected
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -106,7 +106,7 @@ def test_every_depth_fits_local_memory(target, dtype):
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        ({"q": np.ones((1, 2, 4, 8), "f4")}, TypeError, "q on the host"),
+        pytest.param({"q": np.ones((1, 2, 4, 8), "f4")}, TypeError, "q on the host", marks=pytest.mark.sycl),
         ({"q": (2, 4, 8)}, ValueError, r"q has shape \(2, 4, 8\); it must have shape \(batch, heads"),
         ({"k": (1, 2, 5, 9)}, ValueError, "k has shape"),
         ({"v": (1, 2, 6, 8)}, ValueError, "v has shape"),

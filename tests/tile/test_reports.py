@@ -67,6 +67,7 @@ def test_a_failed_check_names_its_line_and_place_and_spoils_no_later_launch(emul
     assert xt.asnumpy(out).sum() == 121
 
 
+@pytest.mark.sycl
 def test_only_a_form_that_checks_has_a_log_and_it_compiles_for_every_target():
     x = np.zeros((3, 40), "f4")
     for target in "pvc", "sm_90":

@@ -37,7 +37,8 @@ class Habits(NamedTuple):
     loads_runs: bool = False  # the emitter has `load_runs` and `store_runs`
     shares_tiny: bool = False  # a launch outweighs a tiny problem, so one slow kernel serves all types and layouts
     native_fmax: bool = True  # `fmax` is one instruction
-    repacks: bool = False  # an operand that breaks the rules of block messages may be copied first
+    repacks: bool = False  # an operand that `wants_copy` may be copied first
+    permutes: bool = False  # copies go through local memory, and are so fast that a contraction may make some
     leaner_tunes: tuple[dict[str, Any], ...] = ()  # for products that must do with ever less scratch memory
 
 
@@ -127,6 +128,10 @@ class Backend(ABC):
     def takes_blocks(self, view: View, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> bool:
         """Whether every tile of every matrix meets the rules of the target's wide accesses."""
         return False
+
+    def wants_copy(self, view: View, role: str) -> bool:
+        """Whether the main loop would read a copy of "a" or "b" faster, which is aligned and lies along K."""
+        return not self.takes_blocks(view)
 
     def gather_reason(self, view: View, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> str:
         """The rule that it breaks, on a target that reports its gathers."""

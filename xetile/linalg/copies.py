@@ -8,7 +8,7 @@ from xetile.group.operands import Batch, Loader, Wrapped
 from xetile.group.quantising import Padded
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.linalg import surfaces, traversal
+from xetile.linalg import permuting, surfaces, traversal
 from xetile.tile import Index, Shape, Tile
 
 
@@ -27,6 +27,8 @@ class _Truth(Wrapped):
 
 
 def launch_of(source: View, out: View, target: Backend) -> Launch:
+    if target.habits.permutes and permuting.suits(source, out):
+        return permuting.launch_of(source, out, target)
     if source.dtype == out.dtype and out.dtype.itemsize <= 8 and out.operation == "set":  # one kernel for each size
         source, out = (x._replace(dtype=dtypes.as_dtype(f"u{x.dtype.itemsize}", "x")) for x in (source, out))
     out, source = views = traversal.arranged(out, [source])
@@ -40,6 +42,8 @@ def launch_of(source: View, out: View, target: Backend) -> Launch:
 
 def padding_launch(source: View, out: View, target: Backend) -> Launch:
     """Into row-major matrices of the same type that are as large or larger, with zeros in the rest."""
+    if target.habits.permutes and permuting.suits(source, out):
+        return permuting.launch_of(source, out, target)
     shape = tuple(size if stride else 1 for size, stride in zip(out.shape, out.strides, strict=True))
     bits = dtypes.as_dtype(f"u{out.dtype.itemsize}", "x")  # one kernel for each size
     loader, writer = (surfaces.matrix(x._replace(dtype=bits)) for x in (source, out))

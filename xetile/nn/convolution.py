@@ -108,7 +108,7 @@ def _whole_windows(w: layout.ViewDescriptor, depth: int) -> layout.ViewDescripto
 
 def _window_depth(x: Any, w: Any, slides: list[Slide], target: Backend) -> int:
     """The channels of a tap, in whole fetches of a copy engine; 0 if there is none, or these break its rules."""
-    if not (size := target.habits.window_bytes) or x.dtype != w.dtype or x.shape[3] < _FULL_RUN:
+    if not (size := target.habits.window_bytes) or x.dtype != w.dtype:
         return 0
     reach = max(max(*s.padding, s.dilation * (s.taps - 1)) for s in slides)
     steps = [
@@ -164,10 +164,11 @@ def _regrouped(index: int, operation: Operation, shape: tuple[int, ...], groups:
 
 
 def _is_worth_padding(x: Any, w: Any, target: Backend) -> bool:
-    """Xe's matrix engine waits for its loads unless a pixel's channels fill whole runs. One copy serves every tap."""
+    """A matrix engine waits for its loads unless a pixel's channels fill whole runs. One copy serves every tap."""
     on_engine = target.habits.repacks and target.uses_engine(x.dtype, w.dtype, accumulator(x.dtype), "xmx")
     ragged = x.shape[3] * x.itemsize % _RUN_BYTES > 0 or x.strides[3] != 1
-    return on_engine and ragged and x.shape[3] >= _FULL_RUN and w.shape[1] * w.shape[2] > 1
+    enough = x.shape[3] >= _FULL_RUN or target.habits.window_bytes > 0
+    return on_engine and ragged and enough and w.shape[1] * w.shape[2] > 1
 
 
 def _with_whole_runs(x: Any, arrays: Arrays) -> Any:

@@ -1,4 +1,4 @@
-"""Copying an operand into a layout that block messages accept, where the cost model finds that cheaper."""
+"""Copying an operand into a layout that the main loop reads faster, where the cost model finds that cheaper."""
 
 import operator
 from collections.abc import Collection
@@ -33,34 +33,46 @@ class Copy(NamedTuple):
         return padding_launch(source, out, target)
 
 
-def _copy(view: View, shape: tuple[int, int], by_rows: bool) -> Copy:
+def _copy(view: View, shape: tuple[int, int], by_rows: bool, line: int) -> Copy:
     """A batch axis along which the operand is broadcast stays so."""
     rows, cols = shape if by_rows else shape[::-1]
     batch = tuple(size if stride else 1 for size, stride in zip(view.shape[:-2], view.strides, strict=False))
     dense = View.dense(
-        f"{view.name}, repacked", view.dtype, (*batch, rows, round_up(cols, _LINE // view.dtype.itemsize))
+        f"{view.name}, repacked", view.dtype, (*batch, rows, round_up(cols, line // view.dtype.itemsize))
     )
     dense = dense._replace(shape=(*batch, rows, cols)).broadcast((*view.shape[:-2], rows, cols))
     return Copy(view, view._replace(**{x: getattr(dense if by_rows else dense.mT, x) for x in _GEOMETRY}))
 
 
-def _copies(problem: Problem, target: Backend) -> dict[str, Copy]:
+def _choices(problem: Problem, target: Backend) -> list[dict[str, Copy]]:
+    """Block messages need whole words of K, and serve only if both operands have them. Box copies need neither."""
     (m, n, k), size = problem.sizes, min(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
-    depth = k if problem.weights or k * size % 4 == 0 else round_up(k, _LINE // size)
-    wanted = {"a": _copy(problem.a, (m, depth), True)}
+    blocks, line = target.block_2d, _LINE if target.block_2d else 2 * _LINE
+    depth = round_up(k, _LINE // size) if blocks and not problem.weights and k * size % 4 else k
+    wanted = {"a": _copy(problem.a, (m, depth), True, line)}
     if not problem.weights:
-        wanted["b"] = _copy(problem.b, (depth, n), n * size % 4 == 0 and n * size >= _LINE)
-    needed = {role: x for role, x in wanted.items() if depth > k or not target.takes_blocks(x.source)}
-    allowed = problem.copyable == VIEWS or all(x.source.mapping is None for x in needed.values())
-    return needed if allowed and all(target.takes_blocks(x.out) for x in needed.values()) else {}
+        wanted["b"] = _copy(problem.b, (depth, n), blocks and n * size % 4 == 0 and n * size >= _LINE, line)
+    needed = {role: x for role, x in wanted.items() if depth > k or target.wants_copy(x.source, role)}
+
+    def is_possible(copies: dict[str, Copy]) -> bool:
+        allowed = problem.copyable == VIEWS or all(x.source.mapping is None for x in copies.values())
+        fits = 0 < sum(x.room.nbytes for x in copies.values()) <= _MOST
+        return allowed and fits and not any(target.wants_copy(x.out, role) for role, x in copies.items())
+
+    singles = [] if blocks or len(needed) < 2 else [{role: x} for role, x in needed.items()]
+    return list(filter(is_possible, [needed, *singles]))
 
 
-def _is_cheaper(before: Problem, after: Problem, copies: Collection[Copy], machine: Machine) -> bool:
+def seconds(problem: Problem, rooms: Collection[View], machine: Machine) -> float:
+    """Of a product, and of the copies to or from these temporary arrays, by the cost model."""
     constants = machine.constants or store.constants(machine.identity) or machine.target.nominal.constants(machine.pace)
-    size = sum(x.room.nbytes for x in copies)
-    copying = len(copies) * constants.launch + 2 * size * _SLOWER / constants.bandwidth
-    direct, aligned = (kernels.configurations(x, {}, machine)[0].seconds for x in (before, after))
-    return size <= _MOST and bool(copying + aligned < direct)
+    launch, slower = (constants.launch / 2, 1) if machine.target.habits.permutes else (constants.launch, _SLOWER)
+    copying = sum(launch + 2 * x.nbytes * slower / constants.bandwidth for x in rooms)
+    return copying + kernels.configurations(problem, {}, machine)[0].seconds
+
+
+def _is_cheaper(after: float, before: float) -> bool:
+    return after < before
 
 
 def repacked(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, ...]]:
@@ -73,8 +85,13 @@ def repacked(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, .
         or problem.filtered
         or min(problem.sizes) <= 8
     )
-    if not (target.habits.repacks and target.has_blocks) or barred or not (copies := _copies(problem, target)):
+    if not (target.habits.repacks and target.has_blocks) or barred or not (choices := _choices(problem, target)):
         return problem, ()
-    views: Any = {role: x.out for role, x in copies.items()}
-    after = replace(problem, **views)
-    return (after, tuple(copies.values())) if _is_cheaper(problem, after, copies.values(), machine) else (problem, ())
+    best: tuple[Problem, tuple[Copy, ...]] = problem, ()
+    least = seconds(problem, (), machine)
+    for copies in choices:
+        views: Any = {role: x.out for role, x in copies.items()}
+        cost = seconds(after := replace(problem, **views), [x.room for x in copies.values()], machine)
+        if _is_cheaper(cost, least):
+            best, least = (after, tuple(copies.values())), cost
+    return best

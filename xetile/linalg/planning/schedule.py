@@ -35,7 +35,8 @@ class Schedule:
         ways = kernels.accesses(self.launched, self.config, target) if self.launched else {}
         for source, out in self.copies:
             reason = target.gather_reason(source) or "K must be padded to whole words"
-            ways[source.name] = f"repacked by a launch of its own, as {reason}; then {ways.pop(out.name)}"
+            then = f"; then {ways.pop(out.name)}" if out.name in ways else ""
+            ways[source.name] = f"repacked by a launch of its own, as {reason}{then}"
         return {f"access to {name}": way for name, way in sorted(ways.items())}
 
     def summary(self, keys: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import struct
 import threading
 import weakref
@@ -110,6 +111,17 @@ def _follow(streams: Iterable[int], others: Iterable[int]) -> None:
         call("cuEventDestroy", event)
 
 
+def _overlapping(groups: int, threads: int, local: int) -> Any:
+    """The configuration of a launch that may start while the kernel before it runs. Each kernel waits by itself."""
+    early, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = int(os.environ.get("PDL") != "0")
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = groups, threads, local
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.attrs, config.numAttrs = [early], 1
+    return config
+
+
 class _Graph:
     """Launches of one device as a CUDA graph, with workspaces of its own."""
 
@@ -144,7 +156,7 @@ class CudaLauncher(Loaded):
         self._device, self._workspaces, self._lock = device, launch.workspaces, threading.RLock()
         self.planned = launch
         self._names, self._block = parameters.arrays, ScalarBlock(parameters)
-        self._grid = function, launch.groups, 1, 1, 32 * launch.sub_groups, 1, 1, local
+        self._function, self._config = function, _overlapping(launch.groups, 32 * launch.sub_groups, local)
         self._format = struct.Struct(f"{len(self._names)}Q{self._block.format.format}")
         self._buffer = ctypes.create_string_buffer(_MAP * (len(parameters.maps) + 1) + self._format.size)
         maps = [round_up(ctypes.addressof(self._buffer), _MAP) + _MAP * at for at in range(len(parameters.maps) + 1)]
@@ -178,7 +190,8 @@ class CudaLauncher(Loaded):
                 else:
                     call("cuTensorMapReplaceAddress", encoded, address)
                 self._mapped[number] = address
-            call("cuLaunchKernel", *self._grid, stream, ctypes.addressof(self._places), 0)
+            self._config.hStream = stream
+            call("cuLaunchKernelEx", self._config, self._function, ctypes.addressof(self._places), 0)
 
     def launch(self, values: Mapping[str, Any]) -> None:
         device, strangers = self._device, self._strangers(values)

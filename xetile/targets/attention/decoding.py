@@ -15,7 +15,7 @@ from xetile.group.caches import Block
 from xetile.targets.attention.blocks import add_values, repair
 from xetile.tile import Index, Tile
 
-_MOST_PARTS = 128
+MOST_PARTS = 128
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def reach(call: Attention) -> int:
 
 def launch(call: Attention, reader: Reader, parts: int) -> None:
     (batch, heads, queries, width), device, grid = call.out.shape, call.out.device, grid_of(call, reader)
-    if (parts := min(parts, _MOST_PARTS)) <= 1:
+    if (parts := min(parts, MOST_PARTS)) <= 1:
         return attend[(*grid, 1)](call, None, None, reader)
     shapes = ((batch, heads, queries, parts, cols) for cols in (width, 2))
     sums, notes = (device.empty(View.dense("", scores.sum_type(call.out), shape)) for shape in shapes)

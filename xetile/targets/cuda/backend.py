@@ -33,7 +33,7 @@ from xetile.targets.cuda import costs, loops, offline
 from xetile.targets.cuda.boxes import BoxWriter, operand_boxes
 from xetile.targets.cuda.instructions import ROW
 from xetile.targets.cuda.ring import Persistent
-from xetile.targets.cuda.tiling import COPIED, LOADED, LOCAL_MEMORY, Feed, tiling_of
+from xetile.targets.cuda.tiling import COPIED, LOADED, LOCAL_MEMORY, Feed, can_map, tiling_of
 from xetile.targets.gpu.backend import GpuBackend, OneEach, OnePanel
 from xetile.targets.gpu.loop import register_loop
 from xetile.tile import Index, Shape
@@ -55,7 +55,7 @@ class ColumnPanel(OnePanel):
 class CudaBackend(GpuBackend):
     """Its blocks are pairs of neighbouring elements, which a lane moves at once."""
 
-    habits = GpuBackend.habits._replace(band=16, window_bytes=ROW)
+    habits = GpuBackend.habits._replace(band=16, window_bytes=ROW, repacks=True, permutes=True)
     suffix, inspector, toolchain = "ptx", "ptxas, NVIDIA's assembler,", ("llvmlite",)
     has_blocks = property(lambda _: True)
 
@@ -87,6 +87,15 @@ class CudaBackend(GpuBackend):
         view, cuts = (view, cols) if layout == ROW_MAJOR else (view.mT, rows)
         counts = view.misalignment // view.dtype.itemsize, *view.strides[:-2], pitch_of(view), view.shape[-1]
         return all(count % 2 == 0 for count in (*counts, *cuts.starts, *cuts.ends))
+
+    def wants_copy(self, view: View, role: str) -> bool:
+        turned = view.dtype.itemsize != 2 and layout_of(view if role == "a" else view.mT) != ROW_MAJOR
+        return not view.windows and (view.mapping is not None or not can_map(view, view.dtype) or turned)
+
+    def gather_reason(self, view: View, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> str:
+        if view.mapping is None and can_map(view, view.dtype):
+            return "wgmma needs this type to lie along K"
+        return "a box copy needs a matrix whose start and strides are multiples of 16 bytes"
 
     @property
     def nominal(self) -> Nominal:
@@ -133,7 +142,10 @@ class CudaBackend(GpuBackend):
             from xetile.targets.cuda.streaming import StreamingLoop
 
             warps = config.local_kslicing_ratio
-            return StreamingLoop(config.wg_tile_shape, config.wg_tile_k, warps), OneEach(pieces, warps)
+            loop = StreamingLoop(
+                config.wg_tile_shape, config.wg_tile_k, warps, config.prefetch_distance, not work.groups
+            )
+            return loop, OneEach(pieces, warps)
         if config.loop != costs.WGMMA:
             loop = register_loop(work, part := costs.in_registers(config, work), self)
             return loops.InParts(loop, part.wg_tile_shape, _covers(part.wg_tile_shape, config)), OneEach(

@@ -273,10 +273,11 @@ def _streaming_options(work: Workload, given: dict[str, Any], pace: Pace) -> dic
     ):
         return {}
     options, deepest = {}, math.gcd(work.k, 512 // coding.bits, 2 * coding.group)
+    ahead = min(given.get("prefetch_distance", 4), 16)
     for width, warps, ratio in itertools.product((32, 64), (4, 8, 16), _RATIOS[:8]):
         shape, step = (8 if work.m <= 8 else 16, width), deepest
         keys = {"local_kslicing_ratio": warps, "global_kslicing_ratio": ratio, "dispatch_policy": "kslicing"}
-        config = Config(STREAMING, False, shape, step, shape, "xmx", 1, **keys)  # type: ignore[arg-type]
+        config = Config(STREAMING, False, shape, step, shape, "xmx", ahead, **keys)  # type: ignore[arg-type]
         useful = ratio == 1 or (ratio * warps * step <= work.k and not work.no_scratch)
         if useful and width * warps <= 512 and all(getattr(config, key) == x for key, x in given.items()):
             options[config] = _streaming_cycles(config, work, pace)

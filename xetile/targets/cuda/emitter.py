@@ -6,6 +6,7 @@ Loads and element-wise operations give either for the same price; otherwise the 
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ class Cuda(Lanes):
     math: CudaArithmetic
     builtins: CudaBuiltins
     loads_fragments = False  # where it is known that they will meet fragments
+    _awaits = False
     outbox: Any = None  # of the main loop, for its writer
 
     def __init__(self, target: Backend, parameters: Parameters, sub_groups: int) -> None:
@@ -52,8 +54,20 @@ class Cuda(Lanes):
         text = f"mov.b64 $0, {ENTRY}_param_{self._first_map + number}; cvta.param.u64 $0, $0;"
         return Scalar(dtypes.int64, self.code.pure(text, I64))
 
+    def await_earlier(self) -> None:
+        """A kernel may start before the one before it has ended. It must touch no array until here, but to prefetch.
+
+        A kernel that does not call this waits at its start.
+        """
+        self._awaits = True
+        self.code.ptx("griddepcontrol.wait;" + " griddepcontrol.launch_dependents;" * (os.environ.get("PDL") != "1"))
+
     def close(self) -> None:
         """The module's text is the kernel's key, so it must hold all that the PTX does."""
+        if not self._awaits:
+            with self.code.goto_block(first := self.code.function.entry_basic_block):
+                self.code.position_at_start(first)
+                self.await_earlier()
         self.code.module.add_named_metadata("launch", [f"{self.directives} {self.placed_bytes}"])
         super().close()
 

@@ -81,6 +81,8 @@ class StreamingLoop:
     shape: Shape
     step: int
     warps: int
+    ahead: int  # steps that are prefetched into the second-level cache
+    early: bool  # nothing was read before it starts
 
     members, stays_inside = 1, True
     member = staticmethod(tile.sub_group_id)
@@ -107,6 +109,20 @@ class StreamingLoop:
             groups = [(k + top) // table.size if table.size else 0 for top in tops]
             fetched.append([[self._four(values, row, col) for col in self._columns(work)] for row in groups])
         return fetched
+
+    def _prefetch(self, b: Quantised, work: Work, k: Index, steps: int) -> None:
+        words = b.words.pieces(0, self.shape)[0][0].clipped(work.k_end // b.share, None)
+        tile.prefetch(words, k // b.share, work.col, (steps * self.step // b.share, self.shape[1]))
+
+    def _begin(self, b: Quantised, work: Work) -> None:
+        """The weights are on their way while the kernel before this one ends."""
+        for table in (x for x in (b.scales, b.zeros) if isinstance(x, Groups) and x.size and self.ahead):
+            values = table.values.pieces(0, self.shape)[0][0].clipped(tile.cdiv(work.k_end, table.size), None)
+            tile.prefetch(values, work.k // table.size, work.col, (32, self.shape[1]))
+        if self.ahead:
+            self._prefetch(b, work, work.k, self.ahead)
+        if self.early:
+            cuda().await_earlier()
 
     @staticmethod
     def _four(values: tile.Descriptor, row: Index, col: Index) -> list[Any]:
@@ -158,9 +174,12 @@ class StreamingLoop:
     def _product(self, a: Any, b: Quantised, work: Work) -> list[Any]:
         """A step is fetched while the one before is multiplied."""
         acc = [[[scalar(0.0)] * 8] * (self.shape[1] // 32)] * (self.shape[0] // 8)
+        self._begin(b, work)
         fetched = self._fetch(b, work, work.k)
         for k in range(work.k, work.k_end, self.step):
             following = self._fetch(b, work, k + self.step)
+            if self.ahead > 1:
+                self._prefetch(b, work, k + self.ahead * self.step, 1)
             acc, fetched = self._add_step(acc, a, b, work, k, fetched), following
         return acc
 

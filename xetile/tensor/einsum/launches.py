@@ -1,4 +1,4 @@
-"""What `einsum`, `tensordot` and `permute` share: single launches on labelled views, planned once and kept."""
+"""What `einsum`, `tensordot` and `permute` share: launches on labelled views, planned once and kept."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType, accumulator
 from xetile.linalg import copies, execution
 from xetile.linalg.steps import Steps
-from xetile.tensor.kernels import elementwise
+from xetile.tensor.kernels import elementwise, rearranging
 from xetile.tensor.kernels.contraction import Contraction
 from xetile.tensor.kernels.reduction import Reduction
 from xetile.tensor.modes import Labelled, extents_of
@@ -19,6 +19,8 @@ def _sum_type(dtype: DType) -> DType:
 
 
 def _product(device: Device, contraction: Contraction, _tuning_file: Any) -> Launcher:
+    if launch := rearranging.launch_of(contraction, device.machine):
+        return device.prepare(launch)
     launcher = execution.prepare(contraction.problem(device.machine.target), {}, device).launcher
     assert launcher is not None, "a contraction is not empty"
     return launcher

@@ -1,13 +1,13 @@
 """A contraction as one product: its modes are grouped into a batch, M, N and K, and each operand becomes a view.
 
-The main loop packs straight from those views, so nothing is transposed beforehand, unless Xe's planner finds that
+The main loop packs straight from those views, so nothing is transposed beforehand, unless a GPU's planner finds that
 cheaper. A plan never allows it, as the copy would lie outside its workspace.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from xetile.core import Backend, Launch, Machine, cdiv
 from xetile.epilogue.operation import Step
@@ -46,7 +46,7 @@ def _ordered(
     return [inner, next_to_it, *outer, *(x for x in digits[1:] if x != next_to_it)][::-1], True
 
 
-def _peeled(digits: list[Digit], tensors: tuple[Labelled, ...], least: int) -> int:
+def peeled(digits: list[Digit], tensors: tuple[Labelled, ...], least: int) -> int:
     """How many of the slowest digits can be a batch, leaving plain strides along at least `least` elements."""
     count = len(digits) - 1
     while count > 0 and all(
@@ -54,6 +54,15 @@ def _peeled(digits: list[Digit], tensors: tuple[Labelled, ...], least: int) -> i
     ):
         count -= 1
     return count if count > 0 and math.prod(digit.length for digit in digits[count:]) >= least else 0
+
+
+class Grouping(NamedTuple):
+    """Each with its slowest digit first."""
+
+    batch: list[Digit]
+    m: list[Digit]
+    n: list[Digit]
+    k: list[Digit]
 
 
 @dataclass(frozen=True)
@@ -67,29 +76,39 @@ class Contraction:
     dtype: DType
     tf32: bool = False
 
-    def problem(self, target: Backend) -> Problem:
-        a, b, out, extents = self.a, self.b, self.out, extents_of(self.a, self.b, self.out)
-        if self.dtype.kind == "c" and set(out.by_speed()[:1]) & (set(a.modes) - set(b.modes)):
-            a, b = b, a  # complex results are written along N
-        kept = out.by_speed()
+    @property
+    def extents(self) -> dict[Mode, int]:
+        return extents_of(self.a, self.b, self.out)
+
+    def modes(self) -> tuple[list[Digit], list[Mode], list[Mode], list[Mode]]:
+        """The batch, and the modes of M, N and K."""
+        a, b, kept, extents = self.a, self.b, self.out.by_speed(), self.extents
         m, n = ([mode for mode in kept if mode in x.modes and mode not in y.modes] for x, y in ((a, b), (b, a)))
         k = [mode for mode, extent in extents.items() if mode not in kept and extent > 1]
-        batch, sides = [Digit(mode, extents[mode]) for mode in kept[::-1] if mode not in m + n], []
+        return [Digit(mode, extents[mode]) for mode in kept[::-1] if mode not in m + n], m, n, k
+
+    def grouped(self, by: Grouping) -> Problem:
+        def grouped(x: Labelled, rows: list[Digit], cols: list[Digit]) -> Any:
+            return x.grouped([*([digit] for digit in by.batch), rows, cols], self.extents)
+
+        steps = (x.with_views(lambda view: grouped(Labelled(view, self.out.modes), by.m, by.n)) for x in self.steps)
+        views = grouped(self.a, by.m, by.k), grouped(self.b, by.k, by.n), grouped(self.out, by.m, by.n)
+        return Problem(*views, tuple(steps), self.dtype, accumulator(self.dtype), self.tf32, copyable=VIEWS)
+
+    def problem(self, target: Backend) -> Problem:
+        a, b, out, extents = self.a, self.b, self.out, self.extents
+        if self.dtype.kind == "c" and set(out.by_speed()[:1]) & (set(a.modes) - set(b.modes)):
+            a, b = b, a  # complex results are written along N
+        (batch, m, n, k), sides = (own := replace(self, a=a, b=b)).modes(), []
         for modes, x in (m, a), (n, b):
             digits, tangled = _ordered(
                 modes, *((x, out) if x.size > _GATHERS_PER_SCATTER * out.size else (out, x)), extents
             )
-            count = 0 if tangled else _peeled(digits, (x, out), target.habits.least_side)
+            count = 0 if tangled else peeled(digits, (x, out), target.habits.least_side)
             batch += digits[:count]
             sides.append(digits[count:])
-        depth = _ordered(k, *((a, b) if a.size >= b.size else (b, a)), extents)[0]
-
-        def grouped(x: Labelled, rows: list[Digit], cols: list[Digit]) -> Any:
-            return x.grouped([*([digit] for digit in batch), rows, cols], extents)
-
-        steps = tuple(step.with_views(lambda view: grouped(Labelled(view, out.modes), *sides)) for step in self.steps)
-        views = grouped(a, sides[0], depth), grouped(b, depth, sides[1]), grouped(out, *sides)
-        return Problem(*views, steps, self.dtype, accumulator(self.dtype), self.tf32, copyable=VIEWS)
+        depth = _ordered(k, *((a, b) if a.size >= b.size else (b, a)), own.extents)[0]
+        return own.grouped(Grouping(batch, sides[0], sides[1], depth))
 
     def candidates(self, machine: Machine) -> Iterator[Launch]:
         """The likeliest to be fastest first, and then those that need ever less scratch memory, down to none."""

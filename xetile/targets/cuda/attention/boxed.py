@@ -36,7 +36,6 @@ class Sizes(NamedTuple):
     depth: int  # of all three, in whole boxes
     run: int  # keys in a box
     axes: tuple[tuple[int, ...], ...]  # of the maps of q, k, v and the result
-    turns: bool = True
 
     @property
     def queries(self) -> int:
@@ -56,14 +55,15 @@ def _boxes(view: View, rows: int) -> Boxes:
     return Boxes.of(view, (rows, _BOX), "uint16")
 
 
-def launch(call: Attention, groups: int = 0, turns: bool = True) -> None:
+def launch(call: Attention) -> None:
     (batch, heads, queries, width), run = call.out.shape, math.gcd(call.form.page, KEYS)
     depth = round_up(max(call.q.shape[-1], width), _BOX)
-    groups = groups or (3 if depth == _BOX and round_up(queries, 192) < 1.1 * round_up(queries, 128) else 2)
+    light = depth == _BOX and call.is_plain and not call.form.causal and call.window is None  # others would spill
+    groups = 3 if light and round_up(queries, 192) < 1.2 * round_up(queries, 128) else 2
     arrays: tuple[Tensor, ...] = call.q, call.k, call.v, call.out
     boxes = [_boxes(x.view(""), rows) for x, rows in zip(arrays, (64 * groups, run, run, 16), strict=True)]
     sizes, maps = (
-        Sizes(groups, depth, run, tuple(x.axes for x in boxes), turns),
+        Sizes(groups, depth, run, tuple(x.axes for x in boxes)),
         [MappedTensor(x, y.map.map) for x, y in zip(arrays, boxes, strict=True)],
     )
     pieces = batch * heads * cdiv(queries, sizes.queries * (2 if call.form.causal else 1))
@@ -132,8 +132,7 @@ class _Team:
             self._copy(self.v, task, key)
 
     def turn(self, instruction: str, group: Index) -> None:
-        if self.sizes.turns:
-            ptx(f"bar.{instruction} $0, 256;", group % self.sizes.groups + 1)
+        ptx(f"bar.{instruction} $0, 256;", group % self.sizes.groups + 1)
 
     @tile.function
     def _weights(self, head: Head, x: Tile, row: Index, key: Index, highest: Tile, total: Tile) -> list[Any]:

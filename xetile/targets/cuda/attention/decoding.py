@@ -1,5 +1,6 @@
 """How sm_90 reads a cache for one query: each warp streams its own part, with no local memory."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,8 @@ from xetile.targets.attention import decoding
 from xetile.targets.cuda import wide
 from xetile.tile import Index, Tile
 
-_WARPS, _WAVES = 12, 4  # that a multiprocessor holds; and of those, from which a last uneven one does not matter
-_SHORT_PART, _LONG_PART = 64, 512  # keys
+_WARPS = 12  # that a multiprocessor holds
+_SHORT_PART, _START = 64, 48  # the fewest keys of a part, and those that take as long as its start and its end
 _DEEPEST = 256
 
 
@@ -51,13 +52,16 @@ def _reader(call: Attention) -> decoding.Reader:
     step, strip = (count * wide.RUN // x.dtype.itemsize for count, x in zip((4, 8), caches, strict=True))
     depth, width = round_up(depth, step), min(round_up(width, strip), 256 if queries <= 8 and depth <= 128 else 128)
     keys = 32 if depth * call.k.dtype.itemsize + width * call.v.dtype.itemsize <= 256 else 16
-    return _Wide(8 if queries <= 8 or depth > 128 else 16, keys, step, depth, width, strip, 16)
+    return _Wide(8 if queries <= 8 or depth > 128 else 16, keys, step, depth, width, strip, 32)
+
+
+@functools.lru_cache(maxsize=256)
+def _parts(count: int, keys: int, room: int) -> int:
+    options = range(1, max(1, min(keys // _SHORT_PART, decoding.MOST_PARTS)) + 1)
+    return min(options, key=lambda parts: cdiv(count * parts, room) * (keys / parts + _START))
 
 
 def launch(call: Attention) -> None:
-    """One full wave of warps, or else several."""
+    """With the parts that fill whole waves of warps best."""
     reader, keys, room = _reader(call), decoding.reach(call), _WARPS * call.out.device.machine.cores
-    count = math.prod(decoding.grid_of(call, reader))
-    once, often = room // count, min(cdiv(_WAVES * room, count), keys // _LONG_PART)
-    parts = once if 4 * once * count >= 3 * room else max(once, often)
-    decoding.launch(call, reader, min(parts, keys // _SHORT_PART))
+    decoding.launch(call, reader, _parts(math.prod(decoding.grid_of(call, reader)), keys, room))

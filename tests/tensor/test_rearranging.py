@@ -1,0 +1,67 @@
+"""Copies through local memory, and contractions that make them. sm_90 does; off the card, a model of Xe stands in."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import bf16, random, wide
+
+import xetile as xt
+from xetile.linalg import permuting
+from xetile.targets.xe.backend import XeBackend
+
+
+@pytest.fixture(autouse=True, scope="module")
+def permuting_target(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--card"):
+            patch.setattr(XeBackend, "habits", XeBackend.habits._replace(permutes=True))
+            patch.setenv("XETILE_EMULATE", "bmg")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "dtype"),
+    [
+        ((67, 131), (1, 0), "u2"),
+        ((5, 7, 9, 11, 6), (4, 3, 2, 1, 0), "u1"),
+        ((3, 40, 5, 24), (2, 0, 1, 3), "u2"),
+        ((2, 9001), (1, 0), "f8"),
+        ((24, 5, 28, 7), (1, 3, 0, 2), "f4"),
+    ],
+)
+def test_permutations_keep_every_element(shape, order, dtype):
+    x = np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
+    spec = "abcde"[: len(shape)] + "->" + "".join("abcde"[axis] for axis in order)
+    out = xt.asarray(np.zeros([2 + shape[axis] for axis in order], dtype))
+    xt.einsum(spec, xt.asarray(x), out=out[(slice(1, -1),) * len(shape)])
+    np.testing.assert_array_equal(xt.asnumpy(out), np.pad(x.transpose(order), 1))
+
+
+def test_a_reversed_and_broadcast_source():
+    x, out = random((90, 1, 70), "f4"), xt.asarray(np.zeros((70, 3, 90), "f4"))
+    xt.einsum("abc->cba", xt.asarray(x)[::-1, :, ::-1], out=out[:, 1:2])
+    np.testing.assert_array_equal(xt.asnumpy(out), np.pad(x[::-1, :, ::-1].T, ((0, 0), (1, 1), (0, 0))))
+
+
+@settings(max_examples=100)
+@given(st.lists(st.integers(2, 300), min_size=1, max_size=6).flatmap(lambda x: st.tuples(st.just(x), st.permutations(range(len(x))))))
+def test_a_box_fits_its_work_group_and_its_array(case):
+    shape, order = case
+    box = permuting._box(shape, [order, range(len(shape))], 2, 4096)
+    assert 2 <= np.prod(box) <= 4096 and all(1 <= x <= y for x, y in zip(box, shape, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("spec", "extents"),
+    [
+        ("fbea,cedf->dcba", dict(a=17, b=16, c=18, d=15, e=6, f=8)),
+        ("dac,bcd->ba", dict(a=40, b=24, c=41, d=48)),
+        ("zaced,zeb->dzcba", dict(z=2, a=9, b=24, c=13, d=12, e=24)),
+        ("abba,cad->dbc", dict(a=18, b=16, c=9, d=8)),
+    ],
+)
+def test_rearranged_contractions(spec, extents):
+    a, b = (random([extents[x] for x in term], bf16, at) for at, term in enumerate(spec.split("->")[0].split(",")))
+    got = xt.einsum(spec, xt.asarray(a), xt.asarray(b), order="C")
+    np.testing.assert_allclose(wide(xt.asnumpy(got)), np.einsum(spec, wide(a), wide(b), optimize=True), 2**-7, 1e-3)
