@@ -10,8 +10,6 @@ from xetile.group.work import Span, Work
 from xetile.hardware import dtypes
 from xetile.tile import Index
 
-_REGISTERS = 4  # of sizes that are searched at once
-
 
 def _extreme(x: Any, op: str) -> Any:
     return tile.item(tile.reduce(x, op, 1))
@@ -25,11 +23,12 @@ class GroupedGrid(Grid):
     """
 
     sizes: tile.Descriptor  # one row
+    searched: int  # sizes at once
 
     @tile.function
     def _find(self, i: Index) -> tuple[Index, Index, Index, Index]:
         """The group of row i of the blocks, its first such row, and the rows of the result that it lies between."""
-        (rows, _), (height, _), shape = self.extents, self.block, (1, _REGISTERS * tile.target().width)
+        (rows, _), (height, _), shape = self.extents, self.block, (1, self.searched)
         group = searched = first = start = tile.scalar(0)
         end = rows
         while (group == searched) & (searched < self.sizes.cols):

@@ -179,14 +179,16 @@ def accesses(problem: Problem, config: Config, target: Backend) -> dict[str, str
     return dict(sorted((getattr(problem, role).name, way) for role, way in ways.items()))
 
 
-def _grid(problem: Problem, work: Workload, config: Config) -> Grid:
+def _grid(problem: Problem, work: Workload, config: Config, width: int) -> Grid:
     batch = (1,) * (2 - len(problem.batch)) + problem.batch
     sides = tuple(map(Size, batch)), _sizes(work.m, work.n), _sizes(*config.wg_tile_shape)
     if (sizes := problem.groups) is None:
         return Grid(*sides)
     stride = 1 if sizes.strides == (1,) else Stride(sizes.strides[0])
     base: Any = Buffer(sizes.name, sizes.dtype)
-    return GroupedGrid(*sides, tile.Descriptor(base, 1, Size(work.groups), 0, stride))
+    return GroupedGrid(
+        *sides, tile.Descriptor(base, 1, Size(work.groups), 0, stride), width * (1 if work.groups <= width else 4)
+    )
 
 
 def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
@@ -197,7 +199,7 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
     (a, a_blocks), (b, b_blocks) = loaders.a(), loaders.b()
     policy, turns = _stream_k if config.dispatch_policy == "stream_k" else _by_blocks, 2 if problem.first else 1
     dispatch, pieces = policy(
-        _grid(problem, work, config), replace(work, batch=turns * work.batch), config, shape, arena
+        _grid(problem, work, config, target.width), replace(work, batch=turns * work.batch), config, shape, arena
     )
     if problem.first:
         first = Loaders(problem.first, own := workload(problem.first, target), config, target)

@@ -11,7 +11,7 @@ from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
 from xetile.hardware import dtypes
 from xetile.targets.cuda.instructions import ROW
-from xetile.targets.cuda.tiling import COPIED, LOADED, stage_types, tiling_of, widest
+from xetile.targets.cuda.tiling import COPIED, LOADED, TURNED, stage_types, tiling_of, widest
 from xetile.targets.cuda.wide import is_wide
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES, engine_of
 from xetile.tuning.config import KEYS, Config, splits, turned
@@ -48,6 +48,7 @@ class Rates(NamedTuple):
     cache: float = 9900  # of all from the second-level cache
     memory: float = 13.64  # for each multiprocessor
     loads: float = 19  # for each row of a stage that warps load
+    turns: float = 8  # or transpose
     block: float = 590  # for starting and finishing one
     boxed: float = 1  # for each column of a warp group's results, where the copy engine stores them
     stored: float = 13  # or the warps do, along rows
@@ -94,7 +95,8 @@ def _wgmma_cycles(config: Config, work: Workload, pace: Pace, rates: Rates = Rat
         groups * (rates.product * width + rates.operand),
         max(rates.chain + rates.product * width, rates.latency / (tiling.stages - 1)) / together,
         size * split / rates.intake,
-        sum(x.rows for x in (tiling.a, tiling.b) if x.way != COPIED) * rates.loads / together,
+        sum(x.rows * {COPIED: 0, LOADED: rates.loads, TURNED: rates.turns}[x.way] for x in (tiling.a, tiling.b))
+        / together,
     )
     writing = rates.boxed if tiling.slots else rates.stored if work.layouts[2] == ROW_MAJOR else rates.scattered
     ending = (rates.block + groups * width * writing) * (1 + (turns - 1) / together)
