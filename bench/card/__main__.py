@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 
 sys.path[1:1] = [str(Path(__file__).parents[2]), str(Path(__file__).parents[2] / "examples")]
@@ -44,7 +45,9 @@ def main() -> int:
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"{unknown[0]!r} is not a section; use some of {', '.join(SECTIONS)}")
     chosen = {
-        x: [y for y in SECTIONS[x].cases() if any(part in y for part in args.cases)] for x in args.sections or SECTIONS
+        x: [y for y in SECTIONS[x].cases() if any(part in y for part in args.cases)]
+        for x in SECTIONS
+        if x in (args.sections or SECTIONS)
     }
     with multiprocessing.get_context("spawn").Pool(min(12, os.cpu_count())) as pool:
         pool.starmap(build, [(x, name) for x, names in chosen.items() for name in names if SECTIONS[x].built_ahead], 1)
@@ -53,4 +56,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as os.environ["XETILE_HOME"]:  # so that no tuning file is read or left
+        sys.exit(main())

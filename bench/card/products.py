@@ -10,7 +10,11 @@ from racing import ROTATED_BYTES, Cases, Race, is_near, normal, on_host, rotatin
 import xetile as xt
 from xetile import epilogue as ep
 from xetile.cli.bench.cases import workloads
+from xetile.linalg.autotune.search import _varied
+from xetile.linalg.gemm import describe
+from xetile.linalg.planning import schedule
 
+TUNING_SECONDS, CANDIDATES = 2, 16  # for each shape, whose first candidates are compiled beforehand
 TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "int8": torch.int8, "tf32": torch.float32, "f32": torch.float32}
 
 
@@ -141,11 +145,23 @@ def grouped() -> Cases:
     }
 
 
+def candidates() -> Cases:
+    def make(case):
+        a, b = operands(case, torch.bfloat16)
+        problem, _, data = describe(a, b, None, 1, 1, (), None, None, None, None)
+        tunes = schedule.choices(schedule.settle(problem, {}, machine := data.device.machine), {}, machine)
+        return Race(
+            lambda: [xt.plan_gemm(a, b, tune=x) for x in itertools.islice(_varied(tunes), CANDIDATES)], {}, bool
+        )
+
+    return each_shape(make)
+
+
 def tuned() -> Cases:
     def make(case):
         a, b = operands(case, torch.bfloat16)
         untuned = xt.plan_gemm(a, b)
-        best = xt.plan_gemm(a, b, tune=xt.autotune(a, b, budget=20))
+        best = xt.plan_gemm(a, b, tune=xt.autotune(a, b, budget=TUNING_SECONDS))
         return Race(lambda: untuned(a, b), {"": lambda: best(a, b)}, lambda result: is_product(result, a, b))
 
     return each_shape(make)

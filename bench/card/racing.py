@@ -13,6 +13,7 @@ from xetile.runtime.cuda.libraries import torch_device
 
 Call = Callable[..., Any]
 TURNS, TURN_SECONDS = 7, 0.01
+HEAD_START = 1_000_000  # cycles for each call that the card waits, so that it never waits for the host later
 ROTATED_BYTES = 200 << 20  # four times the cache
 
 
@@ -31,7 +32,12 @@ def cold(call: Call) -> Callable[[], float]:
     device = torch_device(0)
     call()
     count = max(1, min(10, int(TURN_SECONDS / device.seconds(call))))
-    return lambda: device.seconds(call, count)
+
+    def seconds() -> float:
+        torch.cuda._sleep(HEAD_START * count)
+        return device.seconds(call, count)
+
+    return seconds
 
 
 def rotating(count: int) -> Callable[[Call], Callable[[], float]]:

@@ -18,6 +18,7 @@ class Section(NamedTuple):
     mean: float = 0  # the least of the ratios' geometric mean
     worst: float = 0
     built_ahead: bool = True
+    kernels: Callable[[], Cases] | None = None  # what is built ahead, if not the cases themselves
 
 
 def _products(name: str, *targets: float) -> Section:
@@ -34,7 +35,6 @@ SECTIONS = {
     "fused": Section("bias, gelu and residual in bf16, over PyTorch", products.fused, 1.1),
     "int4": Section("Decoding with int4 weights, over cuBLAS in bf16", products.decoding, 2.5),
     "grouped": Section("Grouped bf16 products, over torch._grouped_mm", products.grouped, 1.0),
-    "tuned": Section("Untuned bf16 products, over tuned ones", products.tuned, 0.91, built_ahead=False),
     "host": Section("The host's time for a repeated call, over torch.matmul's", products.host, 0.5),
     "attention": Section("bf16 attention, over PyTorch's fastest back end", layers.attention, 0.85),
     "contractions": Section("bf16 contractions, over torch.einsum", layers.contractions, 1.2),
@@ -43,11 +43,12 @@ SECTIONS = {
     "llama": Section(
         "A token of the example in int4, over PyTorch's eager bf16", serving.llama, 2.0, built_ahead=False
     ),
+    "tuned": Section("Untuned bf16 products, over tuned ones", products.tuned, 0.91, kernels=products.candidates),
 }
 
 
 def build(section: str, name: str) -> None:
     """Fills the caches of kernels. A failure, such as a lack of memory beside the other processes, shows later."""
     with contextlib.suppress(Exception):
-        SECTIONS[section].cases()[name]().ours()
+        (SECTIONS[section].kernels or SECTIONS[section].cases)()[name]().ours()
     torch.cuda.empty_cache()

@@ -27,7 +27,10 @@ def paged() -> Cases:
         exact = functional.scaled_dot_product_attention(q[-1:].float(), k, v, enable_gqa=True)
         return Race(
             lambda at=0: xt.nn.attention(q, *caches[at], lengths=lengths, block_table=table),
-            {"": lambda at=0: copies[at].copy_(caches[at][0])},
+            {
+                "copy": lambda at=0: copies[at].copy_(caches[at][0]),
+                "kernel": lambda at=0: torch.neg(caches[at][0].view(torch.int32), out=copies[at].view(torch.int32)),
+            },
             lambda result: is_near(result[-1:], exact),
             timer=rotating(len(caches)),
         )

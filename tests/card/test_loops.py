@@ -8,6 +8,7 @@ from support import Guarded, assert_product, bf16, random, wide
 
 import xetile as xt
 from xetile import epilogue as ep
+from xetile.linalg.planning import repacking
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,37 @@ def test_streamed_weights(m, dtype, bits, size, symmetric, tune):
     assert "streaming" in str(plan)
     plan(given, weights, out=out.array)
     np.testing.assert_allclose(out.read(), wide(a) @ wide(xt.asnumpy(weights)) + bias, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [bf16, "i1", "f4"], ids=str)
+@pytest.mark.parametrize("turned", [False, True])
+def test_repacked_operands(monkeypatch, dtype, turned):
+    monkeypatch.setattr(repacking, "_is_cheaper", lambda *_: True)
+    a, b, options = (
+        random((3, 131, 203), dtype),
+        random((203, 77), dtype, 1),
+        {"precision": "tf32"} if dtype == "f4" else {},
+    )
+    given = Guarded(a).array, Guarded(b.T.copy()).array.T if turned else Guarded(b).array
+    plan = xt.plan_gemm(*given, **options)
+    assert "repacked" in str(plan)
+    assert_product(xt.asnumpy(plan(*given)), a, b, tf32=dtype == "f4")
+
+
+def test_a_chain_of_launches_that_overlap_keeps_its_order():
+    """Each product moves the columns one place, so any that read too early would show."""
+    shift = xt.asarray(np.roll(np.eye(1024), 1, 1).astype(bf16))
+    x, weights = np.arange(4 * 1024).reshape(4, 1024) % 251, xt.quantize(xt.asarray(shift, "f4") * 127, 8, None)
+    here, there = (xt.asarray(x.astype(bf16)) for _ in range(2))
+
+    def steps():
+        for _ in range(50):
+            xt.gemm(xt.gemm(here, weights, alpha=1 / 127, out=there), shift, out=here)
+
+    replay = xt.record(steps)
+    for _ in range(5):
+        replay()
+    np.testing.assert_array_equal(wide(xt.asnumpy(here)), np.roll(x, 600, 1))
 
 
 def test_an_infinity_meets_streamed_weights():
@@ -71,6 +103,7 @@ def test_attention_over_several_blocks(dtype, queries, lengths, room, options):
         ((2, 9, 9, 64), (24, 1, 1), bf16, {"stride": (2, 2), "padding": ((0, 0), (0, 0))}),
         ((2, 12, 11, 96), (40, 3, 5), bf16, {}),
         ((1, 1, 30, 24), (1, 1, 3), "f2", {"stride": (8, 8)}),
+        ((2, 30, 31, 3), (64, 7, 7), bf16, {"stride": (2, 2), "padding": ((3, 3), (3, 3))}),
         ((2, 12, 11, 48), (40, 3, 3), "i1", {}),
     ],
 )

@@ -218,7 +218,9 @@ class Machine:
     cache_bytes: int  # a CPU core's second-level cache
     identity: str  # device and driver, as the tuning file names them
     constants: Constants | None = None  # in place of the cost model's own
+    memory_speed: float = 1.0  # over that of the device that the cost model was written for
 
     @property
     def pace(self) -> Pace:
-        return self.target.nominal.pace(self.cores, self.constants)
+        pace = self.target.nominal.pace(self.cores, self.constants)
+        return pace if self.constants else pace._replace(traffic=1 / self.memory_speed)

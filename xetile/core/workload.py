@@ -45,6 +45,7 @@ class Workload:
     blocks: tuple[bool, bool] = (False, False)  # whether A and B, each by itself, can use block messages
     runs: tuple[Runs | None, Runs | None] = (None, None)  # of each one whose loader has them
     groups: int = 0  # of rows, each with a B of its own, and with a size that only the device knows
+    uneven: bool = False  # its batch stands for such groups
 
     encoded = property(lambda self: self.coding is not None)
 
@@ -54,7 +55,7 @@ class Workload:
         if not self.groups:
             return self
         count = cdiv(2 * min(self.groups, self.m), 3)
-        return replace(self, batch=count, m=cdiv(self.m, count), groups=0)
+        return replace(self, batch=count, m=cdiv(self.m, count), groups=0, uneven=True)
 
     def run(self, on_engine: bool) -> int:
         """How much of a long K a loop sums from zero, before it adds that to its totals; 0 if K is not that long.

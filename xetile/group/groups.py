@@ -32,8 +32,9 @@ class GroupedGrid(Grid):
         group = searched = first = start = tile.scalar(0)
         end = rows
         while (group == searched) & (searched < self.sizes.cols):
-            sizes = tile.load(self.sizes, 0, searched, shape).astype(dtypes.int64)
-            sizes = tile.minimum(tile.maximum(sizes, 0), rows)
+            places = (tile.indices(shape)[1] + searched).astype(dtypes.int64)
+            sizes = tile.gather(self.sizes.base, places * self.sizes.col_stride, places < self.sizes.cols)
+            sizes = tile.minimum(tile.maximum(sizes.astype(dtypes.int64), 0), rows)
             total = tile.cumsum(sizes, 1) + start
             starts, ends = (tile.minimum(x, rows).astype(dtypes.int32) for x in (total - sizes, total))
             lasts = tile.cumsum(cdiv(ends - starts, height), 1) + first

@@ -12,6 +12,7 @@ from xetile import epilogue as ep
 from xetile import nn, tile
 from xetile.cli.compile import DTYPES, LAYOUTS, schedule_for
 from xetile.cli.main import main
+from xetile.linalg.planning import repacking
 from xetile.targets.cuda.offline import assemble, local_bytes
 
 
@@ -23,7 +24,9 @@ def clean(code):
     report = assemble(code)
     assert (report.spill_size, report.stack_size) == (0, 0) and local_bytes(code) <= 227 * 1024
     assert not re.search("warning|Performance Loss", report.log)  # such as a wgmma that cannot run beside the next
-    return code.decode()
+    ptx = code.decode()
+    assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st|atom)\.global|cp\.async|\Z", ptx).start()
+    return ptx
 
 
 def compiled(call):
@@ -43,7 +46,11 @@ def test_each_type_and_layout(dtype, a, b):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "tf32", "int8"])
-def test_operands_that_no_map_can_describe_still_use_tensor_cores(dtype):
+def test_operands_that_no_map_can_describe_are_repacked_or_loaded_by_warps(dtype, monkeypatch):
+    plan = schedule_for("sm_90", dtype, 2047, 2047, 2047)
+    assert plan.summary({}).count("repacked by a launch of its own, as a box copy needs") == 2
+    assert "cp.async.bulk.tensor" in clean(plan.launch.code()) and all(clean(x.code()) for x, _ in plan.launch.before)
+    monkeypatch.setattr(repacking, "_is_cheaper", lambda *_: False)
     ptx = clean(schedule_for("sm_90", dtype, 2047, 2047, 2047).launch.code())
     assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" not in ptx
 

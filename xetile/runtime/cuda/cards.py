@@ -15,6 +15,7 @@ try:
 except ImportError as error:
     raise ImportError("NVIDIA's cards need cuda-bindings; install xetile with its 'cuda' extra") from error
 
+_H100_BANDWIDTH = 3.352e12  # bytes a second
 _LEAST_DRIVER = 12040  # for PTX 8.4
 _owner = os.getpid()
 
@@ -85,9 +86,9 @@ class Card:
             )
         if self.version < _LEAST_DRIVER:
             raise RuntimeError(f"NVIDIA's driver is {self.facts()['driver']}; install one for CUDA 12.4 or later")
-        return Machine(
-            SM_90, self.cores, self.cache_bytes, f"{self.name}, {self.cores} cores, driver {self.version}, {SM_90}"
-        )
+        bandwidth = self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") * 250  # from kHz
+        identity = f"{self.name}, {self.cores} cores, driver {self.version}, {SM_90}"
+        return Machine(SM_90, self.cores, self.cache_bytes, identity, memory_speed=bandwidth / _H100_BANDWIDTH)
 
     def kernel(self, launch: Launch) -> tuple[Any, int]:
         """And the local memory that it needs. The driver compiles the PTX, and has a cache of its own for that."""

@@ -143,7 +143,12 @@ class CudaBackend(GpuBackend):
 
             warps = config.local_kslicing_ratio
             loop = StreamingLoop(
-                config.wg_tile_shape, config.wg_tile_k, warps, config.prefetch_distance, not work.groups
+                config.wg_tile_shape,
+                config.wg_tile_k,
+                warps,
+                costs.streams(config, work),
+                config.prefetch_distance,
+                not work.groups,
             )
             return loop, OneEach(pieces, warps)
         if config.loop != costs.WGMMA:

@@ -1,4 +1,4 @@
-"""Configurations for sm_90, ranked by a model of their time in cycles. Its constants were fitted on an H100."""
+"""Configurations for sm_90, ranked by a model of their cycles. Its constants were fitted on an H100 and an H200."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
 from xetile.hardware import dtypes
 from xetile.targets.cuda.instructions import ROW
-from xetile.targets.cuda.tiling import COPIED, LOADED, TURNED, stage_types, tiling_of, widest
+from xetile.targets.cuda.tiling import LOADED, TURNED, stage_types, tiling_of, widest
 from xetile.targets.cuda.wide import is_wide
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES, engine_of
 from xetile.tuning.config import KEYS, Config, splits, turned
@@ -23,6 +23,7 @@ _RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128
 _SCRATCH = 32 << 20  # bytes of partial sums that a default configuration may take
 _FEW_ROWS = 128  # up to which quantised weights may be decoded again for each 16
 _STAGES = 12  # more were slower
+_UNEVEN = 0.45, 0.8, 1.15, 1.6  # the rows of a group, over those of a typical one
 _CACHE = 24 << 20  # bytes of the second-level cache that operands can count on
 
 
@@ -40,25 +41,28 @@ def _pieces(config: Config, work: Workload) -> tuple[int, int]:
 class Rates(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
-    product: float = 1.62  # for each column of a warp group's sums, in a step
-    operand: float = 61  # and for the step's A
+    product: float = 1.55  # for each column of a warp group's sums, in a step
+    operand: float = 50  # and for the step's A
     chain: float = 30  # of a step, for a warp group that has the tensor cores to itself
-    latency: float = 1100  # of a box
+    latency: float = 1400  # of a box
     intake: float = 1500  # of one multiprocessor
-    cache: float = 9900  # of all from the second-level cache
+    cache: float = 13000  # of all from the second-level cache
     memory: float = 13.64  # for each multiprocessor
-    loads: float = 19  # for each row of a stage that warps load
-    turns: float = 8  # or transpose
-    block: float = 590  # for starting and finishing one
+    loads: float = 22  # for each row of a stage that warps load
+    turns: float = 330  # of a warp, for transposing 32 rows
+    handing: float = 200  # and for passing the stage on
+    block: float = 400  # for starting and finishing one
     boxed: float = 1  # for each column of a warp group's results, where the copy engine stores them
-    stored: float = 13  # or the warps do, along rows
-    scattered: float = 17  # or otherwise
-    meeting: float = 700  # of the parts of a block
-    part: float = 630  # for each part and 64 columns that the last to arrive adds
-    split: float = 2.79  # how much more a box costs whose rows straddle cache lines
+    stored: float = 22  # or the warps do, along rows
+    scattered: float = 22  # or otherwise
+    pairing: float = 500  # of a cluster's two work-groups, at their start and their end
+    meeting: float = 780  # of the parts of a block
+    part: float = 700  # for each part and 64 columns that the last to arrive adds
+    split: float = 3.0  # how much more a box costs whose rows straddle cache lines
     drift: float = 1.08  # or a step under stream-K, whose pieces do not share boxes in the cache
-    narrow: float = 1.07  # or memory that is read in runs of one cache line
-    blend: float = 2.26  # the higher, the better the slowest resource hides the others
+    narrow: float = 1.04  # or memory that is read in runs of one cache line
+    apart: float = 1.17  # or B, where work-groups that are no neighbours share it
+    blend: float = 2.05  # the higher, the better the slowest resource hides the others
 
 
 NOMINAL = Nominal(dtypes.bfloat16, 4096, Rates().memory, 1.755e9, 7.4e-6)
@@ -90,13 +94,13 @@ def _wgmma_cycles(config: Config, work: Workload, pace: Pace, rates: Rates = Rat
     together, size = min(tiling.resident, turns), tiling.a.size + tiling.b.size
     pitches = (max(x.strides[-2:]) * x.dtype.itemsize for x in work.plain[:2] if x)
     split = rates.split ** (sum(pitch % ROW > 0 for pitch in pitches) / 2)
+    loaded, turned = (sum(x.rows for x in (tiling.a, tiling.b) if x.way == way) for way in (LOADED, TURNED))
     step = _slowest(
         rates,
         groups * (rates.product * width + rates.operand),
         max(rates.chain + rates.product * width, rates.latency / (tiling.stages - 1)) / together,
         size * split / rates.intake,
-        sum(x.rows * {COPIED: 0, LOADED: rates.loads, TURNED: rates.turns}[x.way] for x in (tiling.a, tiling.b))
-        / together,
+        (loaded * rates.loads + (turned and turned / 96 * rates.turns + rates.handing)) / together,
     )
     writing = rates.boxed if tiling.slots else rates.stored if work.layouts[2] == ROW_MAJOR else rates.scattered
     ending = (rates.block + groups * width * writing) * (1 + (turns - 1) / together)
@@ -104,20 +108,21 @@ def _wgmma_cycles(config: Config, work: Workload, pace: Pace, rates: Rates = Rat
         shared * (rates.meeting + groups * width * rates.stored) + (parts > 1) * parts * cdiv(width, 64) * rates.part
     )
     depth = work.batch * steps * ROW
-    fetched = depth * (work.m * cols + work.n * rows) * split
+    fetched = depth * (work.m * cols + max(work.n, cols * tiling.b.rows * (not tiling.b.along_k)) * rows) * split
     across = min(rows, cols) if config.dispatch_policy == "stream_k" and rows > cols else cols
     across = min(across, getattr(config.group_swizzle_policy, "width", cols), places)  # blocks that run side by side
     again = cdiv(cols, across), cdiv(rows, cdiv(places * together, across)) if work.n * steps * ROW > _CACHE else 1
     own = [1 / _overlap(x) for x in work.plain[:2]]
     moved = (
-        depth * (work.m * again[0] * own[0] + work.n * again[1] * own[1])
+        depth * (work.m * again[0] * own[0] + work.n * again[1] * own[1] * (rates.apart if rows > 1 else 1))
         + work.batch * work.m * work.n * tiling.a.dtype.itemsize
     )
     moved *= rates.narrow if not tiling.a.along_k and groups == 1 and work.m > work.n else 1
     busy = tiles * (turns * length * step + ending)
     cycles = (
-        _slowest(rates, busy, fetched * pace.traffic / rates.cache, moved * pace.traffic / (rates.memory * cores))
+        _slowest(rates, busy, fetched / rates.cache, moved * pace.traffic / (rates.memory * cores))
         + tiles * summing
+        + (tiling.cluster > 1) * rates.pairing
     )
     return float(cycles * (rates.drift if config.dispatch_policy == "stream_k" else 1))
 
@@ -135,7 +140,7 @@ def _tiles(work: Workload, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     elif "wg_tile_shape" in given:
         widths = [round_up(min(256, given["wg_tile_shape"][1]), 8)]
     for width, rows in itertools.product(widths, (64, 128, 256)):
-        if rows == 64 or (rows < 2 * work.m and (rows < 256 or width >= 64)):
+        if rows == 64 or (rows < 2 * work.m and (rows < 256 or (width >= 64 and not work.uneven))):
             yield {"sg_tile_shape": (16, width), "wg_tile_shape": (rows, width)} | given
 
 
@@ -143,6 +148,10 @@ def _swizzles(config: Config, work: Workload) -> list[Swizzle]:
     """A snake pays only where the operands do not stay in the cache."""
     large = work.n * work.k * work.types[1].itemsize > _CACHE and config.dispatch_policy != "stream_k"
     rows, cols = config.blocks(work)
+    if work.uneven:  # the blocks of several groups run side by side
+        return [
+            SnakeSwizzle(8) if work.n * work.k * work.types[1].itemsize > 3 * _CACHE and rows > 2 else DefaultSwizzle()
+        ]
     snakes = [SnakeSwizzle(width) for width in (8, 16, 4, 32) if large and rows > 2 and cols > width]
     return [DefaultSwizzle(), *sorted(snakes, key=lambda x: math.prod(x.padded_grid(rows, cols)))[:1]]
 
@@ -178,7 +187,8 @@ def _wgmma_options(
             config = replace(base, prefetch_distance=distance, **split)
             for swizzle in [base.group_swizzle_policy] if "group_swizzle_policy" in given else _swizzles(config, work):
                 config = replace(config, group_swizzle_policy=swizzle)
-                yield _wgmma_cycles(config, work, pace), config
+                sizes = [replace(work, m=math.ceil(work.m * x)) for x in _UNEVEN] if work.uneven else [work]
+                yield sum(_wgmma_cycles(config, x, pace) for x in sizes) / len(sizes), config
 
 
 def _orientations(work: Workload, tune: dict[str, Any]) -> list[bool]:
@@ -243,20 +253,27 @@ def register_candidates(work: Workload, tune: dict[str, Any], target: Backend, p
     return _ranked(options, pace)
 
 
+def streams(config: Config, work: Workload) -> int:
+    """The streaming work-groups that a multiprocessor has registers for. Small groups have more scales to hold."""
+    tables = 2 if work.coding and 0 < work.coding.group < 128 else 1
+    warps = 16 if math.prod(config.wg_tile_shape) * tables <= 512 else 12
+    return warps // config.local_kslicing_ratio
+
+
 def _streaming_cycles(config: Config, work: Workload, pace: Pace) -> float:
     """The slowest of the memory, the instructions and a warp's chain of loads; and then the sums of the slices."""
     assert work.coding is not None
     (height, width), step, warps = config.wg_tile_shape, config.wg_tile_k, config.local_kslicing_ratio
     rates, parts, (rows, cols) = Rates(), config.global_kslicing_ratio, config.blocks(work)
     groups, steps = work.batch * rows * cols * parts, cdiv(work.k, parts * warps * step)
-    words, resident = width * step * work.coding.bits / 1024, max(1, (12 if width > 32 else 16) // warps)
+    words, resident = width * step * work.coding.bits / 1024, streams(config, work)
     issued = words * (9 + height / 4 if work.coding.floats is None else 22) + step * height / 32 + 60
     moved = work.batch * work.n * work.k * (work.coding.bits / 8 + 4 / (work.coding.group or work.k))
     fetched = moved * rows + work.batch * work.m * work.k * 2 * cols
     cycles = _slowest(
         rates,
         moved * pace.traffic / (rates.memory * pace.cores),
-        fetched * pace.traffic * 3 / rates.cache,
+        fetched * 3 / rates.cache,
         cdiv(groups, pace.cores) * cdiv(warps, 4) * steps * issued * 1.3,
         cdiv(groups, pace.cores * resident) * (steps * max(rates.latency, 2 * issued) + rates.latency),
     )
@@ -275,13 +292,18 @@ def _streaming_options(work: Workload, given: dict[str, Any], pace: Pace) -> dic
     ):
         return {}
     options, deepest = {}, math.gcd(work.k, 512 // coding.bits, 2 * coding.group)
-    ahead = min(given.get("prefetch_distance", 4), 16)
+    ahead = min(given.get("prefetch_distance", 2), 16)
     for width, warps, ratio in itertools.product((32, 64), (4, 8, 16), _RATIOS[:8]):
         shape, step = (8 if work.m <= 8 else 16, width), deepest
         keys = {"local_kslicing_ratio": warps, "global_kslicing_ratio": ratio, "dispatch_policy": "kslicing"}
         config = Config(STREAMING, False, shape, step, shape, "xmx", ahead, **keys)  # type: ignore[arg-type]
         useful = ratio == 1 or (ratio * warps * step <= work.k and not work.no_scratch)
-        if useful and width * warps <= 512 and all(getattr(config, key) == x for key, x in given.items()):
+        if (
+            useful
+            and streams(config, work)
+            and width * warps <= 512
+            and all(getattr(config, key) == x for key, x in given.items())
+        ):
             options[config] = _streaming_cycles(config, work, pace)
     return options
 

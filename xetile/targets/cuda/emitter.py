@@ -54,6 +54,10 @@ class Cuda(Lanes):
         text = f"mov.b64 $0, {ENTRY}_param_{self._first_map + number}; cvta.param.u64 $0, $0;"
         return Scalar(dtypes.int64, self.code.pure(text, I64))
 
+    def hold(self, resident: int) -> None:
+        """Limits the registers, so that a multiprocessor can hold so many work-groups."""
+        self.directives += "" if ".minnctapersm" in self.directives else f"\n.minnctapersm {resident}"
+
     def await_earlier(self) -> None:
         """A kernel may start before the one before it has ended. It must touch no array until here, but to prefetch.
 

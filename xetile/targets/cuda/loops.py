@@ -135,7 +135,8 @@ class _Feeder(_Role):
         if TURNED in self.tiling.ways:
             wait(stage.landed, stage.parity)
             turned = [(feed, to) for _, feed, _, to in operands if feed.way == TURNED]
-            for top in range(helper * UNIT, sum(feed.rows for feed, _ in turned), self.tiling.helpers * UNIT):
+            first = (helper + k // self.tiling.depth) % self.tiling.helpers  # so that an odd unit goes round
+            for top in range(first * UNIT, sum(feed.rows for feed, _ in turned), self.tiling.helpers * UNIT):
                 turn(turned[0][1] + top * ROW, turned[0][0].dtype)
         publish()
         ptx(once("mbarrier.arrive.shared::cta.b64 _, [$0]"), stage.full)

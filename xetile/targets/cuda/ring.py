@@ -36,7 +36,8 @@ def meet(cluster: int) -> None:
 def begin(resident: int, cluster: int = 1) -> None:
     """All warps of the cluster call this together, once the rings are made."""
     emit = cuda()
-    emit.directives += f"\n.minnctapersm {resident}" + "\n.explicitcluster\n.reqnctapercluster 2, 1, 1" * (cluster > 1)
+    emit.hold(resident)
+    emit.directives += "\n.explicitcluster\n.reqnctapercluster 2, 1, 1" * (cluster > 1)
     for number in range(emit.maps):
         ptx("@$0 prefetch.tensormap [$1];", (tile.sub_group_id() == 1) & (emit.lane == 0), emit.map_parameter(number))
     ptx("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta; bar.sync 0;")

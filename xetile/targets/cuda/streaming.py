@@ -81,7 +81,8 @@ class StreamingLoop:
     shape: Shape
     step: int
     warps: int
-    ahead: int  # steps that are prefetched into the second-level cache
+    resident: int  # work-groups on a multiprocessor
+    ahead: int  # steps that a prefetch runs ahead
     early: bool  # nothing was read before it starts
 
     members, stays_inside = 1, True
@@ -110,17 +111,17 @@ class StreamingLoop:
             fetched.append([[self._four(values, row, col) for col in self._columns(work)] for row in groups])
         return fetched
 
-    def _prefetch(self, b: Quantised, work: Work, k: Index, steps: int) -> None:
-        words = b.words.pieces(0, self.shape)[0][0].clipped(work.k_end // b.share, None)
-        tile.prefetch(words, k // b.share, work.col, (steps * self.step // b.share, self.shape[1]))
+    def _prefetch(self, panels: Any, size: int, work: Work, k: Index, rows: int) -> None:
+        """Each row stands for `size` of K."""
+        surface = panels.pieces(0, self.shape)[0][0].clipped(tile.cdiv(work.k_end, size), None)
+        tile.prefetch(surface, k // size, work.col, (rows, self.shape[1]))
 
     def _begin(self, b: Quantised, work: Work) -> None:
-        """The weights are on their way while the kernel before this one ends."""
-        for table in (x for x in (b.scales, b.zeros) if isinstance(x, Groups) and x.size and self.ahead):
-            values = table.values.pieces(0, self.shape)[0][0].clipped(tile.cdiv(work.k_end, table.size), None)
-            tile.prefetch(values, work.k // table.size, work.col, (32, self.shape[1]))
+        """The first weights are on their way to the second-level cache while the kernel before this one ends."""
         if self.ahead:
-            self._prefetch(b, work, work.k, self.ahead)
+            self._prefetch(b.words, b.share, work, work.k, self.ahead * self.step // b.share)
+            for table in (x for x in (b.scales, b.zeros) if isinstance(x, Groups) and x.size):
+                self._prefetch(table.values, table.size, work, work.k, 32)
         if self.early:
             cuda().await_earlier()
 
@@ -156,12 +157,14 @@ class StreamingLoop:
                 ]
         return result
 
-    def _add_step(self, acc: list[Any], a: Any, b: Quantised, work: Work, k: Index, fetched: list[Any]) -> list[Any]:
-        lane, group, (words, scales, *zeros) = cuda().lane, self._group(b), fetched
-        tops, chunks = range(0, self.shape[0], 8), range(0, self.step, GRANULE)
-        left = a.surface.set_base(a.base + (k + (lane & 3) * 8)).set_shape(None, None)
-        rows = [tile.minimum(work.row + top + (lane >> 2), work.row_end - 1) for top in tops]
-        runs = [[_run(left, row, at, False) for at in chunks] for row in rows]
+    def _rows(self, a: Any, work: Work, k: Index) -> list[Any]:
+        lane, left = cuda().lane, a.surface.set_shape(None, None)
+        left = left.set_base(a.base + (k + (lane & 3) * 8))
+        rows = [tile.minimum(work.row + top + (lane >> 2), work.row_end - 1) for top in range(0, self.shape[0], 8)]
+        return [[_run(left, row, at, False) for at in range(0, self.step, GRANULE)] for row in rows]
+
+    def _add_step(self, acc: list[Any], b: Quantised, runs: list[Any], fetched: list[Any]) -> list[Any]:
+        group, (words, scales, *zeros) = self._group(b), fetched
         for index, own in enumerate(scales):
             first, last = index * group // GRANULE, (index + 1) * group // GRANULE
             points = zeros[0][index] if zeros else [[b.zeros] * 4] * len(own)
@@ -172,15 +175,16 @@ class StreamingLoop:
 
     @tile.function
     def _product(self, a: Any, b: Quantised, work: Work) -> list[Any]:
-        """A step is fetched while the one before is multiplied."""
+        """A step is fetched while the one before is multiplied. Loads end in order, so those of A go first."""
         acc = [[[scalar(0.0)] * 8] * (self.shape[1] // 32)] * (self.shape[0] // 8)
         self._begin(b, work)
         fetched = self._fetch(b, work, work.k)
         for k in range(work.k, work.k_end, self.step):
+            runs = self._rows(a, work, k)
             following = self._fetch(b, work, k + self.step)
             if self.ahead > 1:
-                self._prefetch(b, work, k + self.ahead * self.step, 1)
-            acc, fetched = self._add_step(acc, a, b, work, k, fetched), following
+                self._prefetch(b.words, b.share, work, k + self.ahead * self.step, self.step // b.share)
+            acc, fetched = self._add_step(acc, b, runs, fetched), following
         return acc
 
     @tile.function
@@ -196,6 +200,7 @@ class StreamingLoop:
     @tile.function
     def multiply(self, a: Any, b: Any, work: Work, out: Writer) -> None:
         (height, width), warp, lane = self.shape, tile.sub_group_id(), cuda().lane
+        cuda().hold(self.resident)
         a, b = a.at(work.batch, work.row_end, work.k_end), b.at(work.batch, None, None)
         slots = tile.Descriptor(
             tile.local_memory(self.warps * height * (width + 4), dtypes.float32), None, None, width + 4

@@ -30,6 +30,8 @@ class _Wide(decoding.Reader):
         x = tile.concatenate_rows(
             [wide.along(run.surface, run.row, (run.keys, self.depth), self.step // 4) for run in keys.runs]
         )
+        for block, width in zip(coming, (self.depth, self.width), strict=False):
+            block.prefetch(width, 0, 1)
         return tile.mma(asking, x.astype(keys.dtype).T, acc)
 
     def fetch(self, values: Block, col: Index) -> Any:
@@ -52,7 +54,7 @@ def _reader(call: Attention) -> decoding.Reader:
     step, strip = (count * wide.RUN // x.dtype.itemsize for count, x in zip((4, 8), caches, strict=True))
     depth, width = round_up(depth, step), min(round_up(width, strip), 256 if queries <= 8 and depth <= 128 else 128)
     keys = 32 if depth * call.k.dtype.itemsize + width * call.v.dtype.itemsize <= 256 else 16
-    return _Wide(8 if queries <= 8 or depth > 128 else 16, keys, step, depth, width, strip, 32)
+    return _Wide(8 if queries <= 8 or depth > 128 else 16, keys, step, depth, width, strip, 16)
 
 
 @functools.lru_cache(maxsize=256)
