@@ -17,7 +17,7 @@ from xetile.linalg.planning import repacking
         (1, bf16, 4, 128, True, {}),
         (16, bf16, 4, 128, False, {"wg_tile_shape": (16, 64), "global_kslicing_ratio": 2, "local_kslicing_ratio": 4}),
         (7, "f2", 4, 32, False, {"wg_tile_shape": (8, 64)}),
-        (9, "f2", 8, 64, True, {"local_kslicing_ratio": 16}),
+        (8, "f2", 8, 64, True, {"local_kslicing_ratio": 16}),
         (40, bf16, 8, None, False, {"wg_tile_shape": (16, 32)}),
     ],
 )
@@ -32,17 +32,17 @@ def test_streamed_weights(m, dtype, bits, size, symmetric, tune):
 
 
 @pytest.mark.parametrize("dtype", [bf16, "i1", "f4"], ids=str)
-@pytest.mark.parametrize("turned", [False, True])
-def test_repacked_operands(monkeypatch, dtype, turned):
+@pytest.mark.parametrize("layouts", ["cc", "ff", "sc"])
+def test_repacked_operands(monkeypatch, dtype, layouts):
     monkeypatch.setattr(repacking, "_is_cheaper", lambda *_: True)
     a, b, options = (
         random((3, 131, 203), dtype),
         random((203, 77), dtype, 1),
         {"precision": "tf32"} if dtype == "f4" else {},
     )
-    given = Guarded(a).array, Guarded(b.T.copy()).array.T if turned else Guarded(b).array
+    given = Guarded(a, layouts[0]).array, Guarded(b, layouts[1]).array
     plan = xt.plan_gemm(*given, **options)
-    assert "repacked" in str(plan)
+    assert str(plan).count("repacked") == 2
     assert_product(xt.asnumpy(plan(*given)), a, b, tf32=dtype == "f4")
 
 

@@ -108,13 +108,13 @@ class ScalarBlock:
     def __init__(self, parameters: Parameters) -> None:
         scalars = parameters.scalars
         self.planned: list[Any] = [0 if isinstance(x, Number) else int(x) for x in scalars]
-        self._numbers = [(at, x.name, _CTYPES[x.dtype]) for at, x in enumerate(scalars) if isinstance(x, Number)]
+        self.numbers = [(at, x.name, _CTYPES[x.dtype]) for at, x in enumerate(scalars) if isinstance(x, Number)]
         self.format = struct.Struct("".join(x.char + "xxxx" * (x.itemsize == 4) for x in map(type_of, scalars)))
 
     def filled(self, values: Mapping[str, Any]) -> list[Any]:
         """The scalars, with this launch's numbers."""
         scalars = self.planned.copy()
-        for at, name, kind in self._numbers:
+        for at, name, kind in self.numbers:
             scalars[at] = kind(values[name]).value
         return scalars
 

@@ -37,6 +37,7 @@ class Habits(NamedTuple):
     loads_runs: bool = False  # the emitter has `load_runs` and `store_runs`
     shares_tiny: bool = False  # a launch outweighs a tiny problem, so one slow kernel serves all types and layouts
     native_fmax: bool = True  # `fmax` is one instruction
+    reciprocals: bool = False  # float32 has a fast `reciprocal`, and a slow division
     repacks: bool = False  # an operand that `wants_copy` may be copied first
     permutes: bool = False  # copies go through local memory, and are so fast that a contraction may make some
     leaner_tunes: tuple[dict[str, Any], ...] = ()  # for products that must do with ever less scratch memory

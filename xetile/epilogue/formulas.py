@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.compiler.values import elementwise
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.tile import Scalar, Tile
 
-_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_SLOPE, _CUBIC, _LOG2_E = math.sqrt(2 / math.pi), 0.044715, math.log2(math.e)
 _FAR = 1e4  # beyond it every activation has reached its limit, and its cube is still finite
 _PHILOX_ROUNDS = 7  # as in XeTLA
 _PHILOX_MULTIPLIERS, _PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
@@ -27,6 +28,15 @@ def _near(x: Tile) -> Any:
     return tile.where(x > _FAR, _FAR, finite_below(x))
 
 
+def _has_reciprocal(x: Tile) -> bool:
+    return tile.target().habits.reciprocals and x.dtype == dtypes.float32
+
+
+def _share(power: Tile) -> Any:
+    """`1 / (1 + 2**power)`, which is 0 below 2**-126."""
+    return elementwise("reciprocal", 1 + tile.exp2(power))
+
+
 def _gated(factor: Any, x: Tile) -> Any:
     """`factor * sigmoid(x)`. The exponential is never large, so nothing overflows before the result does."""
     small = tile.exp(-abs(x))
@@ -34,11 +44,11 @@ def _gated(factor: Any, x: Tile) -> Any:
 
 
 def sigmoid(x: Tile) -> Any:
-    return _gated(1.0, x)
+    return _share(x * -_LOG2_E) if _has_reciprocal(x) else _gated(1.0, x)
 
 
 def silu(x: Tile) -> Any:
-    return _gated(finite_below(x), x)
+    return tile.fmax(x, -_FAR) * sigmoid(x) if _has_reciprocal(x) else _gated(finite_below(x), x)
 
 
 def _gelu_argument(x: Tile) -> Any:
@@ -47,13 +57,17 @@ def _gelu_argument(x: Tile) -> Any:
 
 
 def gelu(x: Tile) -> Any:
+    if _has_reciprocal(x):
+        slope = -2 * _SLOPE * _LOG2_E
+        return tile.fmax(x, -_FAR) * _share(x * tile.multiply_add(x * x, slope * _CUBIC, slope))
     return _gated(finite_below(x), _gelu_argument(x))
 
 
 def gelu_slope(x: Tile) -> Any:
     x = _near(x)
     share = sigmoid(_gelu_argument(x))
-    return share + x * share * (1 - share) * (2 * _SLOPE + 6 * _SLOPE * _CUBIC * (x * x))
+    rest = sigmoid(-_gelu_argument(x)) if _has_reciprocal(x) else 1 - share
+    return share + x * share * rest * (2 * _SLOPE + 6 * _SLOPE * _CUBIC * (x * x))
 
 
 def _normal_share(x: Tile) -> Any:

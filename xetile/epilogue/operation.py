@@ -163,11 +163,17 @@ class Step:
 class Broadcast(Matrix):
     """A matrix of which only one row, or one column, is loaded where the stride of the other axis is the constant 0."""
 
-    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+    def _part(self, row: Index, col: Index, shape: Shape) -> tuple[tile.Descriptor, Index, Index, Shape]:
         one_row, one_column = (type(stride) is int and stride == 0 for stride in (self.row_stride, self.col_stride))
         surface = replace(self.surface, col_stride=1) if one_column else self.surface
         shape = 1 if one_row else shape[0], 1 if one_column else shape[1]
-        return tile.load(surface, 0 if one_row else row, 0 if one_column else col, shape)
+        return surface, 0 if one_row else row, 0 if one_column else col, shape
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return tile.load(*self._part(row, col, shape))
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        tile.prefetch(*self._part(row, col, shape))
 
 
 @dataclass(frozen=True)
@@ -222,6 +228,11 @@ class Fused:
         for x in self.out, *(x for step in self.steps for x in step.arguments):
             if type(x) is Matrix:
                 tile.prefetch(x.surface, row, col, shape, ("uncached", "cached"))
+
+    def prefetch_inputs(self, row: Index, col: Index, shape: Shape) -> None:
+        """For a GPU, whose main loop hides their way from memory."""
+        for x in (x for step in self.steps for x in step.arguments if isinstance(x, Matrix)):
+            x.prefetch(row, col, shape)
 
 
 def _applied(steps: Iterable[Step], row: Index, col: Index, x: Tile) -> Tile:

@@ -39,7 +39,7 @@ class _Places:
         pairs = ((_word(cdiv(2**32, period)), _word(carry)) for period, carry in zip(periods, carries, strict=False))
         return cls(_word(strides[order[0]]), tuple(pairs))
 
-    def at(self, number: Tile) -> Tile:
+    def at(self, number: Tile) -> Any:
         offset = number * self.step
         for reciprocal, carry in self.carries:
             product = number.view(dtypes.uint32).astype(dtypes.uint64) * reciprocal.view(dtypes.uint32)
@@ -54,10 +54,10 @@ class _Axis:
     count: Index
     length: Index
     last: Index  # where the last one starts
-    strides: tuple[Index, Index]
+    strides: tuple[Index, ...]  # of the source and of the result
 
 
-def _skewed(place: Tile, dtype: DType) -> Tile:
+def _skewed(place: Tile, dtype: DType) -> Any:
     """A word is left out after each row of banks, so that round strides spread over them."""
     return place + (place >> (_BANKS // dtype.itemsize).bit_length() - 1) * max(1, 4 // dtype.itemsize)
 
@@ -146,7 +146,7 @@ def launch_of(source: View, out: View, target: Backend) -> Launch:
             Size(box[axis]),
             Size(size - box[axis]),
             tuple(Stride(x.strides[axis]) for x in views),
-        )  # type: ignore[arg-type]
+        )
         for axis in orders[1]
         if (size := out.shape[axis]) > box[axis]
     )

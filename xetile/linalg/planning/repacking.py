@@ -60,7 +60,7 @@ def _choices(problem: Problem, target: Backend) -> list[dict[str, Copy]]:
         return allowed and fits and not any(target.wants_copy(x.out, role) for role, x in copies.items())
 
     singles = [] if blocks or len(needed) < 2 else [{role: x} for role, x in needed.items()]
-    return list(filter(is_possible, [needed, *singles]))
+    return list(filter(is_possible, [*singles, needed]))
 
 
 def seconds(problem: Problem, rooms: Collection[View], machine: Machine) -> float:

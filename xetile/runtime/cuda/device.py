@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import os
 import struct
 import threading
 import weakref
@@ -115,7 +114,7 @@ def _overlapping(groups: int, threads: int, local: int) -> Any:
     """The configuration of a launch that may start while the kernel before it runs. Each kernel waits by itself."""
     early, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early.value.programmaticStreamSerializationAllowed = int(os.environ.get("PDL") != "0")
+    early.value.programmaticStreamSerializationAllowed = 1
     config.gridDimX, config.blockDimX, config.sharedMemBytes = groups, threads, local
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.attrs, config.numAttrs = [early], 1
@@ -155,15 +154,21 @@ class CudaLauncher(Loaded):
         (function, local), parameters = device.card.kernel(launch), launch.parameters
         self._device, self._workspaces, self._lock = device, launch.workspaces, threading.RLock()
         self.planned = launch
-        self._names, self._block = parameters.arrays, ScalarBlock(parameters)
+        self._names, block = parameters.arrays, ScalarBlock(parameters)
         self._function, self._config = function, _overlapping(launch.groups, 32 * launch.sub_groups, local)
-        self._format = struct.Struct(f"{len(self._names)}Q{self._block.format.format}")
-        self._buffer = ctypes.create_string_buffer(_MAP * (len(parameters.maps) + 1) + self._format.size)
+        self._format = struct.Struct(f"{len(self._names)}Q")
+        self._buffer = ctypes.create_string_buffer(
+            _MAP * (len(parameters.maps) + 1) + self._format.size + block.format.size
+        )
         maps = [round_up(ctypes.addressof(self._buffer), _MAP) + _MAP * at for at in range(len(parameters.maps) + 1)]
         places = [maps[-1] + 8 * at for at in range(len(self._names) + 1)]
         self._start = maps[-1] - ctypes.addressof(self._buffer)
+        block.format.pack_into(self._buffer, self._start + self._format.size, *block.planned)
+        self._numbers = [(name, kind.from_address(places[-1] + 8 * at)) for at, name, kind in block.numbers]
         self._places = (ctypes.c_void_p * (len(places) + len(parameters.maps)))(*places[:-1], *maps[:-1], places[-1])
         self._maps = [(leaf, at, driver.CUtensorMap(_ptr=at)) for leaf, at in zip(parameters.maps, maps, strict=False)]
+        self._reached = [*self._names, *(leaf.name for leaf in parameters.maps)]
+        self._pointers: list[int] = []  # those in the buffer
         self._mapped: list[int | None] = [None] * len(self._maps)  # the address in each
 
     def _strangers(self, values: Mapping[str, Any]) -> set[Any]:
@@ -177,19 +182,27 @@ class CudaLauncher(Loaded):
     def replayer(self, steps: Sequence[Any]) -> Callable[[], None]:
         return _Graph(self._device, steps) if self.company(steps[0][1]) else super().replayer(steps)
 
+    def _aim(self, values: Mapping[str, Any], pointers: list[int]) -> None:
+        self._pointers = []
+        self._format.pack_into(self._buffer, self._start, *pointers[: len(self._names)])
+        for number, (leaf, at, encoded) in enumerate(self._maps):
+            if (address := values[leaf.name].pointer) == (before := self._mapped[number]):
+                continue
+            if before is None:
+                made = leaf.map.to_cuda(address)
+                ctypes.memmove(at, made.getPtr(), _MAP)
+            else:
+                call("cuTensorMapReplaceAddress", encoded, address)
+            self._mapped[number] = address
+        self._pointers = pointers
+
     def enqueue(self, values: Mapping[str, Any], workspaces: Mapping[str, tuple[int, Any]], stream: Any) -> None:
+        pointers = [values[name].pointer if name in values else workspaces[name][0] for name in self._reached]
         with self._lock:
-            pointers = [values[name].pointer if name in values else workspaces[name][0] for name in self._names]
-            self._format.pack_into(self._buffer, self._start, *pointers, *self._block.filled(values))
-            for number, (leaf, at, encoded) in enumerate(self._maps):
-                if (address := values[leaf.name].pointer) == (before := self._mapped[number]):
-                    continue
-                if before is None:
-                    made = leaf.map.to_cuda(address)
-                    ctypes.memmove(at, made.getPtr(), _MAP)
-                else:
-                    call("cuTensorMapReplaceAddress", encoded, address)
-                self._mapped[number] = address
+            if pointers != self._pointers:
+                self._aim(values, pointers)
+            for name, number in self._numbers:
+                number.value = values[name]
             self._config.hStream = stream
             call("cuLaunchKernelEx", self._config, self._function, ctypes.addressof(self._places), 0)
 

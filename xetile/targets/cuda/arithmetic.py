@@ -40,6 +40,8 @@ class CudaArithmetic(Arithmetic):
         self._narrowed: dict[int, tuple[str, Any]] = {}  # by the identity of a 16-bit float: its type, and its source
 
     def function(self, name: str, x: Any, *more: Any) -> Any:
+        if name == "reciprocal":  # within 1 ulp, and with no branch
+            return self.code.pure("rcp.approx.ftz.f32 $0, $1;", F32, x)
         if name in _INTRINSICS:
             return self.code.intrinsic(_INTRINSICS[name], x, *more)
         dtype = dtypes.float32 if x.type == F32 else dtypes.float64

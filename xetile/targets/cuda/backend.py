@@ -55,7 +55,7 @@ class ColumnPanel(OnePanel):
 class CudaBackend(GpuBackend):
     """Its blocks are pairs of neighbouring elements, which a lane moves at once."""
 
-    habits = GpuBackend.habits._replace(band=16, window_bytes=ROW, repacks=True, permutes=True)
+    habits = GpuBackend.habits._replace(band=16, window_bytes=ROW, reciprocals=True, repacks=True, permutes=True)
     suffix, inspector, toolchain = "ptx", "ptxas, NVIDIA's assembler,", ("llvmlite",)
     has_blocks = property(lambda _: True)
 
@@ -142,7 +142,7 @@ class CudaBackend(GpuBackend):
             from xetile.targets.cuda.streaming import StreamingLoop
 
             warps = config.local_kslicing_ratio
-            loop = StreamingLoop(
+            streaming = StreamingLoop(
                 config.wg_tile_shape,
                 config.wg_tile_k,
                 warps,
@@ -150,7 +150,7 @@ class CudaBackend(GpuBackend):
                 config.prefetch_distance,
                 not work.groups,
             )
-            return loop, OneEach(pieces, warps)
+            return streaming, OneEach(pieces, warps)
         if config.loop != costs.WGMMA:
             loop = register_loop(work, part := costs.in_registers(config, work), self)
             return loops.InParts(loop, part.wg_tile_shape, _covers(part.wg_tile_shape, config)), OneEach(

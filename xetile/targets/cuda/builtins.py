@@ -70,18 +70,19 @@ class CudaBuiltins:
             return "shared", self.code.ptrtoint(pointer, I32)
         return "global" + (_CACHING.get(hints.l1, "") if hints else ""), self.code.ptrtoint(pointer, I64)
 
-    def read(self, pointer: Any, wanted: Any, hints: Hints) -> Any:
+    def read(self, pointer: Any, wanted: Any, hints: Hints, further: int = 0) -> Any:
         """Zero in the lanes that do not want it."""
         kind, (space, address) = pointer.type.pointee, self._address(pointer, hints)
         held, bits = I16 if kind == I8 else kind, 8 * size_of(kind)
-        text = f"mov.b{max(bits, 16)} $0, 0; @$2 ld.{space}.b{bits} $0, [$1];"
+        text = f"mov.b{max(bits, 16)} $0, 0; @$2 ld.{space}.b{bits} $0, [$1+{further}];"
         (x,) = self.code.ptx(text, [address, wanted], [held], "readonly")
         return x if held == kind else self.code.trunc(x, kind)
 
-    def write(self, pointer: Any, wanted: Any, value: Any, hints: Hints | None) -> None:
+    def write(self, pointer: Any, wanted: Any, value: Any, hints: Hints | None, further: int = 0) -> None:
         (space, address), bits = self._address(pointer, hints), 8 * size_of(value.type)
         self.code.ptx(
-            f"@$1 st.{space}.b{bits} [$0], $2;", [address, wanted, self.code.zext(value, I16) if bits == 8 else value]
+            f"@$1 st.{space}.b{bits} [$0+{further}], $2;",
+            [address, wanted, self.code.zext(value, I16) if bits == 8 else value],
         )
 
     def prefetch(self, pointer: Any, wanted: Any) -> None:

@@ -55,6 +55,7 @@ class Rates(NamedTuple):
     boxed: float = 1  # for each column of a warp group's results, where the copy engine stores them
     stored: float = 22  # or the warps do, along rows
     scattered: float = 22  # or otherwise
+    fused: float = 10  # and further, for an epilogue
     pairing: float = 500  # of a cluster's two work-groups, at their start and their end
     meeting: float = 780  # of the parts of a block
     part: float = 700  # for each part and 64 columns that the last to arrive adds
@@ -103,7 +104,7 @@ def _wgmma_cycles(config: Config, work: Workload, pace: Pace, rates: Rates = Rat
         (loaded * rates.loads + (turned and turned / 96 * rates.turns + rates.handing)) / together,
     )
     writing = rates.boxed if tiling.slots else rates.stored if work.layouts[2] == ROW_MAJOR else rates.scattered
-    ending = (rates.block + groups * width * writing) * (1 + (turns - 1) / together)
+    ending = (rates.block + groups * width * (writing + work.fused * rates.fused)) * (1 + (turns - 1) / together)
     summing = (
         shared * (rates.meeting + groups * width * rates.stored) + (parts > 1) * parts * cdiv(width, 64) * rates.part
     )
@@ -261,23 +262,21 @@ def streams(config: Config, work: Workload) -> int:
 
 
 def _streaming_cycles(config: Config, work: Workload, pace: Pace) -> float:
-    """The slowest of the memory, the instructions and a warp's chain of loads; and then the sums of the slices."""
+    """A blend of the memory's time, the instructions' time and a work-group's own chain of steps."""
     assert work.coding is not None
     (height, width), step, warps = config.wg_tile_shape, config.wg_tile_k, config.local_kslicing_ratio
-    rates, parts, (rows, cols) = Rates(), config.global_kslicing_ratio, config.blocks(work)
-    groups, steps = work.batch * rows * cols * parts, cdiv(work.k, parts * warps * step)
-    words, resident = width * step * work.coding.bits / 1024, streams(config, work)
-    issued = words * (9 + height / 4 if work.coding.floats is None else 22) + step * height / 32 + 60
+    parts, steps = config.global_kslicing_ratio, cdiv(work.k, config.global_kslicing_ratio * warps * step)
+    turns = cdiv(work.batch * math.prod(config.blocks(work)) * parts, pace.cores)  # of the busiest multiprocessor
+    words = width * step * work.coding.bits / 1024  # of a lane, in a step
+    issued = words * (25.5 if work.coding.floats is None else 45) + min(work.m, height) * step * 0.118 + 10
     moved = work.batch * work.n * work.k * (work.coding.bits / 8 + 4 / (work.coding.group or work.k))
-    fetched = moved * rows + work.batch * work.m * work.k * 2 * cols
-    cycles = _slowest(
-        rates,
-        moved * pace.traffic / (rates.memory * pace.cores),
-        fetched * 3 / rates.cache,
-        cdiv(groups, pace.cores) * cdiv(warps, 4) * steps * issued * 1.3,
-        cdiv(groups, pace.cores * resident) * (steps * max(rates.latency, 2 * issued) + rates.latency),
+    return _slowest(
+        Rates(blend=1.23),
+        0.52 * moved * pace.traffic / (Rates().memory * pace.cores),
+        turns * warps * steps * issued / 8,
+        cdiv(turns, streams(config, work))
+        * (steps * (180 + 1.22 * issued) + 3650 + (parts > 1) * (2800 + 200 * parts)),
     )
-    return float(cycles + height * width + (parts > 1) * (2 * rates.meeting + parts * height * rates.part / 16))
 
 
 def _streaming_options(work: Workload, given: dict[str, Any], pace: Pace) -> dict[Config, float]:
@@ -292,9 +291,9 @@ def _streaming_options(work: Workload, given: dict[str, Any], pace: Pace) -> dic
     ):
         return {}
     options, deepest = {}, math.gcd(work.k, 512 // coding.bits, 2 * coding.group)
-    ahead = min(given.get("prefetch_distance", 2), 16)
     for width, warps, ratio in itertools.product((32, 64), (4, 8, 16), _RATIOS[:8]):
         shape, step = (8 if work.m <= 8 else 16, width), deepest
+        ahead = min(given.get("prefetch_distance", 1 + (math.prod(shape) > 512 and ratio == 1)), 16)
         keys = {"local_kslicing_ratio": warps, "global_kslicing_ratio": ratio, "dispatch_policy": "kslicing"}
         config = Config(STREAMING, False, shape, step, shape, "xmx", ahead, **keys)  # type: ignore[arg-type]
         useful = ratio == 1 or (ratio * warps * step <= work.k and not work.no_scratch)

@@ -6,7 +6,6 @@ Loads and element-wise operations give either for the same price; otherwise the 
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,7 +63,7 @@ class Cuda(Lanes):
         A kernel that does not call this waits at its start.
         """
         self._awaits = True
-        self.code.ptx("griddepcontrol.wait;" + " griddepcontrol.launch_dependents;" * (os.environ.get("PDL") != "1"))
+        self.code.ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
     def close(self) -> None:
         """The module's text is the kernel's key, so it must hold all that the PTX does."""

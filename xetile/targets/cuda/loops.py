@@ -210,6 +210,9 @@ class _Multiplier(_Role):
 
     @tile.function
     def multiply(self, a: Any, b: Any, work: Work, out: Writer) -> None:
+        row = work.row + 16 * self.member()
+        if hasattr(out, "prefetch_inputs"):
+            out.prefetch_inputs(row, work.col, (16, self.tiling.width))
         if (run := self.tiling.run) == self.tiling.depth:
             sums = self._stage_by_stage(b, work)
         elif run:
@@ -218,7 +221,6 @@ class _Multiplier(_Role):
                 sums += self._product(k, tile.minimum(k + run, work.k_end))
         else:
             sums = self._product(work.k, work.k_end)
-        row = work.row + 16 * self.member()
         if row < work.row_end:
             for left in range(0, self.tiling.width, self.chunk):
                 out.store(row, work.col + left, sums[:, left : left + self.chunk])

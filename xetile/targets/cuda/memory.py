@@ -77,11 +77,18 @@ class Accesses:
         (down, in_rows), (across, in_columns) = self._axis(pattern, 0, row), self._axis(pattern, 1, col)
         return (self.window.surface.base + down + across).register, (in_rows & in_columns).register
 
+    def _access(self, pattern: bool | None, row: int, col: int) -> tuple[Any, Any, int]:
+        """A pointer, the lanes that are inside, and the bytes that the instruction adds along a contiguous axis."""
+        surface, size = self.window.surface, self.window.dtype.itemsize
+        down, across = row * surface.column_major, col * surface.row_major
+        pointer = self.element(pattern, row - down, col - across)[0]
+        return pointer, self.element(pattern, row, col)[1], (down + across) * size
+
     def _read(self, pattern: bool | None, row: int, col: int, count: int = 1) -> Any:
         def emit() -> Any:
-            (pointer, wanted), code = self.element(pattern, row, col), self.emit.code
+            (pointer, wanted, further), code = self._access(pattern, row, col), self.emit.code
             wide = pointer if count == 1 else code.as_pointer_to(pointer, ir.IntType(16 * self.window.dtype.itemsize))
-            return self.emit.builtins.read(wide, wanted, self.window.hints)
+            return self.emit.builtins.read(wide, wanted, self.window.hints, further)
 
         return self._once((pattern, row, col, count), emit)
 
@@ -112,7 +119,8 @@ class Accesses:
             ]
         emit.builtins.converge()
         for pattern, row, col, value in items:
-            emit.builtins.write(*self.element(pattern, row, col), value, self.window.hints)
+            pointer, wanted, further = self._access(pattern, row, col)
+            emit.builtins.write(pointer, wanted, value, self.window.hints, further)
         emit.builtins.converge()
 
 

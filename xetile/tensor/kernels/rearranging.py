@@ -45,8 +45,8 @@ def _groupings(whole: Contraction, least: int) -> Iterator[Grouping]:
         orders = [(ordered(modes, x), x) for x in pair]
         return {(tuple(y), count) for y, x in orders for count in (0, peeled(y, (x,), least), peeled(y, pair, least))}
 
-    sides = (sorted(splits(modes, x, whole.out), key=str) for modes, x in ((m, whole.a), (n, whole.b)))
-    for (rows, i), (cols, j), x in itertools.product(*sides, (whole.a, whole.b)):
+    down, across = (sorted(splits(modes, x, whole.out), key=str) for modes, x in ((m, whole.a), (n, whole.b)))
+    for (rows, i), (cols, j), x in itertools.product(down, across, (whole.a, whole.b)):
         yield Grouping([*batch, *rows[:i], *cols[:j]], list(rows[i:]), list(cols[j:]), ordered(k, x))
 
 

@@ -30,8 +30,6 @@ class _Wide(decoding.Reader):
         x = tile.concatenate_rows(
             [wide.along(run.surface, run.row, (run.keys, self.depth), self.step // 4) for run in keys.runs]
         )
-        for block, width in zip(coming, (self.depth, self.width), strict=False):
-            block.prefetch(width, 0, 1)
         return tile.mma(asking, x.astype(keys.dtype).T, acc)
 
     def fetch(self, values: Block, col: Index) -> Any:
