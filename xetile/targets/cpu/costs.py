@@ -33,9 +33,9 @@ _PADDED = 1.04  # of the padded columns, for a wider tile to be worth its fewer 
 _PACK_A = {ROW_MAJOR: 0.35, COL_MAJOR: 0.8, STRIDED: 3.5}  # cycles for an element
 _PACK_B = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}
 _WRITE = {ROW_MAJOR: 0.3, COL_MAJOR: 2.0, STRIDED: 2.0}
-_RESTART = 400  # cycles until the hardware prefetcher has found a new row
+_RESTART = 400  # cycles until the hardware prefetcher has found a new row, where a block has only a part of each
 _UNEVEN = 0.15  # of a block: how long the others wait for the last core, since cores are seldom equally fast
-_START, _SHARE = 300, 60_000  # cycles to begin a block, and to bring in a further core
+_START, _SHARE = 300, 25_000  # cycles to begin a block, and to bring in a further core
 
 
 def nominal(target: "CpuBackend") -> Nominal:
@@ -104,7 +104,7 @@ def _block_cost(config: Config, work: Workload, target: "CpuBackend", traffic: f
         m, n = min(m, work.m), min(n, work.n)
         return float(
             work.k * round_up(m, height) * round_up(n, width) / rate
-            + (work.k * (m * pack_a + n * pack_b + restart) + m * n * write) * traffic
+            + (work.k * (m * pack_a + n * pack_b + restart * (n < work.n)) + m * n * write) * traffic
             + _START
         )
 
