@@ -73,6 +73,17 @@ def test_an_epilogue_in_the_same_launch(groups, monkeypatch):
     np.testing.assert_array_equal(xt.asnumpy(dropped).ravel(), xt.asnumpy(plain).ravel() == 0)
 
 
+@pytest.mark.parametrize(("groups", "channels"), [(1, 24), (1, 3), (2, 24), (24, 24)])
+def test_a_repeated_call_follows_its_new_arrays_and_options(groups, channels):
+    for seed, stride, into in (0, 1, False), (1, 1, False), (2, 2, False), (3, 1, True), (4, 1, True):
+        x, w = random((2, 9, 8, channels), "f4", seed), random((24, 3, 3, channels // groups), "f4", seed + 9)
+        exact = reference.conv2d(x, w, stride=(stride, stride), padding=((1, 1), (1, 1)), groups=groups)
+        extra, out = random(exact.shape, "f4", seed), xt.asarray(np.zeros(exact.shape, "f4")) if into else None
+        chain = [ep.scale(seed + 2.0), ep.residual(xt.asarray(extra))]
+        got = xt.nn.conv2d(xt.asarray(x), xt.asarray(w), stride, 1, groups=groups, epilogue=chain, out=out)
+        np.testing.assert_allclose(xt.asnumpy(got), exact * (seed + 2) + extra, atol=1e-3)
+
+
 def test_bytes_are_exact_and_images_may_be_strided():
     x, w = random((2, 16, 9, 11), "u1"), random((20, 3, 3, 16), "i1")
     got = xt.nn.conv2d(xt.asarray(x).transpose(0, 2, 3, 1), xt.asarray(w), padding=1)

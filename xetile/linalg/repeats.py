@@ -8,6 +8,7 @@ from xetile.epilogue.operation import Operand, Operation, Position
 from xetile.layout.maps import IndexMap
 from xetile.layout.views import TensorView
 from xetile.linalg import execution
+from xetile.linalg.problem import Problem
 from xetile.linalg.weights.classes import Weights
 from xetile.runtime.adoption import adopt, adopters
 from xetile.tuning import store
@@ -68,6 +69,36 @@ def _is_free(values: dict[str, Any], operands: tuple[str, str]) -> bool:
     return arrays["out"].writable and Operands(values, arrays).clashes("out", operands) is None
 
 
+def known(problem: Problem, launcher: Launcher | None, out: View, space: str) -> _Known | None:
+    """None if the next call needs checks of its own, as it does to tell whether its numbers are whole."""
+    numbers = any(isinstance(x, Number) for step in problem.steps for x in step.arguments)
+    if launcher is None or (numbers and problem.dtype.kind in "biu"):
+        return None
+    return _Known(launcher, (problem.a.name, problem.b.name), out, space)
+
+
+def either(arguments: dict[str, Any], epilogue: Any, options: Any, long_way: Callable[[], tuple[Any, Any]]) -> Any:
+    """`arguments` are named as the launch names them. `options` is the rest, or None if that is not hashable.
+
+    The long way gives the result, and what is `known` from it.
+    """
+    values: dict[str, Any] = {}
+    key, out = _signature(arguments, epilogue, options, values), arguments["out"]
+    device = key and key[0]
+    found = key and device.known.get(key)
+    if found and (out is None or _is_free(values, found.operands)):
+        if out is None:
+            values["out"], out = device.new(found.out, found.space)
+            found.launcher(values)
+            return out
+        found.launcher(values)
+        return device.returned(out)
+    result, found = long_way()
+    if key and found:
+        device.remember(key, found)
+    return result
+
+
 def run(
     arguments: dict[str, Any],
     epilogue: Any,
@@ -75,21 +106,11 @@ def run(
     describe: Callable[[], execution.Call],
     execute: Callable[..., Launcher | None] = execution.run,
 ) -> Any:
-    """`arguments` are named as `describe` names them. `options` is the rest, or None if that is not hashable."""
-    values: dict[str, Any] = {}
-    key, out = _signature(arguments, epilogue, options, values), arguments["out"]
-    device = key and key[0]
-    known = key and device.known.get(key)
-    if known and (out is None or _is_free(values, known.operands)):
-        if out is None:
-            values["out"], out = device.new(known.out, known.space)
-            known.launcher(values)
-            return out
-        known.launcher(values)
-        return device.returned(out)
-    problem, tune, data = describe()
-    launcher = execute(problem, tune, data)
-    numbers = any(isinstance(x, Number) for step in problem.steps for x in step.arguments)
-    if key and launcher and not (numbers and problem.dtype.kind in "biu"):  # are the next ones whole, or not?
-        device.remember(key, _Known(launcher, (problem.a.name, problem.b.name), problem.out, data.space))
-    return data.result(out)
+    """As `either`, for a product."""
+
+    def long_way() -> tuple[Any, _Known | None]:
+        problem, tune, data = describe()
+        launcher = execute(problem, tune, data)
+        return data.result(arguments["out"]), known(problem, launcher, problem.out, data.space)
+
+    return either(arguments, epilogue, options, long_way)

@@ -10,11 +10,11 @@ from typing import Any
 
 from xetile import tile
 from xetile.compiler.context import emitter
-from xetile.core import Backend, Buffer, Device, Launch, Launcher, Operands, Size, Stride, Tensor, View, cdiv, round_up
+from xetile.core import Backend, Buffer, Device, Launch, Launcher, Size, Stride, Tensor, View, cdiv, round_up
 from xetile.group.operands import Writer
 from xetile.hardware import dtypes
 from xetile.layout.maps import Slide
-from xetile.linalg import copies, execution, repeats
+from xetile.linalg import copies
 from xetile.linalg.gemm import describe
 from xetile.linalg.planning.loaders import plain_writer
 from xetile.linalg.problem import Problem
@@ -248,22 +248,20 @@ def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, a
     )
 
 
-def slide(x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], epilogue: Any) -> None:
-    """`out` and the epilogue's arrays are each a batch of one matrix, with a row for each pixel."""
+def slide(
+    x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], epilogue: Any
+) -> tuple[Problem, Launcher | None]:
+    """`out` and the epilogue's arrays are each a batch of one matrix, with a row for each pixel.
 
-    def product() -> execution.Call:
-        """One with the same result, to check the epilogue and to write through it."""
-        a, b = x.restrided((1, out.shape[1], 1), (0, 0, 0), x.dtype), w.restrided((1, out.shape[2]), (0, 0), w.dtype)
-        return describe(a, b, None, 1, 1, epilogue, out, None, None, None)
-
-    def run(problem: Problem, tune: dict[str, Any], data: Operands) -> Launcher | None:
-        launcher: Launcher = data.device.cached(_launcher, problem, x.view("a"), w.view("b"), *slides)
-        if not data.clashes("out", ("a", "b")):
-            launcher(data.values)
-            return launcher
-        aside = data.allocate(problem.out)  # since an array of the epilogue overlaps the result
+    A product with the same result checks the epilogue and writes through it. The launch that did it all comes with it.
+    """
+    a, b = x.restrided((1, out.shape[1], 1), (0, 0, 0), x.dtype), w.restrided((1, out.shape[2]), (0, 0), w.dtype)
+    problem, _, data = describe(a, b, None, 1, 1, epilogue, out, None, None, None)
+    launcher: Launcher = data.device.cached(_launcher, problem, x.view("a"), w.view("b"), *slides)
+    if not data.clashes("out", ("a", "b")):
         launcher(data.values)
-        copies.copy(aside.view("x"), problem.out, {"x": aside, "out": out}, data.device)
-        return None
-
-    repeats.run({"a": x, "b": w, "alpha": 1, "out": out}, epilogue, ("sliding", slides), product, run)
+        return problem, launcher
+    aside = data.allocate(problem.out)  # since an array of the epilogue overlaps the result
+    launcher(data.values)
+    copies.copy(aside.view("x"), problem.out, {"x": aside, "out": out}, data.device)
+    return problem, None
