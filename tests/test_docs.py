@@ -1,5 +1,6 @@
 """Each page's Python runs, top to bottom, and its links lead somewhere."""
 
+import os
 import re
 import runpy
 import sys
@@ -16,6 +17,7 @@ SNIPPETS["dpex.md"] = re.findall(r"(?s)```py\n(.*?)```", PAGES["dpex.md"].read_t
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if SNIPPETS[name]])
 def test_the_snippets_run(name, monkeypatch, tmp_path):
+    (tmp_path / "kernels").symlink_to(Path(os.environ["XETILE_HOME"], "kernels"))
     monkeypatch.setenv("XETILE_HOME", str(tmp_path))  # a page may autotune
     monkeypatch.syspath_prepend(ROOT / "examples")
     (script := tmp_path / "snippets.py").write_text("\n".join(SNIPPETS[name]))  # a kernel needs its source

@@ -14,6 +14,7 @@ SETS = [
     ("tile/test_kernels.py", "main_loop or atomics or sub_tiles or any_tile_shape or tensor_map"),
     ("nn", "against_float64 or grouped_heads"),
     ("tensor/test_plans.py", "contract or reduce or permute"),
+    ("tensor/test_rearranging.py", "permutations or contractions"),
     ("linalg/test_weights_products.py", "each_dispatch_policy or test_quantised_weights"),
 ]
 
