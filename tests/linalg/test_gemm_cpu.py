@@ -196,3 +196,10 @@ def test_avx512_loops_keep_their_sums_in_registers(tmp_path):
     for instruction in "vfmadd231ps", "vdpbf16ps", "vpdpbusd":
         (loop,) = (block for block in blocks if len(re.findall(rf"{instruction}\s.*%zmm", block)) == 96)
         assert "(%rsp" not in loop.partition("\tj")[0]
+
+
+def test_a_narrow_b_is_not_packed_for_one_row():
+    a, b = random((1, 1216), "f4"), random((1216, 64), "f4", 1)
+    plan = xt.plan_gemm(a, b)
+    assert "thin" in str(plan)
+    assert_product(plan(a, b), a, b)

@@ -49,6 +49,7 @@ def maximum(x: Any, y: Any) -> Any:
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
+    """`x` where the condition holds and `y` elsewhere, broadcast together."""
     if not isinstance(condition, Value):
         return x if condition else y
     kinds = {value.dtype for value in (x, y) if isinstance(value, Value)}

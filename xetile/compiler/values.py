@@ -391,4 +391,5 @@ def full(shape: Shape, value: Any, dtype: Any = None) -> Tile:
 
 
 def zeros(shape: Shape, dtype: Any = dtypes.float32) -> Tile:
+    """A tile of zeros, such as the sums that a product starts from."""
     return full(shape, 0, dtype)

@@ -96,10 +96,12 @@ def relu() -> Operation:
 
 
 def tanh() -> Operation:
+    """The hyperbolic tangent of `x`."""
     return Operation("tanh", Formula("tanh", tile.tanh))
 
 
 def sigmoid() -> Operation:
+    """`1 / (1 + exp(-x))`."""
     return Operation("sigmoid", Formula("sigmoid", formulas.sigmoid))
 
 

@@ -98,6 +98,8 @@ class Layout(ABC):
 
 @dataclass(frozen=True)
 class RowMajor(Layout):
+    """Each row lies together, and `stride` elements after the one before."""
+
     stride: int = 0
 
     @classmethod
@@ -116,6 +118,8 @@ class RowMajor(Layout):
 
 @dataclass(frozen=True)
 class ColumnMajor(Layout):
+    """Each column lies together, and `stride` elements after the one before."""
+
     stride: int = 0
 
     @classmethod

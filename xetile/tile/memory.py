@@ -94,6 +94,7 @@ def store(surface: Any, row: Index = None, col: Index = None, x: Any = None, hin
 def prefetch(
     surface: Any, row: Index = None, col: Index = None, shape: Any = None, hints: Any = ("cached", "cached")
 ) -> None:
+    """Starts to bring a tile into the caches. It changes no result."""
     if live := _live(surface, row, col, shape):
         live.prefetch(hints)
         return

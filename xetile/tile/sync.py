@@ -29,6 +29,7 @@ def num_sub_groups() -> int:
 
 
 def sub_group_id() -> Scalar:
+    """This sub-group's place in its work-group, from 0."""
     emit = emitter()
     return Scalar(
         dtypes.int32, emit.builtins.sub_group_id(), NATURAL.below(emit.sub_groups) if emit.guarded else NATURAL
@@ -47,6 +48,7 @@ def barrier_arrive() -> None:
 
 
 def barrier_wait() -> None:
+    """The second half of a barrier: it returns once every sub-group has arrived."""
     emitter().builtins.split_barrier(arrive=False)
 
 
