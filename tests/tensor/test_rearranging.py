@@ -45,7 +45,11 @@ def test_a_reversed_and_broadcast_source():
 
 
 @settings(max_examples=100)
-@given(st.lists(st.integers(2, 300), min_size=1, max_size=6).flatmap(lambda x: st.tuples(st.just(x), st.permutations(range(len(x))))))
+@given(
+    st.lists(st.integers(2, 300), min_size=1, max_size=6).flatmap(
+        lambda x: st.tuples(st.just(x), st.permutations(range(len(x))))
+    )
+)
 def test_a_box_fits_its_work_group_and_its_array(case):
     shape, order = case
     box = permuting._box(shape, [order, range(len(shape))], 2, 4096)
@@ -55,10 +59,10 @@ def test_a_box_fits_its_work_group_and_its_array(case):
 @pytest.mark.parametrize(
     ("spec", "extents"),
     [
-        ("fbea,cedf->dcba", dict(a=17, b=16, c=18, d=15, e=6, f=8)),
-        ("dac,bcd->ba", dict(a=40, b=24, c=41, d=48)),
-        ("zaced,zeb->dzcba", dict(z=2, a=9, b=24, c=13, d=12, e=24)),
-        ("abba,cad->dbc", dict(a=18, b=16, c=9, d=8)),
+        ("fbea,cedf->dcba", {"a": 17, "b": 16, "c": 18, "d": 15, "e": 6, "f": 8}),
+        ("dac,bcd->ba", {"a": 40, "b": 24, "c": 41, "d": 48}),
+        ("zaced,zeb->dzcba", {"z": 2, "a": 9, "b": 24, "c": 13, "d": 12, "e": 24}),
+        ("abba,cad->dbc", {"a": 18, "b": 16, "c": 9, "d": 8}),
     ],
 )
 def test_rearranged_contractions(spec, extents):
