@@ -10,9 +10,9 @@ import xetile as xt
 from xetile.cli.compile import schedule_for
 from xetile.core import Runs, View
 from xetile.core.views import runs_of
-from xetile.layout.maps import IndexMap
+from xetile.layout.maps import IndexMap, Slide
 from xetile.linalg.planning import repacking
-from xetile.nn.convolution import _Axis, _im2col
+from xetile.nn.convolution import _im2col
 from xetile.targets.xe.sharing import Operand, sharing
 
 TILES = {"wg_tile_shape": (64, 64), "sg_tile_shape": (16, 16)}
@@ -89,7 +89,7 @@ def test_a_plan_says_how_each_array_moves_and_why(arch, sizes, words):
 def test_runs_are_what_the_map_gives(data):
     channels, stride, pad = data.draw(st.integers(1, 24)), data.draw(st.integers(1, 2)), data.draw(st.integers(0, 1))
     images = xt.layout.make_naive_tensor_descriptor((2, 5, 6, channels), (30 * channels, 6 * channels, channels, 1))
-    index: IndexMap = _im2col(images, _Axis(5, 2, 1, (pad, 0), 1), _Axis(6, 3, stride, (pad, pad), 1), 1)._map
+    index: IndexMap = _im2col(images, Slide(5, 2, 1, (pad, 0), 1), Slide(6, 3, stride, (pad, pad), 1), 1)._map
     axis, length, *_ = runs_of(View("x", bf16, (), ()).mapped(index))
     assert length >= np.gcd(channels, 16) and (axis == -1 or length == 1)
     places = list(np.indices(index.lengths))
