@@ -83,6 +83,7 @@ def repacked(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, .
         or problem.no_scratch
         or problem.is_complex
         or problem.filtered
+        or (problem.groups is not None and not target.block_2d)  # these stay one launch
         or min(problem.sizes) <= 8
     )
     if not (target.habits.repacks and target.has_blocks) or barred or not (choices := _choices(problem, target)):
