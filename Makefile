@@ -59,6 +59,10 @@ bench: peers .venv/.dev
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(if $(DEVICE),ONEAPI_DEVICE_SELECTOR=$(DEVICE)) XETILE_PLOTS=docs \
 	  $(BIN)/python bench/run.py
 
+# The README's plot, from the figures in docs/performance.md.
+docs/headline.svg: docs/performance.md bench/headline.py | peers
+	$(BIN)/python bench/headline.py
+
 # transformers replaces the examples' tokenizers, which the next `make test` puts back.
 bench-model: peers
 	rm -f .venv/.dev

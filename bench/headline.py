@@ -1,4 +1,4 @@
-"""Draws the README's plot from the two tables of products and layers in docs/performance.md."""
+"""Draws the README's plot from the first table of the card and of the CPU in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -29,7 +29,7 @@ def main() -> None:
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=title, xscale="log", ylim=(len(table) - 0.5, -0.5))
     panels[0].legend(loc="upper right", fontsize="small")
-    ticks = [0.125, 0.25, 0.5, 1, 2, 4]
+    ticks = [0.1, 0.25, 0.5, 1, 2, 4]
     panels[-1].set_xticks(ticks, [f"{x:g}×" for x in ticks])
     panels[-1].set_xticks([], minor=True)
     panels[-1].set_xlabel("xetile's speed over the peer's. No Intel GPU has been measured.")

@@ -77,6 +77,7 @@ class Backend(ABC):
     suffix: ClassVar[str]  # of a file of its code
     inspector: ClassVar[str] = ""  # the program behind `inspect`
     has_blocks = property(lambda self: self.block_2d, doc="Whether `takes_blocks` can be true.")
+    copies_boxes = property(lambda self: self.habits.window_bytes > 0, doc="A copy engine feeds its main loop.")
     sub_group_limit = property(lambda self: self.max_sub_groups, doc="In a work-group of a user's kernel.")
     observer = property(lambda _: None, doc="Reads what an emulated kernel reports through a last array.")
     build_options = property(lambda _: "", doc="For the driver, with a kernel that takes all the registers.")

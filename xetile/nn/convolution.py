@@ -168,7 +168,7 @@ def _is_worth_padding(x: Any, w: Any, target: Backend) -> bool:
     """A matrix engine waits for its loads unless a pixel's channels fill whole runs. One copy serves every tap."""
     on_engine = target.habits.repacks and target.uses_engine(x.dtype, w.dtype, accumulator(x.dtype), "xmx")
     ragged = x.shape[3] * x.itemsize % _RUN_BYTES > 0 or x.strides[3] != 1
-    enough = x.shape[3] >= _FULL_RUN or target.habits.window_bytes > 0
+    enough = x.shape[3] >= _FULL_RUN or target.copies_boxes
     return on_engine and ragged and enough and w.shape[1] * w.shape[2] > 1
 
 

@@ -94,7 +94,7 @@ class Loaders:
         if self.problem.is_complex or view.mapping is not None or (row_stride and col_stride):
             return self._plain(view, self.m, self.n, view.dtype if view.dtype.kind != "c" else self.work.acc)
         row_stride, col_stride = (stride if stride in (0, 1) else Stride(stride) for stride in (row_stride, col_stride))
-        pairs = not self.target.block_2d and self.target.takes_blocks(view, self.m, self.n)
+        pairs = self.target.copies_boxes and self.target.takes_blocks(view, self.m, self.n)
         return Broadcast(
             Buffer(view.name, view.dtype), surfaces.batch_strides(view), row_stride, col_stride, blocks=pairs
         )

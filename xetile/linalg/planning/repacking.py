@@ -47,7 +47,7 @@ def _copy(view: View, shape: tuple[int, int], by_rows: bool, line: int) -> Copy:
 def _choices(problem: Problem, target: Backend) -> list[dict[str, Copy]]:
     """Block messages need whole words of K, and serve only if both operands have them. Box copies need neither."""
     (m, n, k), size = problem.sizes, min(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
-    blocks, line = target.block_2d, _LINE if target.block_2d else 2 * _LINE
+    blocks, line = not target.copies_boxes, 2 * _LINE if target.copies_boxes else _LINE
     depth = round_up(k, _LINE // size) if blocks and not problem.weights and k * size % 4 else k
     wanted = {"a": _copy(problem.a, (m, depth), True, line)}
     if not problem.weights:
@@ -83,7 +83,7 @@ def repacked(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, .
         or problem.no_scratch
         or problem.is_complex
         or problem.filtered
-        or (problem.groups is not None and not target.block_2d)  # these stay one launch
+        or (problem.groups is not None and target.copies_boxes)  # these stay one launch
         or min(problem.sizes) <= 8
     )
     if not (target.habits.repacks and target.has_blocks) or barred or not (choices := _choices(problem, target)):
