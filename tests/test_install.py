@@ -89,7 +89,7 @@ def test_cuda_alone_imports_and_compiles(wheel, tmp_path):
     """With the SYCL packages absent."""
     install(wheel, tmp_path)
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if entry.name.startswith(("cuda", "llvmlite", "ml_dtypes", "numpy", "opt_einsum", "tqdm")):
+        if entry.name.startswith(("cuda", "llvmlite", "ml_dtypes", "numpy", "opt_einsum", "safetensors", "tqdm")):
             (tmp_path / SITE / entry.name).symlink_to(entry)
     code = """
 import importlib.util, numpy as np, xetile as xt, xetile.runtime.cuda.libraries

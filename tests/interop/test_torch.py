@@ -173,15 +173,17 @@ def test_an_xpu_stand_in_works_on_its_own_queue(monkeypatch):
     queue = dpctl.SyclQueue("cpu", property="in_order")
     stream = type("Stream", (), {"sycl_queue": queue.addressof_ref(), "device": torch.device("xpu:0")})
     monkeypatch.setattr(torch.xpu, "current_stream", lambda _: stream)
-    monkeypatch.setattr(borrowed.TorchXpu, "new", new)
+    monkeypatch.setattr(borrowed.TorchXpu, "_array", new)
     a = new(None, xt.core.View.dense("", np.dtype("f4"), (400, 400))).copy_(normal(400, 400))
     expected, result = torch.softmax(a[3:] @ a.T, -1), xt.nn.softmax(xt.gemm(a[3:], a.T))
     with pytest.raises(ValueError, match="b is on the host .+ and a on xpu:0"):
         xt.gemm(a, normal(400, 400))
+    repeated = xt.nn.softmax(xt.gemm(a[3:], a.T))
     del a
     queue.wait()
-    assert type(result) is OnXpu
+    assert type(result) is type(repeated) is OnXpu
     close(result, expected)
+    close(repeated, expected)
 
 
 @pytest.mark.sycl
