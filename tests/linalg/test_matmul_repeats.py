@@ -114,3 +114,14 @@ def test_more_shapes_than_are_remembered(monkeypatch):
     monkeypatch.setattr("xetile.core.device._REMEMBERED", 3)
     x = dpnp.ones(20, dtype="f4")
     assert [float(xt.matmul(x[:k], x[:k])) for k in [*range(20)] * 2] == [*range(20)] * 2
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_repeated_out_may_lie_anywhere_beside_its_operand(step):
+    """Rows of 64 bytes, so that every one of these calls resembles the first."""
+    b, host = np.ones((16, 16), "f4"), np.arange(16 * 16, dtype="f4").reshape(16, 16)
+    for top in [12, 12, *range(12)]:
+        rows, expected = host.copy(), host.copy()
+        xt.matmul(rows[6:10][::step], b, out=rows[top : top + 4])
+        expected[top : top + 4] = host[6:10][::step] @ b
+        np.testing.assert_array_equal(rows, expected)
