@@ -12,7 +12,7 @@ from xetile.hardware.dtypes import DType
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64, VOID = ir.HalfType(), ir.FloatType(), ir.DoubleType(), ir.VoidType()
 PRIVATE, GLOBAL, LOCAL, GENERIC = 0, 1, 3, 4
-Vector = ir.VectorType
+Vector, Struct, UNDEFINED = ir.VectorType, ir.LiteralStructType, ir.Undefined
 
 
 def stored_type(dtype: DType) -> Any:
@@ -82,18 +82,18 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
 
     def shuffle(self, x: Any, order: Iterable[int], y: Any = None) -> Any:
         indices = list(order)
-        return self.shuffle_vector(x, x.type(ir.Undefined) if y is None else y, Vector(I32, len(indices))(indices))
+        return self.shuffle_vector(x, x.type(UNDEFINED) if y is None else y, Vector(I32, len(indices))(indices))
 
     def broadcast(self, x: Any, count: int) -> Any:
         if isinstance(x, ir.Constant):
             return Vector(x.type, count)([x] * count)
-        return self.shuffle(self.insert_element(Vector(x.type, count)(ir.Undefined), x, I32(0)), [0] * count)
+        return self.shuffle(self.insert_element(Vector(x.type, count)(UNDEFINED), x, I32(0)), [0] * count)
 
     def bundle(self, items: Sequence[Any]) -> Any:
         """A vector of these scalars; one scalar stays as it is."""
         if len(items) == 1:
             return items[0]
-        vector = Vector(items[0].type, len(items))(ir.Undefined)
+        vector = Vector(items[0].type, len(items))(UNDEFINED)
         for index, item in enumerate(items):
             vector = self.insert_element(vector, item, I32(index))
         return vector

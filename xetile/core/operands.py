@@ -97,11 +97,6 @@ class Operands:
         x = self.arrays[name]
         return x.pointer, x.shape, x.strides, x.itemsize, self.maps.get(name)
 
-    def _apart(self, first: str, second: str) -> bool:
-        """Whether two arrays, or the parts of them that their views reach, share no byte."""
-        (low, high), (other_low, other_high) = map(self._byte_bounds, (first, second))
-        return high <= other_low or other_high <= low or not self.arrays[first].may_overlap(self.arrays[second])
-
     def _byte_bounds(self, name: str) -> tuple[int, int]:
         x = self.arrays[name]
         if name not in self.maps:
@@ -111,10 +106,12 @@ class Operands:
 
     def clashes(self, name: str, operands: tuple[str, ...] = ()) -> str | None:
         """An array that a write to this one could spoil. One that is read element by element may be the very same."""
-        for other in self.arrays:
-            exposed = other != name and (other in operands or self._place(other) != self._place(name))
-            if exposed and not self._apart(name, other):
-                return other
+        low, high = self._byte_bounds(name)
+        for other, x in self.arrays.items():
+            if other != name and (bounds := self._byte_bounds(other))[0] < high and low < bounds[1]:
+                exposed = other in operands or self._place(other) != self._place(name)
+                if exposed and self.arrays[name].may_overlap(x):
+                    return other
         return None
 
     @property

@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.datamodel import models
 from numba.np.numpy_support import as_dtype, from_dtype
 from numba_dpex.core.descriptor import dpex_kernel_target
 
-from xetile.compiler.code import GLOBAL, I16, LOCAL
+from xetile.compiler.code import GLOBAL, I16, LOCAL, UNDEFINED, Struct
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.facts import NATURAL
@@ -40,7 +39,7 @@ class Half(types.Type):
 
 CONTEXT.data_model_manager.register(Half, lambda manager, kind: models.PrimitiveModel(manager, kind, I16))
 CONTEXT.data_model_manager.register(
-    TileType, lambda manager, kind: models.PrimitiveModel(manager, kind, ir.LiteralStructType(kind.registers))
+    TileType, lambda manager, kind: models.PrimitiveModel(manager, kind, Struct(kind.registers))
 )
 
 
@@ -117,7 +116,7 @@ def from_numba(value: Any, kind: Any) -> Any:
 
 def placeholder(kind: Any) -> Any:
     """A value of this type, for a rehearsal."""
-    return from_numba(CONTEXT.get_value_type(kind)(ir.Undefined), kind)
+    return from_numba(CONTEXT.get_value_type(kind)(UNDEFINED), kind)
 
 
 def array_of(x: Descriptor, kind: Any) -> Any:

@@ -21,7 +21,6 @@ class _Known(NamedTuple):
     operands: tuple[str, str]
     out: View
     space: str  # of a new result
-    reaches: dict[str, tuple[int, int]]  # each array's bounds, in bytes from its pointer, once a call has given `out`
 
 
 def _is_launched_as_its_buffer(index: IndexMap) -> bool:
@@ -65,18 +64,9 @@ def _signature(arguments: dict[str, Any], epilogue: Any, options: Any, values: d
         return None
 
 
-def _is_free(values: dict[str, Any], found: _Known) -> bool:
-    """Whether `out` may be written. Only an array whose bounds meet its own needs a closer look."""
-    if not (reaches := found.reaches):
-        arrays = {name: x for name, x in values.items() if type(x) is Tensor}
-        reaches |= {name: (x.byte_bounds[0] - x.pointer, x.byte_bounds[1] - x.pointer) for name, x in arrays.items()}
-    if not (out := values["out"]).writable:
-        return False
-    first, last = reaches["out"]
-    for name, (low, high) in reaches.items():
-        if name != "out" and first - high < values[name].pointer - out.pointer < last - low:
-            return Operands(values, {name: values[name] for name in reaches}).clashes("out", found.operands) is None
-    return True
+def _is_free(values: dict[str, Any], operands: tuple[str, str]) -> bool:
+    arrays = {name: x for name, x in values.items() if type(x) is Tensor}
+    return arrays["out"].writable and Operands(values, arrays).clashes("out", operands) is None
 
 
 def known(problem: Problem, launcher: Launcher | None, out: View, space: str) -> _Known | None:
@@ -84,7 +74,7 @@ def known(problem: Problem, launcher: Launcher | None, out: View, space: str) ->
     numbers = any(isinstance(x, Number) for step in problem.steps for x in step.arguments)
     if launcher is None or (numbers and problem.dtype.kind in "biu"):
         return None
-    return _Known(launcher, (problem.a.name, problem.b.name), out, space, {})
+    return _Known(launcher, (problem.a.name, problem.b.name), out, space)
 
 
 def either(arguments: dict[str, Any], epilogue: Any, options: Any, long_way: Callable[[], tuple[Any, Any]]) -> Any:
@@ -96,7 +86,7 @@ def either(arguments: dict[str, Any], epilogue: Any, options: Any, long_way: Cal
     key, out = _signature(arguments, epilogue, options, values), arguments["out"]
     device = key and key[0]
     found = key and device.known.get(key)
-    if found and (out is None or _is_free(values, found)):
+    if found and (out is None or _is_free(values, found.operands)):
         if out is None:
             values["out"], out = device.new(found.out, found.space)
             found.launcher(values)

@@ -31,7 +31,8 @@ class Direct:
     def __init__(self, function: int, launch: Launch) -> None:
         self.function, self.groups, self.names = function, launch.groups, launch.parameters.arrays
         self._scalars = ScalarBlock(launch.parameters)
-        self._head = struct.Struct(f"{2 + len(self.names)}Q")
+        self._layout = struct.Struct(f"{2 + len(self.names)}Q{self._scalars.format.format}")
+        self.words = ctypes.c_uint64 * (self._layout.size // 8)
 
     @classmethod
     def of(cls, launch: Launch) -> "Direct | None":
@@ -43,18 +44,10 @@ class Direct:
                 _functions[launch.key] = native.load(launch)
         return cls(_functions[launch.key], launch) if _functions[launch.key] else None
 
-    def words(self) -> Any:
-        """A new block, with the planned scalars in place."""
-        words = (ctypes.c_uint64 * ((self._head.size + self._scalars.format.size) // 8))()
-        self._scalars.format.pack_into(words, self._head.size, *self._scalars.planned)
-        return words
-
     def fill(self, words: Any, values: Mapping[str, Any], workspaces: Mapping[str, int]) -> Any:
         """`workspaces` has the address of each that `values` lacks."""
         arrays = [values[name].pointer if name in values else workspaces[name] for name in self.names]
-        self._head.pack_into(words, 0, 0, self.groups, *arrays)
-        if self._scalars.numbers:
-            self._scalars.format.pack_into(words, self._head.size, *self._scalars.filled(values))
+        self._layout.pack_into(words, 0, 0, self.groups, *arrays, *self._scalars.filled(values))
         return words
 
 

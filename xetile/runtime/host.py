@@ -18,11 +18,6 @@ from xetile.runtime.pytorch import TorchArrays
 _TYPES = {x: x for x in dtypes.ALL}
 
 
-def _address(x: np.ndarray[Any, Any]) -> int:
-    """`x.ctypes.data` in a tenth of its time. In NumPy's binary interface it follows the object's header."""
-    return ctypes.c_size_t.from_address(id(x) + object.__basicsize__).value
-
-
 @functools.cache
 def _cpu() -> Any:
     """The SYCL CPU device, which only a launch needs."""
@@ -48,7 +43,7 @@ class HostDevice(Device):
         return machine
 
     def allocate(self, size: int, space: str) -> tuple[int, Any]:
-        address = _address(block := np.empty(size + ALIGNMENT, np.uint8))
+        address = (block := np.empty(size + ALIGNMENT, np.uint8)).ctypes.data
         return address + -address % ALIGNMENT, block
 
     def wrap(self, tensor: Tensor) -> Any:
@@ -56,7 +51,7 @@ class HostDevice(Device):
         if not (type(block) is np.ndarray and block.dtype == dtypes.uint8 and block.ndim == 1 and block.flags.owndata):
             return dlpack.as_numpy(tensor)
         strides = [stride * size for stride in tensor.strides]
-        return np.ndarray(tensor.shape, tensor.dtype, block, tensor.pointer - _address(block), strides)
+        return np.ndarray(tensor.shape, tensor.dtype, block, tensor.pointer - block.ctypes.data, strides)
 
     def write(self, tensor: Tensor, host: np.ndarray[Any, Any]) -> None:
         ctypes.memmove(tensor.pointer, host.ctypes.data, host.nbytes)
@@ -103,4 +98,4 @@ def adopt_numpy(x: Any, argument: str) -> Tensor | None:
     ):
         raise ValueError(f"{argument} has strides {x.strides}, which are not whole elements; pass a copy")
     strides = tuple([stride // size for stride in x.strides])
-    return dlpack.checked(Tensor(_address(x), x.shape, strides, dtype, HOST, x, flags.writeable), argument)
+    return dlpack.checked(Tensor(x.ctypes.data, x.shape, strides, dtype, HOST, x, flags.writeable), argument)
