@@ -50,11 +50,12 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_an_activation_keeps_its_relative_accuracy(name):
+def test_an_activation_keeps_its_relative_accuracy(name, pytestconfig):
     sizes = np.concatenate([np.logspace(-36, 38, 300), np.linspace(1, 91, 400)])
     x, (operation, exact) = np.float32([*sizes, *-sizes])[None], ACTIVATIONS[name]
     got = result(xt.gemm, np.ones((1, 1), "f4"), x, epilogue=operation)
-    np.testing.assert_allclose(got, exact(x.astype("f8")), 3e-5 if "gelu" in name else 1e-6, 1.2e-38)
+    least = 1.2e-38 * (88 if pytestconfig.getoption("--card") else 1)  # there a sigmoid below 2**-126 is zero
+    np.testing.assert_allclose(got, exact(x.astype("f8")), 3e-5 if "gelu" in name else 1e-6, least)
 
 
 @pytest.mark.parametrize("target", ON_GPUS)

@@ -44,7 +44,11 @@ def _gated(factor: Any, x: Tile) -> Any:
 
 
 def sigmoid(x: Tile) -> Any:
-    return _share(x * -_LOG2_E) if _has_reciprocal(x) else _gated(1.0, x)
+    if not _has_reciprocal(x):
+        return _gated(1.0, x)
+    power = x * -_LOG2_E
+    lost = tile.multiply_add(power, -math.log(2), -x)  # by the power's rounding; exp(lost) is 1 + lost
+    return elementwise("reciprocal", tile.multiply_add(tile.exp2(power), tile.fmin(tile.fmax(1 + lost, 0.5), 2), 1))
 
 
 def silu(x: Tile) -> Any:
