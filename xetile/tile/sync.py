@@ -4,7 +4,7 @@ from typing import Any
 
 from xetile.compiler.context import emitter
 from xetile.compiler.facts import NATURAL
-from xetile.compiler.values import Index, Scalar
+from xetile.compiler.values import Index, Scalar, scalar
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.hardware.enums import as_member, fence_op, fence_scope, memory_kind
@@ -17,10 +17,10 @@ def num_groups(axis: int = 0) -> Index:
 
 def group_id(axis: int = 0) -> Scalar:
     """This work-group's place along an axis of the grid. Neighbours along the last axis are launched together."""
-    place, grid = Scalar(dtypes.int32, emitter().builtins.group_id(), NATURAL), emitter().grid
+    place, grid = Scalar(dtypes.uint32, emitter().builtins.group_id()), emitter().grid  # unsigned division is shorter
     for extent in grid[in_range(axis, "axis", 0, len(grid) - 1) + 1 :]:
-        place //= extent
-    return place % grid[axis] if axis else place
+        place //= scalar(extent, dtypes.uint32)
+    return Scalar(dtypes.int32, (place % scalar(grid[axis], dtypes.uint32) if axis else place).register, NATURAL)
 
 
 def num_sub_groups() -> int:

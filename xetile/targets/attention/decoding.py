@@ -12,8 +12,9 @@ from xetile.core import View, cdiv, round_up
 from xetile.group import scores
 from xetile.group.attention import Attention, Head
 from xetile.group.caches import Block
+from xetile.hardware.dtypes import DType
 from xetile.targets.attention.blocks import add_values, repair
-from xetile.tile import Index, Tile
+from xetile.tile import Index, Shape, Tile
 
 MOST_PARTS = 128
 
@@ -31,6 +32,7 @@ class Reader:
     merged: int = 4  # parts at once
     prefetches: bool = False
     inside: bool = False  # blocks must stay inside the matrices, so the last one overlaps the one before
+    team: int = 1  # sub-groups in a work-group, each with keys of its own
 
     @tile.function
     def asking(self, head: Head, row: Index) -> Any:
@@ -54,12 +56,16 @@ class Reader:
         """Before the scores are known."""
         return values
 
-    def add_values(self, shares: Tile, values: Any, col: Index, acc: Tile) -> Tile:
-        on_engine = tile.target().uses_engine(values.dtype, values.dtype, acc.dtype, "xmx")
-        return add_values(shares.astype(values.dtype) if on_engine else shares, values, col, acc, self.strip)
+    def no_sums(self, dtype: DType) -> Tile:
+        return tile.zeros((self.queries, self.width), dtype)
 
-    def store(self, surface: tile.Descriptor, row: Index, col: Index, acc: Tile) -> None:
-        tile.store(surface, row, col, acc)
+    def add_values(self, shares: Tile, values: Any, col: Index, acc: Tile, fading: Tile) -> Tile:
+        on_engine = tile.target().uses_engine(values.dtype, values.dtype, acc.dtype, "xmx")
+        return add_values(shares.astype(values.dtype) if on_engine else shares, values, col, acc * fading, self.strip)
+
+    def hand_over(self, room: tile.Descriptor, acc: Tile) -> None:
+        """To the rest of the team."""
+        tile.store(room, 0, 0, acc)
 
 
 def grid_of(call: Attention, reader: Reader) -> tuple[int, ...]:
@@ -74,26 +80,27 @@ def reach(call: Attention) -> int:
 
 
 def launch(call: Attention, reader: Reader, parts: int) -> None:
+    """A part is a work-group's."""
     (batch, heads, queries, width), device, grid = call.out.shape, call.out.device, grid_of(call, reader)
     if (parts := min(parts, MOST_PARTS)) <= 1:
-        return attend[(*grid, 1)](call, None, None, reader)
-    shapes = ((batch, heads, queries, parts, cols) for cols in (width, 2))
+        return attend[(*grid, 1)](call, None, None, reader, sub_groups=reader.team)
+    shapes = ((batch, heads, queries, *sides) for sides in ((parts, width), (2, parts)))
     sums, notes = (device.empty(View.dense("", scores.sum_type(call.out), shape)) for shape in shapes)
-    attend[(*grid, parts)](call, *(x.transpose(0, 1, 3, 2, 4) for x in (sums, notes)), reader)
+    by_part = sums.transpose(0, 1, 3, 2, 4), notes.transpose(0, 1, 4, 2, 3)
+    attend[(*grid, parts)](call, *by_part, reader, sub_groups=reader.team)
     return merge[batch, heads, queries, cdiv(width, device.machine.target.width)](call, sums, notes, reader.merged)
 
 
-@tile.kernel
-def attend(call: Attention, sums: Any, notes: Any, reader: Reader) -> None:
-    """A part's notes are its greatest score and the total of its weights. Each request's own keys are shared evenly."""
-    head, dtype, (queries, keys) = call.head(), scores.sum_type(call.out), (reader.queries, reader.keys)
-    row, col, part = tile.group_id(2) * queries, tile.group_id(3) * reader.width, tile.group_id(4)
+@tile.function
+def _walk(head: Head, reader: Reader, row: Index, col: Index, share: Index, shares: Index) -> list[Tile]:
+    """Over one of so many even shares of a request's keys: the sums, the greatest scores and the weights' totals."""
+    dtype, (queries, keys) = scores.sum_type(head.out), (reader.queries, reader.keys)
     asking, (factor, weights) = reader.asking(head, row), head.units()
     start, caches = head.start(0, keys), [x.unchecked() if reader.inside else x for x in (head.k, head.v)]
-    span = round_up(cdiv(tile.maximum(head.keys - start, 0), tile.num_groups(4)), keys)
-    acc = tile.zeros((queries, reader.width), dtype)
+    span = round_up(cdiv(tile.maximum(head.keys - start, 0), shares), keys)
+    acc = reader.no_sums(dtype)
     highest, total = tile.full((queries, 1), -math.inf, dtype), tile.zeros((queries, 1), dtype)
-    for first in range(start + part * span, min(start + (part + 1) * span, head.keys), keys):
+    for first in range(start + share * span, min(start + (share + 1) * span, head.keys), keys):
         key = max(min(first, head.keys - keys), 0) if reader.inside else first
         k, v = (x.block(key, keys) for x in caches)
         values = reader.fetch(v, col)
@@ -105,30 +112,71 @@ def attend(call: Attention, sums: Any, notes: Any, reader: Reader) -> None:
         origin = scores.origin(highest)
         fading, x = weights(before, origin), weights(x, origin)
         total = total * fading + tile.reduce(x, "sum", 1)
-        acc = reader.add_values(v.scaled(x), values, col, acc * fading)
+        acc = reader.add_values(v.scaled(x), values, col, acc, fading)
+    return [acc, highest, total]
+
+
+@tile.function
+def _merged(head: Head, sums: tile.Descriptor, notes: tile.Descriptor, col: Index, shape: Shape) -> list[Tile]:
+    """As `_walk`, for one query. A part has a row of `sums`, and a column of `notes`: its greatest score and total."""
+    (count, width), weights = shape, head.units()[1]
+    acc, total = tile.zeros((1, width), sums.dtype), tile.zeros((1, 1), sums.dtype)
+    highest = tile.full((1, 1), -math.inf, sums.dtype)
+    for part in tile.at_least_once(0, sums.rows, count):
+        greatest, totals = (tile.load(notes, at, part, (1, count)) for at in (0, 1))
+        greatest = tile.where(tile.indices((1, count))[1] + part < sums.rows, greatest, -math.inf)
+        before, highest = highest, tile.fmax(highest, tile.reduce(greatest, "max", 1))
+        fading, shares = (weights(x, scores.origin(highest)) for x in (before, greatest))
+        acc = tile.mma(shares, tile.load(sums, part, col, shape), acc * fading, "fpu")
+        total = total * fading + tile.reduce(totals * shares, "sum", 1)
+    return [acc, highest, total]
+
+
+def _note(notes: tile.Descriptor, row: Index, found: list[Tile]) -> None:
+    for col, x in enumerate(found[1:]):
+        tile.store(notes, row, col, x)
+
+
+def _answer(head: Head, row: Index, col: Index, found: list[Tile]) -> None:
+    tile.store(head.out, row, col, result := found[0] * head.share(found[2]))
+    repair(head, result, row, col)
+
+
+@tile.function
+def _finish(head: Head, row: Index, col: Index, found: list[Tile], sums: Any, notes: Any) -> None:
+    """With the answer, or else with this work-group's part of it."""
     if sums is None:
-        reader.store(head.out, row, col, result := acc * head.share(total))
-        repair(head, result, row, col)
+        _answer(head, row, col, found)
     else:
-        reader.store(sums[tile.group_id(0), tile.group_id(1), part], row, col, acc)
+        own = tile.group_id(0), tile.group_id(1), tile.group_id(4)
+        tile.store(sums[own], row, col, found[0])
         if col == 0:
-            tile.store(own := notes[tile.group_id(0), tile.group_id(1), part], row, 0, highest)
-            tile.store(own, row, 1, total)
+            _note(notes[own], row, found)
+
+
+@tile.kernel
+def attend(call: Attention, sums: Any, notes: Any, reader: Reader) -> None:
+    """A team merges its members' shares in local memory."""
+    top, col, team = tile.group_id(2) * reader.queries, tile.group_id(3) * reader.width, reader.team
+    member, head = tile.sub_group_id() if team > 1 else 0, call.head()
+    found = _walk(head, reader, top, col, tile.group_id(4) * team + member, tile.num_groups(4) * team)
+    if team == 1:
+        _finish(head, top, col, found, sums, notes)
+    else:
+        pitch = reader.width + 3  # the sums, two notes, and a gap against bank conflicts
+        room = tile.local_memory(team * reader.queries * pitch, found[0].dtype)
+        own = tile.Descriptor(room + member * (reader.queries * pitch), reader.queries, reader.width, pitch)
+        reader.hand_over(own, found[0])
+        _note(own.set_base(own.base + reader.width), 0, found)
+        tile.barrier()
+        for row in range(member, min(head.out.rows - top, reader.queries), team):
+            shares = tile.Descriptor(room + row * pitch, team, reader.width, reader.queries * pitch)
+            merged = _merged(head, shares, shares.set_base(shares.base + reader.width).T, 0, (team, reader.width))
+            _finish(head, top + row, col, merged, sums, notes)
 
 
 @tile.kernel
 def merge(call: Attention, sums: Any, notes: Any, count: tile.Constant) -> None:
     own, lanes = (tile.group_id(0), tile.group_id(1), tile.group_id(2)), tile.target().width
-    head, sums, notes, row, col = call.head(), sums[own], notes[own], own[2], tile.group_id(3) * lanes
-    acc, total = tile.zeros((count, lanes), sums.dtype), tile.zeros((count, 1), sums.dtype)
-    highest, weights = tile.full((1, 1), -math.inf, sums.dtype), head.units()[1]
-    for part in tile.at_least_once(0, sums.rows, count):
-        noted = tile.load(notes, part, 0, (count, 2))
-        greatest = tile.where(tile.indices((count, 1))[0] + part < sums.rows, noted[:, 0], -math.inf)
-        before, highest = highest, tile.fmax(highest, tile.reduce(greatest, "max", 0))
-        fading, shares = (weights(x, scores.origin(highest)) for x in (before, greatest))
-        acc = acc * fading + tile.load(sums, part, col, acc.shape) * shares
-        total = total * fading + noted[:, 1] * shares
-    result = tile.reduce(acc, "sum", 0) * head.share(tile.reduce(total, "sum", 0))
-    tile.store(head.out, row, col, result)
-    repair(head, result, row, col)
+    col, head = tile.group_id(3) * lanes, call.head()
+    _answer(head, own[2], col, _merged(head, sums[own], notes[own], col, (count, lanes)))

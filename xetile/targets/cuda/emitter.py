@@ -107,6 +107,9 @@ class Cuda(Lanes):
         if x.shape[0] == 1:
             source = (self.place(at)[1] & 31).register
             return self._across_lanes(x(0, block), lambda y: self.builtins.shuffle(y, source))
+        if x.shape[1] == 1 and x.in_fragments and at.turned:
+            source = (self.place(at._replace(row=0))[0] << 2).register
+            return self._across_lanes(x.fragment(Fragment(at.row, 0, 0)), lambda y: self.builtins.shuffle(y, source))
         if x.shape[1] == 1:
             return self._reordered([x(row, 0) for row in rows], self.place(at)[0])[0]
 

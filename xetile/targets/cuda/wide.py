@@ -4,14 +4,13 @@ A lane's elements then lie together in memory, and not where a fragment has them
 order. That does no harm along a summed axis, if both operands have it, and along another axis the store undoes it.
 """
 
-from typing import Any
-
 from xetile import tile
-from xetile.compiler.code import I32, I64, stored_type
+from xetile.compiler.code import F32, I32, I64, stored_type
 from xetile.compiler.values import Fragment, Register, scalar
 from xetile.core import View
 from xetile.hardware import dtypes
-from xetile.targets.cuda.instructions import cuda
+from xetile.hardware.dtypes import DType
+from xetile.targets.cuda.instructions import cuda, type_name
 from xetile.tile import Index, Shape, Tile
 
 RUN = 16  # bytes
@@ -37,30 +36,40 @@ def words(surface: tile.Descriptor, row: Index, col: Index, streaming: bool = Tr
     return code.ptx(text, given, [I32] * count)
 
 
-def _element(run: list[Register], place: int, dtype: Any) -> Register:
+def _element(run: list[Register], place: int, dtype: DType) -> Register:
+    """Of 16 bits; or a byte, as a float32."""
     code, (word, part) = cuda().code, divmod(place * dtype.itemsize, 4)
+    if dtype == dtypes.int8:  # through a mantissa
+        moved = code.pure(f"prmt.b32 $0, $1, 0x4B000000, {0x7650 + part};", F32, code.xor(run[word], I32(0x80808080)))
+        return code.fsub(moved, F32(2.0**23 + 128))
+    if dtype in dtypes.FLOAT8:  # two at once
+        text = f"mov.b32 {{x, y}}, $1; cvt.rn.f16x2.{type_name(dtype)}x2 $0, {'xy'[part // 2]};"
+        pair = code.pure(f"{{ .reg .b16 x, y; {text} }}", I32, run[word])
+        return code.pure(f"{{ .reg .b16 x, y; mov.b32 {{x, y}}, $1; cvt.f32.f16 $0, {'xy'[part % 2]}; }}", F32, pair)
     return code.trunc(code.lshr(run[word], I32(8 * part)), stored_type(dtype))
 
 
-def along(surface: tile.Descriptor, row: Index, shape: Shape, count: int, wide: bool = True) -> Tile:
-    """For a product that sums along the rows. A lane has runs of `count`, which if `wide` it loads at once."""
-    emit, dtype = cuda(), surface.dtype
+def _loaded(dtype: DType) -> DType:
+    return dtypes.float32 if dtype.itemsize == 1 else dtype
+
+
+def along(surface: tile.Descriptor, row: Index, shape: Shape, count: int, streaming: bool = True) -> Tile:
+    """For a product that sums along the rows. A lane has `count` elements together, in one run or several."""
+    emit, dtype, length = cuda(), surface.dtype, RUN // surface.dtype.itemsize
     down, across = emit.lane >> 2, (emit.lane & 3) * count
-
-    def run(top: int, left: int) -> list[Register]:
-        if wide:
-            loaded = words(surface, row + down + top, across + left)
-            return [_element(loaded, place, dtype) for place in range(count)]
-        places = (surface.advance(row + down + top, across + (left + place)) for place in range(count))
-        return [tile.load(x, 0, 0, (1, 1)).fragment(Fragment(0, 0, 0)) for x in places]
-
-    runs = {(top, left): run(top, left) for left in range(0, shape[1], 4 * count) for top in range(0, shape[0], 8)}
+    runs = {
+        (top, left + at): words(surface, row + down + top, across + (left + at), streaming)
+        for left in range(0, shape[1], 4 * count)
+        for at in range(0, count, length)
+        for top in range(0, shape[0], 8)
+    }
 
     def fragment(at: Fragment) -> Register:
         block, place = divmod(at.col // 4 + at.half, count)
-        return None if at.turned else runs[at.row, block * 4 * count][place]
+        run, place = divmod(place, length)
+        return None if at.turned else _element(runs[at.row, block * 4 * count + run * length], place, dtype)
 
-    return emit.of_fragments(shape, dtype, fragment)
+    return emit.of_fragments(shape, _loaded(dtype), fragment)
 
 
 def across(surface: tile.Descriptor, row: Index, col: Index, shape: Shape) -> Tile:
@@ -78,15 +87,12 @@ def across(surface: tile.Descriptor, row: Index, col: Index, shape: Shape) -> Ti
         block, place = divmod(at.col // 8, count)
         return _element(runs[at.row + at.half, block * 8 * count], place, surface.dtype) if at.turned else None
 
-    return emit.of_fragments(shape, surface.dtype, fragment)
+    return emit.of_fragments(shape, _loaded(surface.dtype), fragment)
 
 
-def store_across(surface: tile.Descriptor, row: Index, col: Index, x: Tile, count: int) -> None:
-    """A product whose right operand came by `across`, in runs of `count`."""
-    for left in range(0, x.shape[1], 8):
-        block, place = divmod(left // 8, count)
-        start = col + (block * 8 * count + place)
-        comb = surface.set_base(surface.base + start * surface.col_stride).set_strides(
-            surface.row_stride, count * surface.col_stride
-        )
-        tile.store(comb.set_shape(surface.rows, tile.cdiv(surface.cols - start, count)), row, 0, x[:, left : left + 8])
+def store_across(surface: tile.Descriptor, x: Tile, count: int) -> None:
+    """A whole matrix whose columns are in the order that `across` gave, in runs of `count`. `x` is its transpose."""
+    comb = surface.set_shape(None, None).set_strides(count, surface.row_stride)
+    for top in range(0, x.shape[0], 8):
+        block, place = divmod(top // 8, count)
+        tile.store(comb.set_base(comb.base + (block * 8 * count + place)), 0, 0, x[top : top + 8])
