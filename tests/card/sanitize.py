@@ -11,6 +11,8 @@ SETS = [
     (WGMMA, "types_and_layouts and int8 or either_sign or other_results"),
     (WGMMA, "test_tiles"),
     (WGMMA, "applied_once or empty_slices or not_the_hardwares"),
+    ("card/test_loops.py", "decoding and 80 or attention_over and bfloat16 or im2col"),
+    ("linalg/test_grouped.py", "dispatch_policies or reach_outside"),
     ("tile/test_kernels.py", "main_loop or atomics or sub_tiles or any_tile_shape or tensor_map"),
     ("nn", "against_float64 or grouped_heads"),
     ("tensor/test_plans.py", "contract or reduce or permute"),

@@ -93,6 +93,16 @@ def test_attention_over_several_blocks(dtype, queries, lengths, room, options):
     check_attention(queries, lengths, room, dtype, **options)
 
 
+@pytest.mark.parametrize(("depth", "heads"), [(16, 1), (64, 20), (80, 5), (128, 12), (208, 7), (256, 9)])
+@pytest.mark.parametrize(
+    ("dtype", "cache"), [(bf16, None), ("f2", "i1"), (bf16, xt.float8_e5m2), ("f2", xt.float8_e4m3fn)], ids=str
+)
+def test_decoding_in_one_launch_and_in_two(dtype, cache, depth, heads):
+    options = {"page": 8, "depth": depth, "heads": (2 * heads, 2), "scales": None if cache is None else "head"}
+    for room in 56, 1504:
+        check_attention(1, [room, 9, room - 35], room, dtype, cache, **options)
+
+
 @pytest.mark.parametrize(
     ("images", "filters", "dtype", "options"),
     [
