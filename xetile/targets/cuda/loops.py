@@ -135,7 +135,7 @@ class _Feeder(_Role):
         if TURNED in self.tiling.ways:
             wait(stage.landed, stage.parity)
             turned = [(feed, to) for _, feed, _, to in operands if feed.way == TURNED]
-            first = (helper + k // self.tiling.depth) % self.tiling.helpers  # so that an odd unit goes round
+            first = (helper + stage.number) % self.tiling.helpers  # an odd unit goes round, but each keeps its warp
             for top in range(first * UNIT, sum(feed.rows for feed, _ in turned), self.tiling.helpers * UNIT):
                 turn(turned[0][1] + top * ROW, turned[0][0].dtype)
         publish()

@@ -15,6 +15,7 @@ from xetile.tile import Index
 
 
 class Stage(NamedTuple):
+    number: Scalar
     address: Scalar
     full: Scalar  # those of the barriers
     empty: Scalar
@@ -60,7 +61,7 @@ class Ring:
         parity = (count >= self._stages).astype(dtypes.int32)
         index = count - parity * self._stages
         full = self._barriers + index * 24
-        return Stage(self._start + index * self._size, full, full + 8, full + 16, parity)
+        return Stage(index, self._start + index * self._size, full, full + 8, full + 16, parity)
 
     def when_empty(self) -> Stage:
         wait((stage := self.take()).empty, stage.parity ^ 1)
