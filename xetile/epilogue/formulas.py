@@ -32,9 +32,9 @@ def _has_reciprocal(x: Tile) -> bool:
     return tile.target().habits.reciprocals and x.dtype == dtypes.float32
 
 
-def _share(power: Tile) -> Any:
-    """`1 / (1 + 2**power)`, which is 0 below 2**-126."""
-    return elementwise("reciprocal", 1 + tile.exp2(power))
+def _share(ratio: Tile) -> Any:
+    """`1 / (1 + ratio)`, which is 0 below 2**-126."""
+    return elementwise("reciprocal", 1 + ratio)
 
 
 def _gated(factor: Any, x: Tile) -> Any:
@@ -48,7 +48,7 @@ def sigmoid(x: Tile) -> Any:
         return _gated(1.0, x)
     power = x * -_LOG2_E
     lost = tile.multiply_add(power, -math.log(2), -x)  # by the power's rounding; exp(lost) is 1 + lost
-    return elementwise("reciprocal", tile.multiply_add(tile.exp2(power), tile.fmin(tile.fmax(1 + lost, 0.5), 2), 1))
+    return _share(tile.exp2(power) * tile.fmin(tile.fmax(1 + lost, 0.5), 2))
 
 
 def silu(x: Tile) -> Any:
@@ -63,7 +63,7 @@ def _gelu_argument(x: Tile) -> Any:
 def gelu(x: Tile) -> Any:
     if _has_reciprocal(x):
         slope = -2 * _SLOPE * _LOG2_E
-        return tile.fmax(x, -_FAR) * _share(x * tile.multiply_add(x * x, slope * _CUBIC, slope))
+        return tile.fmax(x, -_FAR) * _share(tile.exp2(x * tile.multiply_add(x * x, slope * _CUBIC, slope)))
     return _gated(finite_below(x), _gelu_argument(x))
 
 

@@ -77,7 +77,7 @@ def _parts(reader: decoding.Reader, count: int, keys: int, cores: int) -> int:
 
     def cost(parts: int) -> float:
         waves, rest = divmod(count * parts / (_resident(reader) * cores), 1)
-        own = round_up(cdiv(keys, parts * reader.team), reader.keys)
+        own: int = round_up(cdiv(keys, parts * reader.team), reader.keys)
         return (waves + (rest and max(rest, _ENOUGH))) * (own + _START) + (parts > 1) * _MERGE
 
     return min(range(1, decoding.MOST_PARTS + 1), key=cost)
