@@ -142,6 +142,13 @@ def test_a_producer_on_a_sycl_device_is_ordered_by_the_protocol():
     np.testing.assert_array_equal(xt.asnumpy(xt.asarray(producer)), dpnp.asnumpy(x[::-2]))
 
 
+def test_a_brief_product_waits_for_a_producers_queue_too():
+    x, b = dpnp.zeros((1500, 1500), dtype="f4", sycl_queue=dpctl.SyclQueue()), dpnp.ones((32, 32), dtype="f4")
+    for turn in range(1, 4):  # the first compiles
+        x += (y := dpnp.ones_like(x)) @ y / 1500
+        np.testing.assert_array_equal(xt.asnumpy(xt.gemm(Bare(x[:32, :32]), b)), 32 * turn)
+
+
 @pytest.mark.parametrize("like", [None, A, WithNamespace(A)], ids=["default", "NumPy", "producer"])
 def test_new_arrays(like):
     for dtype in None, "i2", "c16":
