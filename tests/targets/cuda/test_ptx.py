@@ -91,7 +91,6 @@ def test_a_users_sums_stay_in_the_tensor_cores_layout():
         lambda: xt.gemm(blank(16, 4096, dtype="f2"), xt.quantize(blank(4096, 4096), 8, 32, False)),
         lambda: xt.grouped_gemm(blank(4096, 512), blank(8, 512, 512), blank(8, dtype="i4")),
         lambda: nn.mlp(blank(512, 512), blank(512, 512), blank(512, 512), w3=blank(512, 512)),
-        lambda: nn.attention(blank(8, 32, 1, 128), *[blank(99, 8, 16, 128)] * 2, block_table=blank(8, 99, dtype="i4")),
         lambda: nn.attention(*[blank(1, 2, 512, 128)] * 3),
         lambda: xt.gemm(blank(512, 512, dtype="i1"), xt.pack(blank(512, 512, dtype="i1"))),
         lambda: xt.einsum("abc,cbd->da", blank(200, 24, 40), blank(40, 24, 300)),
@@ -116,6 +115,16 @@ def test_causal_attention_uses_tensor_cores_and_spills_only_a_few_words(mask):
     report = assemble(kernels[0].code)
     assert ("wgmma" if mask is None else "mma.sync") in report.assembly and report.spill_size <= 64
     assert "Performance Loss" not in report.log
+
+
+@pytest.mark.parametrize("cache", [bf16, xt.float8_e4m3fn, "i1"], ids=str)
+def test_decoding_has_registers_for_16_warps_and_spills_only_a_few_words(cache):
+    k = blank(99, 8, 16, 128, dtype=cache)
+    with xt.compiling_for("sm_90") as kernels:
+        nn.attention(blank(8, 32, 1, 128), k, k, block_table=blank(8, 99, dtype="i4"))
+    report = assemble(kernels[0].code)
+    assert "mma.sync" in report.assembly and report.registers <= 128 and report.spill_size <= 64
+    clean(kernels[1].code)
 
 
 def test_the_command_writes_ptx(tmp_path, capsys):
