@@ -5,7 +5,7 @@ Here the queries are the heads that share a cache, so each key and each value is
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from xetile import tile
 from xetile.core import View, cdiv, round_up
@@ -91,9 +91,17 @@ def launch(call: Attention, reader: Reader, parts: int) -> None:
     return merge[batch, heads, queries, cdiv(width, device.machine.target.width)](call, sums, notes, reader.merged)
 
 
+class _Found(NamedTuple):
+    """What some of the keys give each query."""
+
+    sums: Tile  # of the weighted values
+    highest: Tile  # score
+    total: Tile  # of the weights
+
+
 @tile.function
-def _walk(head: Head, reader: Reader, row: Index, col: Index, share: Index, shares: Index) -> list[Tile]:
-    """Over one of so many even shares of a request's keys: the sums, the greatest scores and the weights' totals."""
+def _walk(head: Head, reader: Reader, row: Index, col: Index, share: Index, shares: Index) -> _Found:
+    """Over one of so many even shares of a request's keys."""
     dtype, (queries, keys) = scores.sum_type(head.out), (reader.queries, reader.keys)
     asking, (factor, weights) = reader.asking(head, row), head.units()
     start, caches = head.start(0, keys), [x.unchecked() if reader.inside else x for x in (head.k, head.v)]
@@ -113,12 +121,12 @@ def _walk(head: Head, reader: Reader, row: Index, col: Index, share: Index, shar
         fading, x = weights(before, origin), weights(x, origin)
         total = total * fading + tile.reduce(x, "sum", 1)
         acc = reader.add_values(v.scaled(x), values, col, acc, fading)
-    return [acc, highest, total]
+    return _Found(acc, highest, total)
 
 
 @tile.function
-def _merged(head: Head, sums: tile.Descriptor, notes: tile.Descriptor, col: Index, shape: Shape) -> list[Tile]:
-    """As `_walk`, for one query. A part has a row of `sums`, and a column of `notes`: its greatest score and total."""
+def _merged(head: Head, sums: tile.Descriptor, notes: tile.Descriptor, col: Index, shape: Shape) -> _Found:
+    """For one query. A part has a row of `sums`, and a column of `notes`: its greatest score and total."""
     (count, width), weights = shape, head.units()[1]
     acc, total = tile.zeros((1, width), sums.dtype), tile.zeros((1, 1), sums.dtype)
     highest = tile.full((1, 1), -math.inf, sums.dtype)
@@ -129,27 +137,27 @@ def _merged(head: Head, sums: tile.Descriptor, notes: tile.Descriptor, col: Inde
         fading, shares = (weights(x, scores.origin(highest)) for x in (before, greatest))
         acc = tile.mma(shares, tile.load(sums, part, col, shape), acc * fading, "fpu")
         total = total * fading + tile.reduce(totals * shares, "sum", 1)
-    return [acc, highest, total]
+    return _Found(acc, highest, total)
 
 
-def _note(notes: tile.Descriptor, row: Index, found: list[Tile]) -> None:
-    for col, x in enumerate(found[1:]):
-        tile.store(notes, row, col, x)
+def _note(notes: tile.Descriptor, row: Index, found: _Found) -> None:
+    tile.store(notes, row, 0, found.highest)
+    tile.store(notes, row, 1, found.total)
 
 
-def _answer(head: Head, row: Index, col: Index, found: list[Tile]) -> None:
-    tile.store(head.out, row, col, result := found[0] * head.share(found[2]))
+def _answer(head: Head, row: Index, col: Index, found: _Found) -> None:
+    tile.store(head.out, row, col, result := found.sums * head.share(found.total))
     repair(head, result, row, col)
 
 
 @tile.function
-def _finish(head: Head, row: Index, col: Index, found: list[Tile], sums: Any, notes: Any) -> None:
+def _finish(head: Head, row: Index, col: Index, found: _Found, sums: Any, notes: Any) -> None:
     """With the answer, or else with this work-group's part of it."""
     if sums is None:
         _answer(head, row, col, found)
     else:
         own = tile.group_id(0), tile.group_id(1), tile.group_id(4)
-        tile.store(sums[own], row, col, found[0])
+        tile.store(sums[own], row, col, found.sums)
         if col == 0:
             _note(notes[own], row, found)
 
@@ -164,9 +172,9 @@ def attend(call: Attention, sums: Any, notes: Any, reader: Reader) -> None:
         _finish(head, top, col, found, sums, notes)
     else:
         pitch = reader.width + 3  # the sums, two notes, and a gap against bank conflicts
-        room = tile.local_memory(team * reader.queries * pitch, found[0].dtype)
+        room = tile.local_memory(team * reader.queries * pitch, found.sums.dtype)
         own = tile.Descriptor(room + member * (reader.queries * pitch), reader.queries, reader.width, pitch)
-        reader.hand_over(own, found[0])
+        reader.hand_over(own, found.sums)
         _note(own.set_base(own.base + reader.width), 0, found)
         tile.barrier()
         for row in range(member, min(head.out.rows - top, reader.queries), team):
