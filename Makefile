@@ -63,10 +63,7 @@ bench: peers .venv/.dev
 docs/headline.svg: docs/performance.md bench/headline.py | peers
 	$(BIN)/python bench/headline.py
 
-# transformers replaces the examples' tokenizers, which the next `make test` puts back.
 bench-model: peers
-	rm -f .venv/.dev
-	$(BIN)/python -m pip install -e ".[models]"
 	$(BIN)/python bench/model.py
 
 peers: .venv/.peers
@@ -110,5 +107,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.peers: .venv/.base
-	$(BIN)/python -m pip install -e ".[peers,plot]"
+	$(BIN)/python -m pip install -e ".[models,peers,plot]"
 	@touch $@

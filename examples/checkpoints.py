@@ -76,6 +76,14 @@ def _json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
+def _tokenizer(path: Path) -> Any:
+    """From tokenizers 1.0, a tokenizer encodes only once it is compiled. transformers needs an earlier release."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(path))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def _tensors(source: str) -> dict[str, np.ndarray]:
     """A large model has several files, and an index of them."""
     try:
@@ -100,8 +108,6 @@ def read(source: str | Path, check: Callable[[str, Any], None]) -> Files:
     for name in "huggingface_hub", "tokenizers":
         if find_spec(name) is None:
             raise InputError(f"{name} is missing; in xetile's folder, run: pip install -e '.[examples]'")
-    from tokenizers import Tokenizer
-
     check(source := str(source), config := _read(source, "config.json", _json))
-    tokenizer = _read(source, "tokenizer.json", lambda path: Tokenizer.from_file(str(path)).compile())
+    tokenizer = _read(source, "tokenizer.json", _tokenizer)
     return Files(source, config, _tensors(source), tokenizer)
