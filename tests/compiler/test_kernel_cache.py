@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 
 import pytest
 from processes import run
@@ -44,6 +45,24 @@ def test_an_entry_under_another_name_is_not_trusted(folder):
     contents = first.read_bytes(), second.read_bytes()
     first.write_bytes(contents[1]), second.write_bytes(contents[0])
     assert compiles("one") and compiles("two")
+
+
+def test_eviction_deletes_only_what_the_cache_wrote(folder, monkeypatch):
+    compiles("old")
+    (old,) = folder.iterdir()
+    theirs = {"my_kernel.py": 10, "weights.bin": 600_000_000, "notes.tmp": 10, f"{'a' * 40}.bin": 5000}
+    for name, size in theirs.items():
+        (folder / name).touch()
+        os.truncate(folder / name, size)
+    shutil.copy(old, folder / "backup.bin")
+    (folder / f"{'b' * 40}.bin").symlink_to(old)
+    (folder / f"{'c' * 40}.bin").mkdir()
+    before = set(folder.iterdir())
+    os.utime(old, (0, 0))
+    monkeypatch.setenv("XETILE_CACHE_MB", "0.0003")
+    assert [compiles("new"), compiles("new")] == [True, False]
+    assert before - set(folder.iterdir()) == {old}
+    assert {name: (folder / name).stat().st_size for name in theirs} == theirs
 
 
 def test_a_full_folder_warns_and_keeps_no_draft(folder, monkeypatch):

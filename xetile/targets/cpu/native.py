@@ -17,9 +17,11 @@ _DECLARED = re.compile(
 )
 _GROUP = re.compile(r'call spir_func i64 @"_Z12get_group_idj"\(i32 0\).*')
 _ATOMICS = {"__spirv_AtomicIAdd": "add", "__spirv_AtomicExchange": "xchg"}
-_INTRINSICS = {"fmax": "maxnum", "fmin": "minnum"} | {
-    x: x for x in ("fma", "fabs", "sqrt", "rint", "floor", "ceil", "copysign")
+# Importing numba can make LLVM call SVML for each `llvm.sqrt` of a vector. The constrained form stays an instruction.
+_INTRINSICS = {"fmax": "maxnum", "fmin": "minnum", "sqrt": "experimental.constrained.sqrt"} | {
+    x: x for x in ("fma", "fabs", "rint", "floor", "ceil", "copysign")
 }
+_DEFAULT_MODES = 'metadata !"round.tonearest", metadata !"fpexcept.ignore"'
 _LOCAL = re.compile(r'^@("local_\d+") = internal addrspace\(3\) global (\[.*\]) undef.*$', re.MULTILINE)
 _OTHERS = {
     "__spirv_MemoryBarrier": "fence seq_cst\nret void",
@@ -36,6 +38,9 @@ def _body(name: str, result: str, parameters: list[str]) -> tuple[str, str] | No
     if name in _INTRINSICS:
         count, kind = re.findall(r"(?:<(\d+) x )?(float|double)", result)[0]
         symbol = f"llvm.{_INTRINSICS[name]}.{'v' * bool(count)}{count}f{32 if kind == 'float' else 64}"
+        if name == "sqrt":
+            declared = f"declare {result} @{symbol}({result}, metadata, metadata)"
+            return f"%x = call {result} @{symbol}({parameters[0]}, {_DEFAULT_MODES})\nret {result} %x", declared
         call = f"{result} @{symbol}({', '.join(parameters)})"
         return f"%x = call {call}\nret {result} %x", f"declare {call}"
     return (_OTHERS[name], "") if name in _OTHERS else None
@@ -96,8 +101,13 @@ def _host_machine() -> Any:
 
 
 def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
-    """Empty if there is no source."""
+    """Empty if there is no source, or if its code calls a function that the system's libraries lack."""
     from llvmlite import binding
+
+    from xetile.targets.cpu import symbols
+
+    def is_loadable(code: bytes) -> bool:
+        return not code or all(symbols.imports(code).values())
 
     def build() -> bytes:
         if (text := source()) is None:
@@ -110,19 +120,26 @@ def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
             options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
             passes = binding.create_pass_builder(machine, options)
             passes.getModulePassManager().run(module, passes)
-            return bytes(machine.emit_object(module))
+            code = bytes(machine.emit_object(module))
+        return code if is_loadable(code) else b""
 
     processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    return cache.cached(f"{key} for {processor}", build, ("llvmlite",))
+    return cache.cached(f"{key} for {processor}", build, ("llvmlite",), is_loadable)
 
 
 def functions(key: str, source: Callable[[], str | None], *names: str) -> list[int]:
     """The addresses of functions of LLVM's text, or zeros if there is none. Their code is never freed."""
     from llvmlite import binding
 
+    from xetile.targets.cpu import symbols
+
     if not (code := _object_file(key, source)):
         return [0] * len(names)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _host_machine())
+    imports = symbols.imports(code)
+    declarations = binding.parse_assembly("\n".join(f'declare void @"{name}"()' for name in imports))
+    engine = binding.create_mcjit_compiler(declarations, _host_machine())
+    for function in declarations.functions:
+        engine.add_global_mapping(function, imports[function.name])
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     addresses = [engine.get_function_address(name) for name in names]
