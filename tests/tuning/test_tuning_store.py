@@ -143,6 +143,14 @@ for k in range(int(sys.argv[1]), 31, 2):
     assert sorted(timing.tune["wg_tile_k"] for timing in store.timings("cpu", "p")) == list(range(1, 31))
 
 
+def test_a_users_copy_beside_the_file_stays(file):
+    store.record("cpu", "p", [SLOW])
+    copy = file.with_name("tuning.json.tmp")
+    copy.write_text("mine")
+    store.record("cpu", "p", [FAST])
+    assert copy.read_text() == "mine"
+
+
 def test_a_writer_killed_in_mid_write_leaves_the_old_file(file):
     store.record("cpu", "p", [SLOW])
     code = """
@@ -153,7 +161,7 @@ store.record("cpu", "p", [({"wg_tile_k": 8}, 1.0)])
 """
     with python(code) as writer:
         assert writer.wait() == -signal.SIGKILL
-    assert file.with_name("tuning.json.tmp").stat().st_size == 100
+    assert file.with_name(".tuning.json.xetile-draft").stat().st_size == 100
     assert store.timings("cpu", "p") == [SLOW]
     store.record("cpu", "p", [FAST])
     assert store.timings("cpu", "p") == [SLOW, FAST]

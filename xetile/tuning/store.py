@@ -139,7 +139,7 @@ def _load_once(file: Path, state: Hashable) -> Any:
 
 def _replace(file: Path, text: str) -> None:
     """The caller holds the lock, so one draft name serves all writers, and a killed one's draft is reused."""
-    draft = file.with_name(file.name + ".tmp")
+    draft = file.with_name(f".{file.name}.xetile-draft")  # a name that no file of the user has
     with draft.open("w", encoding="utf-8") as stream:
         stream.write(text)
         stream.flush()
