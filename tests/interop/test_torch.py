@@ -201,7 +201,6 @@ def test_pytorchs_threads_give_the_bits_that_sycls_do(monkeypatch, dtype, sizes,
 
     a, b = random(sizes[::2], dtype), random(sizes[:0:-1], dtype, 1)
     expected = xt.gemm(a, b, tune=tune)
-    monkeypatch.delattr(host._AwaitedStream, "submit")
     monkeypatch.delattr(host.Stream, "submit")
     with ThreadPoolExecutor(3) as threads:
         for got in threads.map(lambda _: xt.gemm(*map(torch.from_numpy, (a, b)), tune=tune), range(6)):

@@ -1,7 +1,5 @@
 """A result's memory serves the next result once, and only once, nothing can reach it."""
 
-import weakref
-
 import dpctl
 import dpctl.memory
 import dpnp
@@ -80,9 +78,7 @@ def test_a_block_keeps_its_queue_size_and_kind():
 
 @pytest.mark.parametrize(("size", "kept"), [(1 << 16, 32), (40 << 20, 3)])
 def test_only_the_last_blocks_are_kept(size, kept):
-    class Memory:
-        nbytes, __sycl_usm_array_interface__ = size, {}
-
     recycler = recycling.Recycler()
-    blocks = [weakref.ref(recycler.take(kind, Memory).memory) for kind in range(40)]
-    assert [block() is not None for block in blocks] == [False] * (40 - kept) + [True] * kept
+    for kind in range(40):
+        recycler.take(kind, lambda: dpctl.memory.MemoryUSMDevice(size))
+    assert [block.kind for block in recycler._blocks] == list(range(40 - kept, 40))

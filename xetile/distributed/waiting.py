@@ -10,7 +10,7 @@ import dpctl.utils
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from xetile.runtime.sycl.stream import is_over
+from xetile.runtime.sycl.waits import is_over
 
 _SHORTEST_NAP, _LONGEST_NAP = 2e-5, 1e-2
 _BUSY = 5e-4  # seconds of processor time; a poll that takes longer has moved data, and more is likely to follow

@@ -11,6 +11,7 @@ from xetile.interop.conversions import convert
 from xetile.runtime.array import Array, bits_type, is_held
 from xetile.runtime.sycl.device import check_process
 from xetile.runtime.sycl.discovery import default_queue
+from xetile.runtime.sycl.waits import turn_to_block
 
 
 def to_sycl(x: Any, dtype: DType | None, place: dict[str, Any]) -> Any:
@@ -24,6 +25,8 @@ def to_sycl(x: Any, dtype: DType | None, place: dict[str, Any]) -> Any:
         return convert(dpnp.asarray(x, **place), cast(DType, dtype)) if held else dpnp.asarray(x, dtype, **place)
     if place["device"] is None and place["sycl_queue"] is None:
         place["sycl_queue"] = default_queue()
-    if is_held(x.dtype):
-        return Array(dpnp.asarray(x.view(bits_type(x.dtype)), **place), x.dtype)
-    return dpnp.asarray(x, dtype, **place)
+    queue = dpnp.get_normalized_queue_device(device=place["device"], sycl_queue=place["sycl_queue"])
+    with turn_to_block(queue):
+        if is_held(x.dtype):
+            return Array(dpnp.asarray(x.view(bits_type(x.dtype)), **place), x.dtype)
+        return dpnp.asarray(x, dtype, **place)

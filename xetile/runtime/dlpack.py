@@ -9,6 +9,7 @@ import numpy as np
 
 from xetile.core import Device, Tensor, View
 from xetile.hardware import dtypes
+from xetile.runtime.capsules import capsule_contents, capsule_name
 
 CPU, CUDA, PINNED, MANAGED, ONE_API = 1, 2, 3, 13, 14  # kinds of device
 VERSION = 1, 0
@@ -16,10 +17,6 @@ VERSION = 1, 0
 _HEAD = struct.Struct("PiiiBBHPPQ")  # DLTensor: data, device, rank, type, shape, strides, and offset in bytes
 _PREFIX = struct.Struct("IIPPQ")  # before it in a versioned capsule: the version, the owner, its deleter, and flags
 _READ_ONLY, _COPIED = 1, 2
-_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _FLOAT8 = "e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"  # from code 7 on
 _CODES = {x: code for x in dtypes.ALL for code, kind in _KINDS.items() if x.name == f"{kind}{8 * x.itemsize}"}
@@ -29,11 +26,11 @@ _TYPES = {(code, 8 * x.itemsize): x for x, code in _CODES.items() if x in dtypes
 
 def _opened(capsule: Any, argument: str) -> tuple[int, int]:
     """The address of its DLTensor, and its flags."""
-    name = _name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    name = capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if name == b"dltensor":
-        return _contents(capsule, name), 0
+        return capsule_contents(capsule), 0
     if name == b"dltensor_versioned":
-        major, *_, flags = _PREFIX.unpack(ctypes.string_at(start := _contents(capsule, name), _PREFIX.size))
+        major, *_, flags = _PREFIX.unpack(ctypes.string_at(start := capsule_contents(capsule), _PREFIX.size))
         if major == VERSION[0]:
             return start + _PREFIX.size, flags
     raise TypeError(f"{argument}.__dlpack__() gave no unused capsule of DLPack 0 or 1; pass another kind of array")

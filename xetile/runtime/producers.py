@@ -68,7 +68,4 @@ def adopt(x: Any, argument: str) -> Tensor:
     except BufferError as error:
         raise TypeError(f"{argument} cannot be exported by DLPack ({error}); pass a plain copy") from None
     tensor = dlpack.tensor_of(capsule, device, (capsule, x), argument)
-    if kind != dlpack.ONE_API:
-        return tensor
-    home.wait()  # for the producer's barrier, which a product that runs on this thread would pass
-    return borrowed.with_usm_owner(tensor, argument)
+    return borrowed.with_usm_owner(tensor, argument) if kind == dlpack.ONE_API else tensor

@@ -1,6 +1,5 @@
 """Other libraries' memory on a SYCL device: any DLPack producer's, and PyTorch's on an XPU."""
 
-import ctypes
 import functools
 import re
 from pathlib import Path
@@ -10,14 +9,18 @@ import dpctl
 import dpctl.memory
 
 from xetile.core import Tensor, View
+from xetile.runtime.capsules import new_capsule
 from xetile.runtime.pytorch import TorchArrays
 from xetile.runtime.sycl.device import SyclDevice, device_of
-from xetile.runtime.sycl.recycling import Lease
 
 _QUEUE = b"SyclQueueRef"  # a capsule keeps only the address of its name
-_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
+
+
+class _Loan:
+    """Another library's memory, in the form that dpctl takes."""
+
+    def __init__(self, memory: Any, interface: dict[str, Any]) -> None:
+        self.memory, self.__sycl_usm_array_interface__ = memory, interface
 
 
 def numbered(index: int, argument: str) -> SyclDevice:
@@ -36,7 +39,7 @@ def with_usm_owner(x: Tensor, argument: str) -> Tensor:
         return x
     interface = {"version": 1, "data": (low, False), "shape": (high - low,), "typestr": "|u1", "syclobj": queue}
     try:
-        x.owner = dpctl.memory.as_usm_memory(Lease(x.owner, interface))
+        x.owner = dpctl.memory.as_usm_memory(_Loan(x.owner, interface))
     except ValueError:
         raise ValueError(
             f"{argument} is not in the default SYCL context of {x.device.name}; allocate it there, or pass a host copy"
@@ -66,7 +69,7 @@ class TorchXpu(TorchArrays, SyclDevice):
         if not tensor.size:
             return self._array(tensor.view(""))
         holder = tensor.owner
-        while not isinstance(holder, Lease):
+        while not isinstance(holder, _Loan):
             holder = holder.reference_obj
         return self.seen_as(holder.memory, tensor)
 
@@ -80,7 +83,7 @@ def _on_queue(address: int, place: Any) -> TorchXpu:
             f"PyTorch and dpctl have loaded two SYCL runtimes, {names}, which cannot share a queue; "
             "install a PyTorch that uses the same release of intel-sycl-rt as dpctl"
         )
-    return TorchXpu(dpctl.SyclQueue(_capsule(address, _QUEUE, None)), place)
+    return TorchXpu(dpctl.SyclQueue(new_capsule(address, _QUEUE, None)), place)
 
 
 def torch_xpu(stream: Any) -> TorchXpu:

@@ -26,9 +26,10 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.runtime.array import Array, bits_type
 from xetile.runtime.direct import Crew, Direct, crew_for, zeroed
-from xetile.runtime.sycl import discovery, memory
+from xetile.runtime.sycl import discovery, memory, recycling
 from xetile.runtime.sycl.dry_run import is_dry_run
 from xetile.runtime.sycl.stream import Stream
+from xetile.runtime.sycl.waits import wait_for
 
 _BRIEF = 1e-3  # seconds
 _building = threading.RLock()
@@ -91,6 +92,8 @@ class SyclDevice(Device):
 
     def allocate(self, size: int, space: str) -> tuple[int, Any]:
         check_process()
+        if size >= recycling.LEAST:
+            self.stream.make_room()
         block = memory.recycled(max(size, 16), self.queue, space)
         return block._pointer, block
 
@@ -103,12 +106,13 @@ class SyclDevice(Device):
 
     def write(self, tensor: Tensor, host: np.ndarray[Any, Any]) -> None:
         if host.size:
-            self.queue.wait()
             room = usm_array(tensor.restrided((host.nbytes,), (1,), dtypes.uint8))
-            dpctl.memory.as_usm_memory(room).copy_from_host(host.reshape(-1).view(np.uint8))
+            with self.stream.transferring():
+                dpctl.memory.as_usm_memory(room).copy_from_host(host.reshape(-1).view(np.uint8))
 
     def read(self, tensor: Tensor) -> np.ndarray[Any, Any]:
-        host: np.ndarray[Any, Any] = dpnp.asnumpy(usm_array(tensor), order="K")
+        with self.stream.transferring():
+            host: np.ndarray[Any, Any] = dpnp.asnumpy(usm_array(tensor), order="K")
         return host.view(tensor.dtype)
 
     def copy(self, source: Tensor, out: Tensor) -> None:
@@ -195,7 +199,7 @@ class SyclLauncher(Loaded):
         def replay(_kept: Any = rooms) -> None:
             check_process()
             with self._stream.lock:
-                if not self._stream.is_idle:
+                if not self._stream.settle():
                     self._stream.wait()
                 self._stream.launches += len(steps)
                 run()
@@ -205,7 +209,7 @@ class SyclLauncher(Loaded):
     def launch(self, values: Mapping[str, Any]) -> None:
         if self._at_once is not None:
             with (stream := self._stream).lock:
-                if stream.is_idle:
+                if stream.settle():
                     places = {
                         x: stream.workspace(x, size)._pointer for x, size in self._workspaces.items() if x not in values
                     }
@@ -237,7 +241,7 @@ class SyclLauncher(Loaded):
             kept = self._kept(values)
             event = stream.submit(lambda after: queue.submit_async(kernel, given, *self._ranges, after), args, kept)
         if anchor is None and (awaited or self._observer or any(x.device.awaited for x in values.get(KEPT, ()))):
-            event.wait()
+            wait_for(event)
         if self._observer:
             self._observer.conclude(header, self._launch)
 

@@ -1,6 +1,6 @@
 """Launching on the CPU device with the host's own memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dpctl
@@ -8,24 +8,20 @@ import dpctl
 from xetile.core import Launch, Launcher, Machine
 from xetile.runtime.sycl import discovery, memory
 from xetile.runtime.sycl.device import SyclDevice, SyclLauncher, check_process
-from xetile.runtime.sycl.stream import DRAIN_EVERY, Stream
+from xetile.runtime.sycl.stream import Command, Stream
+from xetile.runtime.sycl.waits import wait_for
 
 
 class _AwaitedStream(Stream):
-    def submit(
-        self, command: Callable[[list[dpctl.SyclEvent]], dpctl.SyclEvent], arrays: list[Any], kept: Sequence[Any] = ()
-    ) -> dpctl.SyclEvent:
-        self.launches += 1
-        if self._unrecorded is not None or self.launches % DRAIN_EVERY == 0:
-            self.queue.wait()
-        try:
-            self._unrecorded = arrays, kept
-            (event := command([])).wait()
-            self._unrecorded = None
-        except BaseException:
-            self.queue.wait()
-            raise
+    """The host's arrays are in no order with dpnp's, though they share its queue."""
+
+    def _run(self, command: Command, held: object) -> dpctl.SyclEvent:
+        event = command([])
+        wait_for(event)
         return event
+
+    def settle(self) -> bool:
+        return self._unrecorded is None
 
 
 class _HostLauncher(SyclLauncher):
@@ -62,4 +58,4 @@ def cpu_device() -> SyclDevice:
             "arrays on the host need the SYCL CPU device, which was not found; install intel-opencl-rt and check "
             "that ONEAPI_DEVICE_SELECTOR does not hide it, or move the arrays with xt.asarray"
         )
-    return _Cpu(dpctl.SyclQueue(devices[0]))
+    return _Cpu(dpctl.get_device_cached_queue(devices[0]))

@@ -39,7 +39,5 @@ def recycled(size: int, queue: dpctl.SyclQueue, usm_type: str) -> Any:
     """As `allocate`, but on the CPU it may be an earlier block that nothing refers to any more."""
     block = size, queue, usm_type
     if recycling.LEAST <= size <= recycling.MOST and queue.sycl_device.is_cpu:
-        return _KINDS[usm_type](
-            _results.take((size, usm_type, queue.sycl_context, queue.sycl_device), lambda: allocate(*block), queue)
-        )
+        return _results.take(block, lambda: allocate(*block))
     return allocate(*block)

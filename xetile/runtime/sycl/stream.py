@@ -1,40 +1,49 @@
-"""Submitting work to one queue, in order with dpnp's own."""
+"""Submitting work to one queue, in order with dpnp's own.
+
+Other libraries wait for a queue while they hold the GIL. So nothing that is put on a queue here needs the GIL, and a
+launch's arrays are kept alive by the stream and not by a host task.
+"""
 
 import collections
+import contextlib
+import functools
 import math
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import dpctl
 import dpctl.utils
 
-from xetile.core import COUNTERS, SCRATCH
+from xetile.core import COUNTERS
 from xetile.runtime.sycl import memory, recycling
-from xetile.runtime.sycl.dry_run import is_dry_run
+from xetile.runtime.sycl.waits import RELEASER, has_ended, is_over, poll, turn_to_block, wait_for
 
-_MAX_IN_FLIGHT = 64  # behind a slow kernel, each further launch takes longer to submit
+Command = Callable[[list[dpctl.SyclEvent]], dpctl.SyclEvent]  # It queues work after these events.
 
-DRAIN_EVERY = 4096  # launches; until a queue is waited for, SYCL keeps about 250 bytes of each
-
-_MOST_HELD = 32 << 20  # bytes of arrays that may outlive their launch, besides those too small to recycle
-
-
+_MAX_IN_FLIGHT = 64  # Behind a slow kernel, each further launch takes longer to submit.
+DRAIN_EVERY = 4096  # Until a queue is waited for, SYCL keeps about 250 bytes of each launch.
 _MOST_IDLE = 16 << 20  # bytes of scratch memory that the queues before the current one keep
+_RELEASE_PERIOD = 0.02  # seconds
+
 _streams: list["Stream"] = []  # those that hold memory, the last used last
 _turns = threading.RLock()
+_newly_busy: SimpleQueue["Stream"] = SimpleQueue()
 
 
-def _has_ended(event: dpctl.SyclEvent) -> bool:
-    return bool(event.execution_status == dpctl.event_status_type.complete)
+def _release_forever() -> None:
+    """Lets go of finished launches' arrays, since no further launch may come to do so."""
+    busy: set[Stream] = set()
+    while True:
+        with contextlib.suppress(Empty):
+            busy.add(_newly_busy.get(timeout=_RELEASE_PERIOD if busy else None))
+        busy = {stream for stream in busy if stream.release_finished()}
 
 
-def is_over(event: dpctl.SyclEvent) -> bool:
-    """For a caller that polls. With no hardware, an event ends only when it is waited for."""
-    if dry := is_dry_run():
-        event.wait()
-    return dry or _has_ended(event)
+@functools.cache
+def _start_releaser() -> None:
+    threading.Thread(target=_release_forever, name=RELEASER, daemon=True).start()
 
 
 class Stream:
@@ -43,66 +52,86 @@ class Stream:
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         self.queue, self.lock = queue, threading.RLock()
         self.workspaces: dict[str, Any] = {}
-        self.launches = self._held = 0
-        self._unrecorded: Any = None
-        self._last_task: list[dpctl.SyclEvent] = []
-        self._recent: collections.deque[tuple[dpctl.SyclEvent, Any, int]] = collections.deque()
+        self.launches = 0
+        self._unrecorded: object = None
+        self._in_flight: collections.deque[tuple[dpctl.SyclEvent, object]] = collections.deque()
+        self._is_watched = False
+        self._turn = turn_to_block(queue)
 
-    def submit(
-        self, command: Callable[[list[dpctl.SyclEvent]], dpctl.SyclEvent], arrays: list[Any], kept: Sequence[Any] = ()
-    ) -> dpctl.SyclEvent:
-        """Queues `command(earlier events)`, and keeps the arrays alive until it ends.
+    def submit(self, command: Command, arrays: list[Any], kept: Sequence[Any] = ()) -> dpctl.SyclEvent:
+        """Queues the command, and keeps `arrays` and `kept` alive until it ends. The caller holds the lock.
 
         An exception, such as Ctrl-C's, may come between the launch and its record. Nothing would then wait for that
         kernel, so this does; or the next launch does, if a second exception comes first.
         """
         self.launches += 1
         if self._unrecorded is not None or self.launches % DRAIN_EVERY == 0:
-            self.queue.wait()
-        if _streams[-1:] != [self]:
-            self._take_turn()
-        self._let_go(_MAX_IN_FLIGHT, bool(self._held))
+            self.drain()
         try:
             self._unrecorded = arrays, kept
-            self._record(event := command(self._order.submitted_events), arrays, kept)
+            event = self._run(command, self._unrecorded)
             self._unrecorded = None
         except BaseException:
-            self.queue.wait()
+            self.drain()
             raise
         return event
 
-    @property
-    def is_idle(self) -> bool:
-        """Whether all the work so far has ended, dpnp's too."""
-        return self._unrecorded is None and all(map(_has_ended, self._order.submitted_events))
+    def _run(self, command: Command, held: object) -> dpctl.SyclEvent:
+        if _streams[-1:] != [self]:
+            self._take_turn()
+        self._release(_MAX_IN_FLIGHT)
+        order = self._order
+        event = command(order.submitted_events)
+        self._in_flight.append((event, held))
+        order.add_event_pair(event, event)
+        if not self._is_watched:
+            _start_releaser()
+            _newly_busy.put(self)
+            self._is_watched = True
+        return event
+
+    def settle(self) -> bool:
+        """Whether a kernel may now run on the calling thread. It may not while our work or dpnp's is pending.
+
+        Nothing tells whether a barrier is pending that the user has submitted, so this waits for any such work.
+        """
+        if self._unrecorded is not None or not all(map(has_ended, self._order.submitted_events)):
+            return False
+        self.drain()
+        return True
 
     @property
     def _order(self) -> Any:
         return dpctl.utils.SequentialOrderManager[self.queue]
 
-    def _record(self, event: dpctl.SyclEvent, arrays: list[Any], kept: Sequence[Any]) -> None:
-        """A few arrays wait here, which is cheaper than a host task.
+    def _release(self, most: float = math.inf) -> None:
+        """Lets go of the arrays of the launches that have ended, and waits until fewer than `most` are left."""
+        in_flight = self._in_flight
+        while len(in_flight) >= most:
+            wait_for(in_flight[0][0])
+            in_flight.popleft()
+        while in_flight and is_over(in_flight[0][0]):
+            in_flight.popleft()
 
-        Host tasks follow one another, because on the CPU device all but one of those that wait at the same time would
-        poll, on the kernel's cores.
-        """
-        ended, scratch = event, self.workspaces.get(SCRATCH)
-        size = sum(x.nbytes for x in arrays if x.nbytes >= recycling.LEAST and x is not scratch)
-        if kept or self._held + size > _MOST_HELD:
-            ended = self.queue._submit_keep_args_alive([*arrays, *kept], [event, *self._last_task])
-            self._last_task, arrays, size = [ended], [], 0
-        self._held += size
-        self._recent.append((ended, arrays, size))
-        self._order.add_event_pair(ended, event)
+    def release_finished(self) -> bool:
+        """For the releaser, which watches the stream for as long as this gives True."""
+        if not self.lock.acquire(blocking=False):
+            return True
+        try:
+            self._release()
+            self._is_watched = bool(self._in_flight)
+            return self._is_watched
+        finally:
+            self.lock.release()
 
-    def _let_go(self, most: float, finished: bool) -> None:
-        """Of the arrays of all but `most` launches, and of those that have `finished`."""
-        while self._recent and (len(self._recent) >= most or (finished and _has_ended(self._recent[0][0]))):
-            self._recent[0][0].wait()
-            self._held -= self._recent.popleft()[2]
+    def make_room(self) -> None:
+        """Lets go of finished launches' arrays, so that a new array can take their place."""
+        if self._in_flight:
+            with self.lock:
+                self._release()
 
     def _take_turn(self) -> None:
-        """Nothing tells when a queue is dropped. So the others keep no finished launch's arrays, and little scratch."""
+        """Nothing tells when a queue is dropped. So the others keep little scratch memory."""
         with _turns:
             room, staying = _MOST_IDLE, [self]
             for other in (x for x in reversed(_streams) if x is not self):
@@ -115,8 +144,9 @@ class Stream:
         if not self.lock.acquire(blocking=False):
             return True
         try:
-            self._let_go(math.inf, True)
-            if not (needed := bool(has_room or self._recent or self._unrecorded)):
+            self._release()
+            needed = bool(has_room or self._in_flight or self._unrecorded)
+            if not needed:
                 self.workspaces.clear()
             return needed
         finally:
@@ -127,14 +157,25 @@ class Stream:
             self.workspaces.pop(name, None)
             block = memory.allocate(size, self.queue)
             if name == COUNTERS:
-                block.memset(0)
+                with self._turn:  # dpctl's `memset` would hold the GIL while it waits.
+                    block.copy_from_host(bytes(block.nbytes))
             self.workspaces[name] = block
         return self.workspaces[name]
 
+    def drain(self) -> None:
+        """Blocks until all of the queue's work has ended, whoever submitted it."""
+        with self._turn:
+            self.queue.wait()
+
+    @contextlib.contextmanager
+    def transferring(self) -> Iterator[None]:
+        """For a blocking copy between the host and the device, after the queue's work so far."""
+        wait_for(*self._order.submitted_events)
+        with self._turn:
+            self.queue.wait()
+            yield
+
     def wait(self) -> None:
         """In a way that Ctrl-C can interrupt."""
-        start = time.perf_counter()
-        for event in self._order.submitted_events:
-            while not is_over(event):
-                time.sleep(min((time.perf_counter() - start) / 50, 0.05))
-        self.queue.wait()
+        poll(self._order.submitted_events)
+        self.drain()
