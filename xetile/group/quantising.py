@@ -27,11 +27,9 @@ class Padded(Wrapped):
 @dataclass(frozen=True)
 class Shifted(Changed):
     by: Any
-    mask: int | None = None  # of the bits that a sum keeps
 
     def changed(self, x: Any) -> Any:
-        x = x.astype(self.by.dtype) + self.by
-        return x if self.mask is None else x & self.mask
+        return x.astype(self.by.dtype) + self.by
 
 
 @dataclass(frozen=True)
@@ -109,6 +107,7 @@ class Fields(Strided):
     bits: int = 0
     order: tuple[int, ...] = ()
     block: tuple[Index, Index] = (1, 1)  # all elements of such a block are one stored element
+    added: int = 0  # to a stored element, with carries, before its fields are taken
 
     column_major = False
 
@@ -121,7 +120,7 @@ class Fields(Strided):
         if not self.bits:
             return x
         place = sum(tile.where(part == at, to, 0) for at, to in enumerate(self.order)) if self.order else part
-        return cast(Tile, x.astype(dtypes.int32) >> place * self.bits & 2**self.bits - 1)
+        return cast(Tile, x.astype(dtypes.int32) + self.added >> place * self.bits & 2**self.bits - 1)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """They are read once."""

@@ -66,8 +66,8 @@ def _check_given(name: str | None, given: dict[str, Any], symmetric: bool) -> No
     has_scales, has_zeros = (given[key] is not None for key in ("scales", "zero_points"))
     if has_zeros and not has_scales:
         raise ValueError("zero_points is given without scales; pass both with quantised data, or neither with floats")
-    if given["g_idx"] is not None and name != "gptq":
-        raise ValueError("g_idx belongs to format='gptq'; name that format, or leave g_idx out")
+    if given["g_idx"] is not None and name not in published.GPTQ:
+        raise ValueError("g_idx belongs to format='gptq' or 'gptq_v2'; name that format, or leave g_idx out")
     if name is not None and (has_zeros != (wanted := published.FORMATS[name][1]) or not (has_scales or name == "fp8")):
         raise ValueError(
             f"format is {name!r}, which has scales and {'' if wanted else 'no '}zero_points; pass just those"
@@ -91,19 +91,24 @@ def quantize(
 
     Floats are rounded to the nearest level; `symmetric=False` adds a zero point to each scale, and `format="fp8"` makes
     the levels 8-bit floats. With `scales`, `w` is already quantised, and an element is `(w - zero_points) * scales`.
-    `format` then names its packing, if it has one: "gptq" (with `g_idx`), "awq", "mxfp4" or "xetla".
+    `format` then names its packing, if it has one: "gptq" or "gptq_v2" (with `g_idx`), "awq", "mxfp4", "mxfp8" or
+    "xetla". Where the shapes leave `bits` or `group_size` in doubt, it must be given.
     """
     if format is not None and not (isinstance(format, str) and format in published.FORMATS):
         raise ValueError(f"format is {format!r}; leave it out, or use one of {', '.join(published.FORMATS)}")
     view = _matrices(data := Operands(), w, 3 + (format == "mxfp4"))
-    if as_count(bits, "bits") not in (4, 8):
-        raise ValueError(f"bits is {bits}; use 4 or 8")
+    if as_count(bits, "bits") not in published.BITS:
+        raise ValueError(
+            f"bits is {bits}; use 4 or 8" if scales is None else f"bits is {bits}, but {published.OTHER_BITS}"
+        )
     if not isinstance(symmetric, bool):
         raise TypeError(f"symmetric is a {type(symmetric).__name__}; use True or False")
     if format is None and scales is not None and view.dtype in dtypes.FLOAT8:
         format = "fp8"
     _check_given(format, given := {"scales": scales, "zero_points": zero_points, "g_idx": g_idx}, symmetric)
-    whole = group_size is None or (format in ("gptq", "awq") and isinstance(group_size, int) and group_size == -1)
+    whole = group_size is None or (
+        format in (*published.GPTQ, "awq") and isinstance(group_size, int) and group_size == -1
+    )
     size = 0 if whole else None if group_size is _GROUP_SIZE else as_count(group_size, "group_size")
     source = published.Source(data, view, given, None if bits is _BITS else int(bits), size)
     if scales is None:
