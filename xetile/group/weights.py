@@ -170,21 +170,54 @@ class Quantised(Packed):
         zero = self.zeros.load(row, col, width) if isinstance(self.zeros, Groups) else self.zeros
         return self.scales.load(row, col, width), zero
 
+    def nearest_level(self, zero: Any) -> Any:
+        """A zero point may lie between the levels or beyond them. Taking this level off first cancels nothing."""
+        if isinstance(zero, int):
+            return zero
+        return tile.rint(tile.where(zero > 0, tile.where(zero < 2**self.bits - 1, zero, 2**self.bits - 1), 0))
+
+    def _scaled(self, levels: Tile, scale: Tile, zero: Any) -> Any:
+        """Adding the levels' bias to a zero point that is no integer rounds it, by enough to show in float32."""
+        if self.floats is not None:
+            return levels * scale
+        biased = zero + 2**self.bits
+        if isinstance(zero, int) or self.dtype.itemsize < 4 or self.scales.index is not None:
+            return (levels - biased) * scale
+        return tile.multiply_add(levels - biased, scale, (biased - 2**self.bits - zero) * scale)
+
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        levels, run, parts = self._levels(row, col, shape), math.gcd(self.scales.run, shape[0]), []
-        for top in range(0, shape[0], run):
-            (scale, zero), part = self.scaling(row + top, col, shape[1]), levels[top : top + run]
-            parts.append((part if self.floats is not None else part - (zero + 2**self.bits)) * scale)
+        levels, run = self._levels(row, col, shape), math.gcd(self.scales.run, shape[0])
+        tops = range(0, shape[0], run)
+        parts = [self._scaled(levels[top : top + run], *self.scaling(row + top, col, shape[1])) for top in tops]
         return tile.concatenate_rows(parts).astype(self.dtype)
 
+    def _levels_less(self, row: Index, col: Index, shape: Shape, level: Any) -> Tile:
+        """Integer levels less this one, exactly.
+
+        With all bits of the exponent set, one mask picks a field and also the exponent that makes its last place 1.
+        """
+        words, rows = self._words(row, col, shape), []
+        for half in words, words >> 16:
+            marked = half | 0xFF << _MANTISSA
+            for at in range(0, 16, self.bits):
+                mask = 2**self.bits - 1 << at | _BIAS + _MANTISSA - at << _MANTISSA
+                rows.append((marked & mask).view(dtypes.float32) - (level + 2 ** (_MANTISSA - at)))
+        return interleave_rows(*rows)
+
     def multiply(self, left: Tile, row: Index, col: Index, acc: Tile) -> Tile:
-        """`acc + left @` the tile at (row, col). For a row or two, it scales the sums and not the levels."""
+        """`acc + left @` the tile at (row, col). For a row or two, it scales the sums and not the levels.
+
+        The zero level comes off the levels. Taken off the sums, it would cancel, and a large element spoil its row.
+        """
         shape = left.shape[1], acc.shape[1]
         if left.shape[0] > 2 or not shape[0] == self.scales.run == GRANULE:
             return tile.mma(left, self.load(row, col, shape), acc)
         scale, zero = self.scaling(row, col, shape[1])
-        sums = tile.mma(left, self._levels(row, col, shape), tile.zeros(acc.shape, acc.dtype))
-        sums = sums if self.floats is not None else sums - row_sum(left) * (zero + 2**self.bits)
+        level = self.nearest_level(zero)
+        levels = self._levels_less(row, col, shape, level) if self.floats is None else self._levels(row, col, shape)
+        sums = tile.mma(left, levels, tile.zeros(acc.shape, acc.dtype))
+        if isinstance(self.zeros, Groups):
+            sums = tile.multiply_add(row_sum(left), level - zero, sums)
         result: Tile = tile.multiply_add(sums, scale, acc)
         return result
 

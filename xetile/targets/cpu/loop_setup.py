@@ -25,7 +25,7 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
         return Direct(shape, min(_UNROLL * 2, round_up(config.wg_tile_k, _UNROLL)), work.acc, work.run(False))
     if run := digits.run_of(work, target):
         shape, runs = (min(shape[0], 2), min(shape[1], 2 * target.width)), cdiv(work.k, run)
-        sizes = (dtypes.int8, digits.DIGITS * run), (dtypes.float32, 2)
+        sizes = (dtypes.int8, digits.DIGITS * run), (dtypes.float32, digits.NOTES)
         bytes_, notes = (arena.take(SCRATCH, dtype, runs * shape[0] * count, workers) for dtype, count in sizes)
         return digits.Digits(shape, run, work.acc, bytes_, notes, config.prefetch_distance)
     types = costs.panel_types(work, target, config.loop)

@@ -114,7 +114,7 @@ class Blocked(CpuLoop):
         if meanwhile is None:
             acc = self._steps(left, right, (0, words), acc)
             if isinstance(b, Quantised) and self.b_panels is None and not exact and has_non_finite(acc):
-                acc = self._tile(left, b, k, words, col, panel, exact=True)  # its short way makes NaN of infinities
+                acc = self._tile(left, b, k, words, col, panel, exact=True)  # its short way can make NaN of infinities
             return acc
         for start in range(0, words, _STRETCH):
             meanwhile(panel * ((words + _STRETCH - 1) // _STRETCH) + start // _STRETCH)

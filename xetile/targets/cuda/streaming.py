@@ -1,8 +1,8 @@
 """The main loop for a few rows times quantised weights, whose speed is that of the memory.
 
 Each warp takes a slice of K. The weights go from memory through registers to the tensor cores, as the left operand, so
-that the rows of A need fill only 8 columns. A level is not scaled but only moved into a float's mantissa, which adds a
-bias. The bias, the zero point and the scale are applied to each group's sums.
+that the rows of A need fill only 8 columns. A level is moved into a float's mantissa, and its zero point is taken off,
+which is exact. The scale is applied to each group's sums, and so is what a zero point has beyond its nearest level.
 """
 
 from dataclasses import dataclass
@@ -42,18 +42,33 @@ def _moved(word: Scalar, places: int) -> Any:
     return word << places if places >= 0 else (word.view(dtypes.uint32) >> -places).view(dtypes.int32)
 
 
-def _pair(word: Scalar, index: int, b: Quantised) -> Scalar:
-    """Nibbles `index` and `index + 4` as two floats. A byte is its lower nibble plus 16 times its upper."""
-    top = _MANTISSA[b.dtype]
-    if b.floats is None:
-        bias = _twice(256 if b.bits == 8 and index % 2 else 16, b.dtype)
-        return _pure("lop3.b32 $0, $1, $2, $3, 0xEA;", _moved(word, top - 4 - 4 * index), 0xF000F << top - 4, bias)
-    size, sign = (
-        _moved(word, top - 1 - 4 * index) & 0x70007 << top - 1,
-        _moved(word, 12 - 4 * index) & _twice(-0.0, b.dtype),
-    )
-    unit = _twice(2.0 ** (2 ** (14 - top) - 2), b.dtype)  # an exponent of 1 stands for 1
-    return _pure(f"mul.rn.{type_name(b.dtype)}x2 $0, $1, $2;", size | sign, unit)
+def _nibbles(word: Scalar, at: int, dtype: DType) -> Scalar:
+    """Those at this bit of each half, as two floats whose last place is 1. So each comes with a bias."""
+    return _pure("lop3.b32 $0, $1, $2, $3, 0xEA;", _moved(word, -at), 0xF000F, _twice(2 ** _MANTISSA[dtype], dtype))
+
+
+def _subtrahend(level: Any, b: Quantised) -> Any:
+    """A zero level as `_pair` takes it: twice in a word, and with the bias of 4-bit levels."""
+    biased = level + 2 ** _MANTISSA[b.dtype] if b.bits == 4 else level
+    if isinstance(biased, int):
+        return _twice(biased, b.dtype)
+    return _pure(f"cvt.rn.{type_name(b.dtype)}x2.f32 $0, $1, $1;", biased)
+
+
+def _pair(word: Scalar, index: int, b: Quantised, subtrahend: Any) -> Scalar:
+    """Level `index` of each half of a word, less the zero level. A byte is its lower nibble plus 16 times its upper."""
+    top, kind, at = _MANTISSA[b.dtype], f"{type_name(b.dtype)}x2", b.bits * index
+    if b.floats is not None:
+        size = _moved(word, top - 1 - at) & 0x70007 << top - 1
+        sign = _moved(word, 12 - at) & _twice(-0.0, b.dtype)
+        unit = _twice(2.0 ** (2 ** (14 - top) - 2), b.dtype)  # an exponent of 1 stands for 1
+        return _pure(f"mul.rn.{kind} $0, $1, $2;", size | sign, unit)
+    lower = _pure(f"sub.rn.{kind} $0, $1, $2;", _nibbles(word, at, b.dtype), subtrahend)
+    if b.bits == 4:
+        return lower
+    sixteen, both_biases = _twice(16, b.dtype), _twice(-17 * 2**top, b.dtype)
+    upper = _pure(f"fma.rn.{kind} $0, $1, $2, $3;", _nibbles(word, at + 4, b.dtype), sixteen, both_biases)
+    return _pure(f"add.rn.{kind} $0, $1, $2;", lower, upper)
 
 
 def _partners(run: Words, bits: int) -> list[Words]:
@@ -62,9 +77,8 @@ def _partners(run: Words, bits: int) -> list[Words]:
     def both(first: int, second: int) -> Scalar:
         return _pure("prmt.b32 $0, $1, $2, $3;", run[first // 2], run[second // 2], 0x7632 if first % 2 else 0x5410)
 
-    if bits == 4:
-        return [[both(at, at + 4), both(at + 1, at + 5)] for at in (0, 2)]
-    return [[both(at, at + 2)] * 2 for at in (0, 1, 4, 5)]
+    half = 16 // bits  # levels in half a word
+    return [[both(at, at + half), both(at + 1, at + 1 + half)] for at in (0, bits // 2)]
 
 
 def _mma(left: Words, right: Words, sums: list[Any], dtype: DType) -> list[Any]:
@@ -136,22 +150,27 @@ class StreamingLoop:
         self, acc: list[Any], b: Quantised, words: list[Any], runs: list[Any], scales: Any, zeros: Any
     ) -> list[Any]:
         """`acc[band][block]` has two sums for each of four columns."""
-        ones, bias = [scalar(_twice(1, b.dtype))] * 4, 0 if b.floats is not None else {4: 16, 8: 272}[b.bits]
+        ones, has_points = [scalar(_twice(1, b.dtype))] * 4, isinstance(b.zeros, Groups)
         rights = [[x for run in band for x in _partners(run, b.bits)] for band in runs]
         totals, result = [[0.0] * 4 for _ in runs], [list(band) for band in acc]
-        for band, run in ((band, run) for band, own in enumerate(runs) for run in own if bias):
+        for band, run in ((band, run) for band, own in enumerate(runs) for run in own if has_points):
             totals[band] = _mma(ones, run[2:], _mma(ones, run[:2], totals[band], b.dtype), b.dtype)
+        products = 8 // b.bits  # for each word
         for block in range(len(scales)):
+            levels = [b.nearest_level(zero) for zero in zeros[block]]
+            subtrahends = [_subtrahend(level, b) for level in levels]
             sums = [[[0.0] * 4] * 2 for _ in runs]
-            for at, side in np.ndindex(2 * len(words), 2):
-                left = [_pair(words[at // 2][block][2 * side + i], at % 2 * 2 + j, b) for j in (0, 1) for i in (0, 1)]
+            for at, side in np.ndindex(products * len(words), 2):
+                own_words, first = words[at // products][block], at % products * 2
+                columns = 2 * side, 2 * side + 1
+                left = [_pair(own_words[col], first + j, b, subtrahends[col]) for j in (0, 1) for col in columns]
                 for own, right in zip(sums, rights, strict=True):
                     own[side] = _mma(left, right[at], own[side], b.dtype)
             for band, own in enumerate(sums):
-                parts = [
-                    tile.multiply_add(totals[band][i % 2], -(zeros[block][i // 2] + float(bias)), x) if bias else x
-                    for i, x in enumerate(own[0] + own[1])
-                ]
+                parts = own[0] + own[1]
+                if has_points:
+                    rests = [level - zero for level, zero in zip(levels, zeros[block], strict=True)]
+                    parts = [tile.multiply_add(totals[band][i % 2], rests[i // 2], x) for i, x in enumerate(parts)]
                 result[band][block] = [
                     tile.multiply_add(x, scales[block][i // 2], acc[band][block][i]) for i, x in enumerate(parts)
                 ]
@@ -189,7 +208,7 @@ class StreamingLoop:
 
     @tile.function
     def _exactly(self, a: Any, b: Quantised, work: Work, slot: tile.Descriptor) -> None:
-        """The bias makes NaN of an infinity in A. This way is slow."""
+        """Zero points make NaN of an infinity in A, and unscaled sums can overflow. This way is slow."""
         for row in range(0, tile.scalar(self.shape[0]), 2):
             for col in range(0, tile.scalar(self.shape[1]), 32):
                 acc = tile.zeros((2, 32))
@@ -214,7 +233,7 @@ class StreamingLoop:
                     )
                     address = Scalar(dtypes.int32, cuda().code.ptrtoint(place.register, I32))
                     ptx("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", address, *sums[half::2])
-                probe += sum(sums)
+                probe += sum(sums) * 0
         if _pure("{ .reg .pred p; vote.sync.any.pred p, $1, -1; selp.b32 $0, 1, 0, p; }", probe != probe):
             self._exactly(a, b, work, slot)
         tile.barrier()
