@@ -117,7 +117,7 @@ def test_what_is_written_is_what_is_read(cache, page):
 
 def test_writing_saturates_and_stays_inside():
     x, caches = xt.asarray(np.full((1, 1, 3, 8), 1e4, "f4")), [xt.zeros((2, 1, 2, 8), kind) for kind in ("i1", E4M3)]
-    xt.nn.write_cache(x, x, *caches, [[1, 2, 4]], block_table=[[1, 7]], k_scale=2.0)
+    xt.nn.write_cache(x, x, *caches, xt.asarray([[1, 2, 4]]), block_table=xt.asarray([[1, 7]]), k_scale=2.0)
     for cache, most in zip(caches, (127, 448), strict=True):
         np.testing.assert_array_equal(wide(xt.asnumpy(cache))[:, 0, :, 0], [[0, 0], [0, most]])
     with pytest.raises(ValueError, match="k_cache is written to, but overlaps v_cache"):

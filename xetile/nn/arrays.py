@@ -11,8 +11,9 @@ from xetile.core import Operands, Tensor, View
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
+from xetile.linalg.integers import Known, integers
 from xetile.linalg.matmul import can_cast
-from xetile.runtime.adoption import adopt, integers_on
+from xetile.runtime.adoption import adopt
 
 
 class Arrays:
@@ -34,13 +35,14 @@ class Arrays:
             raise TypeError(f"{name} is float64, but this device lacks the fp64 feature; use 32-bit types")
         return tensor
 
-    def integers(self, name: str, x: Any, shape: Sequence[int | str]) -> Any:
-        """An optional array of them, which a list may stand for."""
+    def integers(self, name: str, x: Any, shape: Sequence[int | str]) -> tuple[Tensor | None, Known | None]:
+        """An optional array of them, which a list may stand for, and its values if the host knows them."""
         if x is None:
-            return None
-        tensor = self.add(name, integers_on(self._data.device, x, name))
+            return None, None
+        tensor, known = integers(self._data.device, x, name)
+        self.add(name, tensor)
         self.expect(name, shape)
-        return tensor
+        return tensor, known
 
     def expect(self, name: str, shape: Sequence[int | str], optional: bool = False) -> tuple[int, ...]:
         """The array's shape. An axis that `shape` gives by name may have any length."""

@@ -8,10 +8,11 @@ from xetile.core.tensor import is_array
 from xetile.group.attention import Attention, Form
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag, in_range
+from xetile.nn import pages
 from xetile.nn.arrays import Arrays, common_type, real
 from xetile.runtime.pytorch import known_to_torch
 
-_DEEPEST, _MOST_KEYS = 1024, 1 << 30
+_DEEPEST = 1024
 
 
 def _broadcast(x: Any, shape: tuple[int, ...], argument: str, what: str) -> Any:
@@ -82,10 +83,8 @@ def attention(
     (q,) = (arrays := Arrays(q=q)).given
     k, v = add_cache(arrays, "k", k), add_cache(arrays, "v", v)
     batch, heads, queries, depth = arrays.expect("q", ("batch", "heads", "queries", "depth"))
-    table, lengths = (
-        arrays.integers("block_table", block_table, (batch, "pages")),
-        arrays.integers("lengths", lengths, (batch,)),
-    )
+    table, known_table = arrays.integers("block_table", block_table, (batch, "pages"))
+    lengths, known_lengths = arrays.integers("lengths", lengths, (batch,))
     sides = arrays.expect(
         "k", (batch, "heads", "keys", depth) if table is None else ("pages", "heads", "page size", depth)
     )[:3]
@@ -95,10 +94,9 @@ def attention(
         raise ValueError(f"q has {heads} heads, and k and v have {shared}; make the first a multiple of the second")
     if not depth or max(depth, width) > _DEEPEST:
         raise ValueError(f"q has a depth of {depth} and v of {width}; use 1 to {_DEEPEST}")
-    if table is not None and not (sides[0] and sides[2] and keys <= _MOST_KEYS):
-        raise ValueError(
-            f"k has shape {k.shape}; give at least one page, with a key, and a request at most {_MOST_KEYS:,} keys"
-        )
+    if table is not None and not (sides[0] and sides[2]):
+        raise ValueError(f"k has shape {k.shape}; with a block_table, give at least one page, with room for a key")
+    pages.check_room(keys, "k", table is not None)
     if softcap is not None and not (softcap := real(softcap, "softcap")) > 1e-30:
         raise ValueError(f"softcap is {softcap}; use a positive number, or None")
     (factor, k_scales), (gain, v_scales) = (
@@ -114,6 +112,8 @@ def attention(
     }  # fmt: skip
     form = _form(causal, 0 if table is None else sides[2])
     out = arrays.result((batch, heads, queries, width), common_type(q, k, v), out)
+    call = Attention(form, q, k, v, out, scale, **options)
+    pages.check_read_keys(call, known_lengths, known_table)
     if out.size:
-        arrays.target.attention(Attention(form, q, k, v, out, scale, **options))
+        arrays.target.attention(call)
     return arrays.wrap(out)

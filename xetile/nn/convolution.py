@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from xetile import layout
-from xetile.core import SIZE_LIMIT, Backend, Launcher, round_up
+from xetile.core import SIZE_LIMIT, Backend, Launcher, Tensor, round_up
 from xetile.epilogue.operation import Operand, Operation, Position
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
@@ -55,6 +55,23 @@ def _axes(x: Any, w: Any, stride: Any, padding: Any, dilation: Any) -> list[Slid
     return [axis._replace(padding=sides) for axis, sides in zip(axes, pads, strict=True)]
 
 
+def _check_size(x: Tensor, down: Slide, across: Slide) -> None:
+    """Kernels count the pixels of the result, and those along a padded side, in 31 bits."""
+    count, _, _, channels = x.shape
+    padded = tuple(axis.length + sum(axis.padding) for axis in (down, across))
+    pixels = count * down.outputs * across.outputs
+    if max(padded) > SIZE_LIMIT or count * math.prod(padded) * channels >= 2**63:
+        cause = f"a padded side may have {SIZE_LIMIT:,} pixels, and all padded images fewer than 2**63 elements"
+    elif pixels > SIZE_LIMIT:
+        cause = f"the result would have {pixels:,} pixels, beyond the limit of {SIZE_LIMIT:,}"
+    else:
+        return
+    raise ValueError(
+        f"padding of {down.padding, across.padding} makes x's images {padded}, but {cause}; "
+        "use less padding (less dilation, if it is 'same'), or fewer images"
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def _im2col(images: layout.ViewDescriptor, down: Slide, across: Slide, groups: int) -> layout.ViewDescriptor:
     """(group, image and output pixel, tap and channel)."""
@@ -67,7 +84,8 @@ def _im2col(images: layout.ViewDescriptor, down: Slide, across: Slide, groups: i
         [[1], [2], [3], [0, 4]],
     )
     taps, step, shift, sides, length = across.taps, across.stride, across.dilation, across.padding, across.length
-    if each % _FULL_RUN and across.dilation == 1 and groups == 1:  # a row of taps is one run of memory
+    row_fits = (length + sum(sides) + step) * each <= SIZE_LIMIT
+    if each % _FULL_RUN and across.dilation == 1 and groups == 1 and row_fits:  # a row of taps is one run of memory
         x = transform(
             x,
             [keep(1), keep(count), keep(down.length), merge([length, each]), layout.make_insert_transform(1)],
@@ -214,11 +232,18 @@ def _convolve(
     down, across = _axes(x, w, stride, padding, dilation)
     if min(down.outputs, across.outputs) < 1:
         raise ValueError(f"w's filters of {w.shape[1:3]} do not fit x's images of {x.shape[1:3]}; use more padding")
+    _check_size(x, down, across)
     shape, chain = (count, down.outputs, across.outputs, filters), operations(epilogue)
     dtype = natural_type(x.dtype, w.dtype, chain) if out_dtype is None else dtypes.as_dtype(out_dtype, "out_dtype")
     if out is not None and out_dtype is not None and adopt(out, "out").dtype != dtype:
         raise TypeError(f"out is {adopt(out, 'out').dtype}, but out_dtype is {dtype}; give only one of them")
-    result = arrays.result(shape, dtype if out is None else adopt(out, "out").dtype, out)
+    try:
+        result = arrays.result(shape, dtype if out is None else adopt(out, "out").dtype, out)
+    except MemoryError:
+        raise MemoryError(
+            f"x of shape {x.shape} with a padding of {down.padding, across.padding} gives a result of shape {shape}, "
+            "for which there is no memory; use less padding, or fewer images"
+        ) from None
     if not count:
         return arrays.wrap(result), None
     problem, launcher = _multiply(x, w, result, [down, across], groups, chain, arrays)

@@ -11,6 +11,7 @@ from xetile.epilogue.formulas import saturate
 from xetile.group.scores import sum_type
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag
+from xetile.nn import pages
 from xetile.nn.arrays import Arrays
 from xetile.nn.attention import add_cache, add_scale
 from xetile.runtime.pytorch import known_to_torch
@@ -30,7 +31,7 @@ def _tokens(x: Any, share: Index) -> tuple[Index, Index]:
 def _position(positions: Any, token: Index) -> Any:
     """-1 if it does not fit 32 bits."""
     position = tile.item(tile.load(positions, tile.group_id(0), token, (1, 1))).astype(dtypes.int64)
-    return tile.where((position >= 0) & (position < 2**30), position, -1).astype(dtypes.int32)
+    return tile.where((position >= 0) & (position < pages.MOST_KEYS), position, -1).astype(dtypes.int32)
 
 
 @tile.kernel
@@ -50,14 +51,16 @@ def rope(x: Any, cos: Any, sin: Any, interleaved: bool = False, *, positions: An
     """Turns each pair of the last axis of `x`, which is (batch, heads, sequence, depth), by its token's angle.
 
     The tables are (sequence, depth / 2). Pair i is elements i and i + depth / 2 or, if `interleaved`, 2i and 2i + 1.
-    `positions`, of (batch, sequence), names each token's row in tables of any length; one outside them gives zeros.
+    `positions`, of (batch, sequence), names each token's row in tables of any length. A negative one marks padding,
+    and gives zeros. One past the end is refused if the host knows it, and on a device gives zeros too.
     """
     x, cos, sin = (arrays := Arrays(x=x, cos=cos, sin=sin)).given
     batch, _, tokens, depth = arrays.expect("x", ("batch", "heads", "sequence", "depth"))
     if depth % 2:
         raise ValueError(f"x has a depth of {depth}, but its elements turn in pairs; use an even depth")
-    positions = arrays.integers("positions", positions, (batch, tokens))
-    arrays.expect("sin", arrays.expect("cos", (tokens if positions is None else "positions", depth // 2)))
+    positions, known = arrays.integers("positions", positions, (batch, tokens))
+    rows, _ = arrays.expect("sin", arrays.expect("cos", (tokens if positions is None else "positions", depth // 2)))
+    pages.check_positions(known, min(rows, pages.MOST_KEYS), "cos and sin", "pass longer tables")
     halves = (
         (np.s_[::2], np.s_[1::2]) if as_flag(interleaved, "interleaved") else (np.s_[: depth // 2], np.s_[depth // 2 :])
     )
@@ -129,21 +132,24 @@ def write_cache(
 ) -> None:
     """Puts new keys and values, of (batch, heads, sequence, depth), into caches as `attention` reads them.
 
-    `positions` is (batch, sequence). A token whose position is negative or beyond the cache is left out, so padding
-    can be marked with -1. A scale is a number, which the elements are divided by. Or it is an array with the shape of
-    an 8-bit cache's first three axes, and gets each new key's own scale.
+    `positions` is (batch, sequence). A token whose position is negative is left out, so padding can be marked with -1.
+    A position or a page beyond the cache is refused if the host knows it, and on a device its token is left out too.
+    A scale is a number, which the elements are divided by. Or it is an array with the shape of an 8-bit cache's first
+    three axes, and gets each new key's own scale.
     """
     k, v = (arrays := Arrays(k=k, v=v)).given
     batch, heads, tokens, depth = arrays.expect("k", ("batch", "heads", "sequence", "depth"))
-    width, table = (
-        arrays.expect("v", (batch, heads, tokens, "depth"))[-1],
-        arrays.integers("block_table", block_table, (batch, "pages")),
-    )
+    width = arrays.expect("v", (batch, heads, tokens, "depth"))[-1]
+    table, known_table = arrays.integers("block_table", block_table, (batch, "pages"))
     caches = [add_cache(arrays, name, x) for name, x in (("k_cache", k_cache), ("v_cache", v_cache))]
     sides = arrays.expect("k_cache", (batch if table is None else "pages", heads, "keys", depth))[:3]
     arrays.expect("v_cache", (*sides, width))
-    positions = arrays.integers("positions", positions, (batch, tokens))
+    positions, known_positions = arrays.integers("positions", positions, (batch, tokens))
     arrays.expect("positions", (batch, tokens))
+    room = sides[2] * (1 if table is None else table.shape[1])
+    pages.check_room(room, "k_cache", table is not None)
+    pages.check_positions(known_positions, room, "k_cache" if table is None else "block_table", "pass a longer one")
+    pages.check_written_pages(known_table, known_positions, sides[0], sides[2])
     factors, scales = zip(
         add_scale(arrays, "k_scale", k_scale, caches[0]), add_scale(arrays, "v_scale", v_scale, caches[1]), strict=True
     )

@@ -10,8 +10,8 @@ from xetile.core import SIZE_LIMIT, Buffer, Device, Launch, Launcher, Size, Tens
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
+from xetile.linalg.integers import first_outside, integers
 from xetile.linalg.weights.formats import Format
-from xetile.runtime.adoption import integers_on
 from xetile.tile import Index, Shape
 
 _ROWS = 8  # whole words of any format
@@ -42,18 +42,11 @@ def _launcher(device: Device, layout: Format, kind: DType, count: int, axis: int
 
 
 def _as_indices(indices: Any, extent: int, device: Device) -> Tensor:
-    """A list is checked, which costs no wait."""
     if isinstance(indices, int | np.integer):
         return _as_indices([indices], extent, device)[0]
-    x = integers_on(device, indices, "indices")
-    if (
-        x.size
-        and isinstance(indices, list | tuple | range)
-        and not -extent <= np.min(indices) <= np.max(indices) < extent
-    ):
-        raise IndexError(
-            f"indices runs from {np.min(indices)} to {np.max(indices)}, but the axis has {extent}; mend them"
-        )
+    x, known = integers(device, indices, "indices")
+    if (index := first_outside(known, -extent, extent - 1)) is not None:
+        raise IndexError(f"indices has {index}, but the axis has {extent}; use {-extent} to {extent - 1}")
     device.check_beside(x.device, "indices", "the weights")
     if x.is_row_major:
         return x
