@@ -8,6 +8,7 @@ from support import GPUS, Guarded, Launcher, assert_product, assert_quantised_pr
 
 import xetile as xt
 from xetile import epilogue as ep
+from xetile.group.groups import FEW_GROUPS
 
 SIZES = [5, 0, 70, 1, 0, 33]
 
@@ -64,6 +65,57 @@ def test_no_sizes_reach_outside(sizes):
     check(sizes, 300, n=24, k=16, dtype=bf16, kind="i8")
 
 
+def check_many(sizes, m, **options):
+    """Group g's matrix is g + 1 times the first, and all sums are exact."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype("f4") for shape in ((m, 16), (16, 24)))
+    factors, exact = np.arange(1, len(sizes) + 1, dtype="f4"), np.zeros((m, 24), "f4")
+    for rows, factor in zip(spans(sizes, m), factors, strict=True):
+        exact[rows] = a[rows] @ b * factor
+    out, weights = Guarded(exact + 1), xt.asarray(factors[:, None, None] * b)
+    xt.grouped_gemm(xt.asarray(a), weights, xt.asarray(np.repeat(sizes, 2))[::2], out=out.array, **options)
+    np.testing.assert_array_equal(out.read(), exact)
+
+
+@pytest.mark.parametrize("m", [1, 300, 2500, 9000])
+@pytest.mark.parametrize("count", [FEW_GROUPS, FEW_GROUPS + 1, 1500])
+def test_many_groups(count, m):
+    for seed, choices in enumerate(
+        [[2], [0] * 9 + [1], [-5, 0, 0, 1, 3, 12, 13], [0] * 99 + [700], [1] * 400 + [2**62]]
+    ):
+        check_many(np.random.default_rng(seed).choice(choices, count), m)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["pvc", "dg2"])
+def test_many_groups_on_xe(emulate, target):
+    emulate(target)
+    check_many(np.random.default_rng(0).choice([0] * 20 + [1, 19], FEW_GROUPS + 9), 700)
+
+
+def test_no_block_adds_up_the_sizes_of_very_many_groups():
+    """If each did, this would take about an hour."""
+    count = 1_000_000
+    a, b = xt.asarray(np.ones((2 * count, 1), "f4")), xt.asarray(np.arange(count, dtype="f4").reshape(-1, 1, 1))
+    got = xt.asnumpy(xt.grouped_gemm(a, b, xt.asarray(np.full(count, 2, "i4"))))
+    np.testing.assert_array_equal(got[:, 0], np.arange(count).repeat(2))
+
+
+def test_a_layer_of_many_experts():
+    count = FEW_GROUPS + 1
+    x, w = random((count, 8), "f4"), random((count, 8, 8), "f4", 1)
+    hidden = np.einsum("gi,gij->gj", wide(x), w)
+    got = xt.nn.mlp(xt.asarray(x), *[xt.asarray(w)] * 2, w3=xt.asarray(w), group_sizes=[1] * count)
+    exact = np.einsum("gi,gij->gj", np.maximum(hidden, 0) * hidden, w)
+    np.testing.assert_allclose(xt.asnumpy(got), exact, atol=1e-3)
+
+
+@pytest.mark.sycl
+def test_sizes_on_the_host_are_checked():
+    with pytest.raises(ValueError, match="group_sizes adds up to 5"):
+        xt.grouped_gemm(np.ones((4, 3), "f4"), np.ones((2, 3, 2), "f4"), np.array([3, 2], "u1"))
+
+
 def test_new_sizes_take_one_launch_and_no_new_kernel(monkeypatch):
     a, b = xt.asarray(random((40, 16), "f4")), xt.asarray(random((3, 16, 8), "f4"))
     sizes = [xt.asarray(np.array(x, "i4")) for x in ([10, 20, 10], [0, 40, 0])]
@@ -99,7 +151,9 @@ def test_empty_sides(m, n, k):
         ((4, 3), (3, 2), [4], ValueError, r"b \(3, 2\); give"),
         ((4, 3), (2, 5, 2), [2, 2], ValueError, "3 columns"),
         ((4, 3), (2, 3, 2), [4], ValueError, "group_sizes has shape"),
-        ((4, 3), (2, 3, 2), [5, -1], ValueError, "group_sizes has -1"),
+        ((4, 3), (2, 3, 2), [4, -1], ValueError, "group_sizes has -1"),
+        ((4, 3), (2, 3, 2), [2**63 - 1] * 2, ValueError, "but there are 4 rows"),
+        ((4, 3), (2, 3, 2), [3, 2], ValueError, "adds up to 5, but there are 4 rows"),
         ((4, 3), (2, 3, 2), None, TypeError, "group_sizes is a NoneType"),
         ((4, 3), (2, 3, 2), (2,), ValueError, "group_sizes"),
     ],

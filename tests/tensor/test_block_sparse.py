@@ -5,6 +5,7 @@ import pytest
 from support import Launcher, random, wide, xp
 
 import xetile as xt
+from xetile.core import Tensor
 from xetile.tensor import BlockSparseTensorDescriptor as Sparse
 from xetile.tensor import Context, Plan
 from xetile.tensor import OperationDescriptor as Op
@@ -63,6 +64,26 @@ def test_uneven_sections(terms, dtype, order, alpha):
 def test_on_an_emulated_gpu(emulate):
     emulate("pvc")
     check("mk,kn,mn")
+
+
+def test_a_long_row_times_a_diagonal_grows_with_its_blocks(monkeypatch):
+    """The blocks are views of dense matrices, so the bounds of each meet those of all others."""
+    count, compared = 300, []
+    may_overlap = Tensor.may_overlap
+    monkeypatch.setattr(Tensor, "may_overlap", lambda *pair: compared.append(1) or may_overlap(*pair))
+    row = Sparse([[2], [2] * count], [(0, i) for i in range(count)], strides=[(4 * count, 1)] * count)
+    diagonal = Sparse([[2] * count] * 2, [(i, i) for i in range(count)], order="C")
+    plan = Plan(Context(), Op.block_sparse_contraction(row, "mk", diagonal, "kn", row, "mn"))
+    host, b = random((2, 4 * count), "f4"), random((count, 2, 2), "f4", 1)
+    dense = xt.asarray(host)
+    a, d = ([dense[:, at : at + 2] for at in range(first, 4 * count, 4)] for first in (0, 2))
+    plan.block_sparse_contract(1, a, xt.asarray(b), 0, None, d)
+    exact = np.einsum("mik,ikn->min", wide(host).reshape(2, count, 4)[..., :2], b)
+    np.testing.assert_allclose(xt.asnumpy(dense).reshape(2, count, 4)[..., 2:], exact, atol=1e-5)
+    assert len(compared) < count
+    for at in 1, 3, 6, 8:
+        with pytest.raises(ValueError, match="overlaps"):
+            plan.block_sparse_contract(1, a, xt.asarray(b), 0, None, [dense[:, at : at + 2], *d[1:]])
 
 
 def test_stacked_blocks_in_place_take_one_launch(monkeypatch):

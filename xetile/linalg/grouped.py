@@ -4,45 +4,61 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from xetile import epilogue as ep
 from xetile.core import ALIGNMENT, Tensor, View
 from xetile.epilogue.operation import Operation, Step
 from xetile.epilogue.scaling import ADD
+from xetile.group.groups import FEW_GROUPS, running_totals
+from xetile.hardware import dtypes
 from xetile.linalg import execution, repeats
 from xetile.linalg.gemm import describe
+from xetile.linalg.integers import integers
 from xetile.linalg.problem import NOTHING
 from xetile.linalg.weights.classes import Weights, add_operands
-from xetile.runtime.adoption import adopt, integers_on
+from xetile.runtime.adoption import adopt
 from xetile.runtime.pytorch import known_to_torch
 
 
-def sizes_beside(a: Any, group_sizes: Any) -> Any:
-    """A list is checked, which costs no wait."""
-    sizes = integers_on(adopt(getattr(a, "buffer", a), "a").device, group_sizes, "group_sizes")
-    if isinstance(group_sizes, list | tuple) and np.min(group_sizes, initial=0) < 0:
-        raise ValueError(f"group_sizes has {np.min(group_sizes)}; use sizes of 0 or more")
-    return sizes
+def group_table(a: Any, group_sizes: Any) -> Tensor:
+    """The groups as `GroupedGrid` reads them, beside `a`: the sizes of a few, and the running totals of many."""
+    sizes, known = integers(adopt(getattr(a, "buffer", a), "a").device, group_sizes, "group_sizes")
+    if known is not None and (least := int(known.min(initial=0))) < 0:
+        raise ValueError(f"group_sizes has {least}; use sizes of 0 or more")
+    if known is not None and len(a.shape) == 2 and 0 < a.shape[0] < (total := known.sum(dtype=float)):
+        raise ValueError(
+            f"group_sizes adds up to {total:.0f}, but there are {a.shape[0]} rows; use sizes that fit them"
+        )
+    if sizes.ndim != 1 or sizes.size <= FEW_GROUPS:
+        return sizes
+    totals: Tensor = sizes.device.empty(View.dense("totals", dtypes.int32, sizes.shape), sizes.space)
+    running_totals[1](sizes, totals)
+    return totals
+
+
+def multiply_groups(
+    a: Any, b: Any, table: Tensor, epilogue: Any, out: Any, out_dtype: Any = None, tune: Any = None
+) -> Any:
+    """`grouped_gemm`, for a `group_table`."""
+    return repeats.run(
+        {"a": a, "b": b, "alpha": 1, "group_sizes": table, "out": out},
+        epilogue,
+        ("grouped", type(out_dtype), repr(out_dtype)) if tune is None else None,
+        lambda: describe(a, b, None, 1, 1, epilogue, out, out_dtype, None, tune, table),
+    )
 
 
 @known_to_torch
 def grouped_gemm(
     a: Any, b: Any, group_sizes: Any, epilogue: Any = (), out: Any = None, out_dtype: Any = None, tune: Any = None
 ) -> Any:
-    """Consecutive runs of `group_sizes[g]` rows of `a`, which is (M, K), times `b[g]`, in one launch.
+    """Consecutive runs of `group_sizes[g]` rows of `a`, which is (M, K), times `b[g]`.
 
-    `b` is (G, K, N), and may be packed or quantised. The sizes are read on the device, where a negative one counts as
-    zero and all end at row M. Rows past their sum are zero. An epilogue's array broadcasts to (G, M, N), so a bias of
-    shape (G, 1, N) is each group's own. The other arguments are as in `gemm`.
+    `b` is (G, K, N), and may be packed or quantised. Rows past the sum of the sizes are zero. Sizes that the host knows
+    must fit M. On a device they are not awaited: a negative one counts as zero, and all end at row M. An epilogue's
+    array broadcasts to (G, M, N), so a bias of shape (G, 1, N) is each group's own. The other arguments are as in
+    `gemm`.
     """
-    sizes = sizes_beside(a, group_sizes)
-    return repeats.run(
-        {"a": a, "b": b, "alpha": 1, "group_sizes": sizes, "out": out},
-        epilogue,
-        ("grouped", type(out_dtype), repr(out_dtype)) if tune is None else None,
-        lambda: describe(a, b, None, 1, 1, epilogue, out, out_dtype, None, tune, sizes),
-    )
+    return multiply_groups(a, b, group_table(a, group_sizes), epilogue, out, out_dtype, tune)
 
 
 def _are_alike(gate: Any, up: Any) -> bool:
@@ -53,7 +69,10 @@ def _are_alike(gate: Any, up: Any) -> bool:
 
 
 def gated(a: Any, gate: Any, up: Any, bias: Any, steps: Sequence[Operation], out: Tensor, sizes: Any) -> None:
-    """`out = steps(a @ gate) * (a @ up + bias)`, of checked matrices. It is one launch if the two weights are alike."""
+    """`out = steps(a @ gate) * (a @ up + bias)`, of checked matrices, and with a `group_table` or None as `sizes`.
+
+    It is one launch if the two weights are alike.
+    """
     kept = out.device.empty(View.dense("kept", out.dtype, out.shape))
     chain = [*steps, ep.multiply(kept)]
 

@@ -10,7 +10,7 @@ from xetile import group, tile
 from xetile.epilogue import formulas
 from xetile.group.scores import sum_type
 from xetile.linalg.gemm import describe, gemm
-from xetile.linalg.grouped import gated, grouped_gemm, sizes_beside
+from xetile.linalg.grouped import gated, group_table, multiply_groups
 from xetile.linalg.steps import operations
 from xetile.linalg.weights.classes import QuantizedWeights, Weights
 from xetile.nn import rows
@@ -125,7 +125,7 @@ def mlp(
         raise ValueError(f"activation is {activation!r}; use one of {', '.join(_ACTIVATIONS)}")
     if b3 is not None and w3 is None:
         raise ValueError("b3 is given without w3; pass both for a gated layer, or neither")
-    sizes = None if group_sizes is None else arrays.add("group_sizes", sizes_beside(x, group_sizes))
+    sizes = None if group_sizes is None else arrays.add("group_sizes", group_table(x, group_sizes))
     width, outputs = _checked_shapes(arrays, x, arrays.expect("group_sizes", ("experts",), optional=True))
     typed = (given[name] for name in ("w1", "w2", "w3") if not isinstance(packed.get(name), QuantizedWeights))
     count, dtype, last = math.prod(x.shape[:-1]), common_type(x, x, *typed), operations(epilogue)
@@ -141,7 +141,7 @@ def mlp(
         _mlp[groups](as_rows(x), w1, b1, w2, b2, as_rows(out), scratch, activation, fixed, sub_groups=team)
         return arrays.wrap(out)
     first, second = ([] if bias is None else [ep.bias(bias)] for bias in (b1, b2))
-    product = gemm if sizes is None else functools.partial(grouped_gemm, group_sizes=sizes)
+    product: Callable[..., Any] = gemm if sizes is None else functools.partial(multiply_groups, table=sizes)
     hidden, first = arrays.empty((*x.shape[:-1], width), dtype), [*first, _ACTIVATIONS[activation][0]()]
     if last:  # its mistakes are found before anything is launched
         describe(hidden, w2, None, 1, 1, [*second, *last], out, None, None, None, sizes)

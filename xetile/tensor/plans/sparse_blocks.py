@@ -1,7 +1,8 @@
 """The blocks of one block-sparse execution: checked against their descriptors, and turned into addresses."""
 
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from xetile.core import Device, Tensor
 from xetile.runtime.adoption import adopt
 from xetile.tensor.plans.descriptors import BlockSparseTensorDescriptor, same_strides
+
+_FEW = 8  # blocks whose bounds meet, up to which each pair is compared
 
 
 class Blocks(NamedTuple):
@@ -63,20 +66,66 @@ def checked(name: str, x: Any, descriptor: BlockSparseTensorDescriptor, device: 
     return Blocks(name, arrays, _words(arrays[0].pointer + block * step for block in range(count)))
 
 
+class _Entry(NamedTuple):
+    low: int  # of its bytes
+    high: int
+    name: str
+    is_written: bool
+    array: Tensor
+
+
+def _clusters(entries: list[_Entry]) -> Iterator[list[_Entry]]:
+    """Those whose bounds meet, as those of a dense matrix's blocks do."""
+    cluster: list[_Entry] = []
+    reach = 0
+    for entry in sorted(entries, key=lambda entry: entry.low):
+        if entry.low >= reach and cluster:
+            yield cluster
+            cluster = []
+        cluster.append(entry)
+        reach = max(reach, entry.high)
+    yield cluster
+
+
+def _runs(entry: _Entry, origin: int, number: int) -> np.ndarray[Any, Any]:
+    """For each stretch of a block's memory, a row with its start and its end from `origin`, and `number`."""
+    x = entry.array
+    starts, length = np.array([entry.low - origin]), x.itemsize
+    for step, extent in sorted(zip((abs(stride) * x.itemsize for stride in x.strides), x.shape, strict=True)):
+        if step <= length:
+            length += step * (extent - 1)
+        else:
+            starts = np.add.outer(np.arange(extent) * step, starts).ravel()
+    return np.stack([starts, starts + length, np.full_like(starts, number)], 1)
+
+
+def _suspects(cluster: list[_Entry]) -> Iterator[tuple[_Entry, _Entry]]:
+    """Pairs of a written block and another. If any such pair overlaps, one of these does."""
+    if len(cluster) <= _FEW:
+        yield from (pair for pair in itertools.permutations(cluster, 2) if pair[0].is_written)
+        return
+    runs = np.concatenate([_runs(entry, cluster[0].low, number) for number, entry in enumerate(cluster)])
+    starts, ends, numbers = runs[np.argsort(runs[:, 0])].T
+    written = np.flatnonzero(np.array([entry.is_written for entry in cluster])[numbers])
+    following = np.searchsorted(written, np.arange(len(starts)))  # of the written runs, the first from each run on
+    for place in following - 1, following:
+        others = written[np.clip(place, 0, len(written) - 1)]
+        meet = (starts[others] < ends) & (starts < ends[others]) & (numbers[others] != numbers)
+        yield from ((cluster[i], cluster[j]) for i, j in zip(numbers[others][meet], numbers[meet], strict=True))
+
+
 def check_apart(out: Blocks, addend: Blocks, *inputs: Blocks) -> None:
     """No block of the result may meet another block, unless that is its own addend."""
     in_place = np.array_equal(addend.addresses, out.addresses)
     entries = [
-        (*array.byte_bounds, x.name, block, array)
+        _Entry(*array.byte_bounds, f"{x.name}[{block}]", x.name == out.name, array)
         for x in (out, *inputs, *[addend] * (not in_place))
         for block, array in enumerate(x.arrays)
         if array.size
         and not (x is addend and len(x.arrays) == len(x.addresses) and x.addresses[block] == out.addresses[block])
     ]
-    reaching: list[Any] = []
-    for entry in sorted(entries, key=lambda entry: entry[:2]):
-        reaching = [other for other in reaching if other[1] > entry[0]]
-        for other in reaching:
-            if out.name in (other[2], entry[2]) and other[4].may_overlap(entry[4]):
-                raise ValueError(f"{other[2]}[{other[3]}] overlaps {entry[2]}[{entry[3]}]; keep the results apart")
-        reaching.append(entry)
+    for cluster in _clusters(entries):
+        if len(cluster) > 1 and any(entry.is_written for entry in cluster):
+            for written, other in _suspects(cluster):
+                if written.array.may_overlap(other.array):
+                    raise ValueError(f"{written.name} overlaps {other.name}; keep the results apart")

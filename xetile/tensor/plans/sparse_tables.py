@@ -59,9 +59,15 @@ def meetings(a: Sparse, b: Sparse, out: Sparse) -> Iterator[Meeting]:
     """In order of the result's blocks. Products that land on no stored block are left out."""
     from_a, shared = ([mode for mode in x.modes if mode in a.modes] for x in (out, b))
     from_b = [mode for mode in out.modes if mode in b.modes and mode not in a.modes]
-    lefts, rights, links = a.blocks_by(from_a), b.blocks_by(shared + from_b), a.sections(shared)
+    rows, columns = a.blocks_by(from_a), b.blocks_by(from_b)
+    lefts, rights = a.blocks_by(shared + from_a), b.blocks_by(shared + from_b)
+    links_of_a, links_of_b = a.sections(shared), b.sections(shared)
     for block, (row, col) in enumerate(zip(out.sections(from_a), out.sections(from_b), strict=True)):
-        yield from ((block, i, j) for i in lefts.get(row, ()) for j in rights.get(links[i] + col, ()))
+        in_row, in_column = rows.get(row, ()), columns.get(col, ())
+        if len(in_row) <= len(in_column):  # walking the longer one would be quadratic for a full row times a diagonal
+            yield from ((block, i, j) for i in in_row for j in rights.get(links_of_a[i] + col, ()))
+        else:
+            yield from sorted((block, i, j) for j in in_column for i in lefts.get(links_of_b[j] + row, ()))
 
 
 def products(a: Sparse, b: Sparse, out: Sparse) -> int:
