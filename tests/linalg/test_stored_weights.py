@@ -17,6 +17,7 @@ import xetile as xt
 DATA = Path(__file__).parents[1] / "data"
 MADE = safetensors.numpy.load_file(DATA / "published.safetensors")  # by tools/make-published, with the makers' own code
 FORMATS = ["gptq", "gptq in order", "gptq 8", "awq", "mxfp4"]
+RELATIVES = sorted({key.partition(":")[0] for key in MADE} - {*FORMATS})  # their products take the same kernels
 TARGETS = ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in GPUS)]
 W = random((3, 71, 45), "f4")
 
@@ -24,6 +25,8 @@ W = random((3, 71, 45), "f4")
 def published(name, change=lambda x: x, **options):
     arrays = {key.partition(":")[2]: change(x) for key, x in MADE.items() if key.startswith(name + ":")}
     exact = arrays.pop("values")
+    if "fp8" in name:
+        arrays["w"] = arrays["w"].view(getattr(xt, f"float8_{name.split()[1]}"))
     return xt.quantize(**{key: xt.asarray(x) for key, x in arrays.items()} | options, format=name.split()[0]), exact
 
 
@@ -56,6 +59,14 @@ def test_a_makers_packing_gives_the_makers_values(emulate, target, name):
         assert_quantised_product(got, a, exact)
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("pvc", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", RELATIVES)
+def test_other_makers_packing_gives_their_values(emulate, target, name):
+    emulate(target)
+    weights, exact = published(name)
+    np.testing.assert_array_equal(values(weights), wide(exact))
+
+
 @pytest.mark.parametrize(
     ("name", "options", "error", "message"),
     [
@@ -68,6 +79,9 @@ def test_a_makers_packing_gives_the_makers_values(emulate, target, name):
         ("awq", {"bits": 8}, ValueError, "bits is 8"),
         ("mxfp4", {"scales": np.zeros((2, 3), "u1")}, ValueError, "w has shape"),
         ("mxfp4", {"group_size": 64}, ValueError, "MXFP4's is 32"),
+        ("mxfp8 e5m2", {"group_size": 64}, ValueError, "MXFP8's is 32"),
+        ("mxfp8 e5m2", {"scales": np.zeros((32, 4), "u1")}, ValueError, "pass w.mT and scales.mT"),
+        ("mxfp8 e5m2", {"scales": np.zeros((4, 32), "f4")}, TypeError, "in this format it is uint8"),
     ],
 )
 def test_mistakes_in_published_weights(name, options, error, message):
@@ -101,6 +115,12 @@ def test_an_index_that_is_out_of_range():
     assert got.dtype == bf16 and wide(got).any(1).tolist() == [False, False, False, True]
     with pytest.raises(IndexError, match="the axis has 9"):
         weights.columns([9])
+
+
+@pytest.mark.sycl
+def test_an_index_on_the_host_is_checked():
+    with pytest.raises(IndexError, match="indices has -4, but the axis has 3"):
+        xt.pack(np.ones((3, 9), "f4")).rows(np.array([0, -4]))
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +170,26 @@ def test_damage_is_found(saved, place, flipped):
         assert str(error).startswith(f"path: {path} ")
     else:  # such as a type's name in the header, which only other readers go by
         assert_same(loaded, saved[1])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text.replace("layer0", "layer1"), "the name 'layer1' 2 times"),
+        (lambda text: text.replace("layer1", "layer0"), "the name 'layer0' 2 times"),
+        (lambda text: text.replace("layer1", "layer2"), "disagree about 'layer1:array'"),
+        (lambda text: text[: text.index(', "layer1"')] + "}}", "disagree about 'layer1:array'"),
+        (lambda text: text.replace('}, "layer1"', '}}, "layer1"')[:-1], "disagree about 'layer1:array'"),
+        (lambda text: text.replace('"version": 1', '"version": 0'), "no format 0"),
+    ],
+)
+def test_no_entry_is_lost_to_damaged_metadata(tmp_path, change, message):
+    xt.save_weights(path := tmp_path / "model", {"layer0": xt.asarray(W[0]), "layer1": xt.asarray(W[1])})
+    with safetensors.safe_open(path, "numpy") as stored:
+        text = stored.metadata()["xetile"]
+    safetensors.numpy.save_file(safetensors.numpy.load(path.read_bytes()), path, {"xetile": change(text)})
+    with pytest.raises(ValueError, match=f"is damaged.*{message}"):
+        xt.load_weights(path)
 
 
 def test_files_that_are_not_ours(tmp_path):

@@ -1,5 +1,6 @@
 """`save_weights` and `load_weights`. docs/weights.md describes the file."""
 
+import collections
 import contextlib
 import json
 import os
@@ -81,6 +82,23 @@ def _reading(file: Path) -> Iterator[None]:
         ) from None
 
 
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Left to itself, the parser drops all but the last of the members that share a name."""
+    for name, count in collections.Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"it has the name {name!r} {count} times")
+    return dict(pairs)
+
+
+def _check_whole(document: dict[str, Any], tensors: list[str]) -> None:
+    """A checksum covers one entry, so it cannot tell that another has gone."""
+    if document["version"] != VERSION:
+        raise ValueError(f"there is no format {document['version']!r}")
+    listed = {f"{name}:{part}" for name, entry in document["weights"].items() for part in entry["parts"]}
+    if unmatched := listed.symmetric_difference(tensors):
+        raise ValueError(f"its tensors and its list of weights disagree about {min(unmatched)!r}")
+
+
 def _assembled(name: str, entry: dict[str, Any], stored: Any, device: Device, space: str) -> Any:
     facts, hosts = entry["facts"], {part: stored.get_tensor(f"{name}:{part}") for part in entry["parts"]}
     if _checksum(name, facts, hosts) != entry["crc32"]:
@@ -102,7 +120,7 @@ def load_weights(path: Any, like: Any = None) -> dict[str, Any]:
     with _reading(file):
         stored: Any = safetensors.safe_open(file, "numpy")
         text = (stored.metadata() or {}).get(_KEY)
-        document = text and json.loads(text)
+        document = text and json.loads(text, object_pairs_hook=_unique)
         later = document and document["version"] > VERSION
     if not document:
         raise ValueError(
@@ -111,6 +129,7 @@ def load_weights(path: Any, like: Any = None) -> dict[str, Any]:
     if later:
         raise ValueError(f"path: {file} has format {document['version']}, of a later xetile; upgrade this one")
     with _reading(file):
+        _check_whole(document, stored.keys())
         types = {name: dtypes.as_dtype(x["facts"]["dtype"], name) for name, x in document["weights"].items()}
     for name, dtype in types.items():
         device.check_type(dtype, f"{name!r} in {file}")
