@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import linecache
 import sys
 
 import dpctl
@@ -20,7 +21,9 @@ def interrupted(call, line):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
+        # Python delivers no signal between the end of a `with` and the release of its lock, which count as that line.
+        is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).lstrip().startswith("with ")
+        if event == "line" and not is_with and next(lines) == line:
             raise KeyboardInterrupt
         return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
 

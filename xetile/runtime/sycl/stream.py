@@ -27,18 +27,29 @@ DRAIN_EVERY = 4096  # Until a queue is waited for, SYCL keeps about 250 bytes of
 _MOST_IDLE = 16 << 20  # bytes of scratch memory that the queues before the current one keep
 _RELEASE_PERIOD = 0.02  # seconds
 
-_streams: list["Stream"] = []  # those that hold memory, the last used last
-_turns = threading.RLock()
 _newly_busy: SimpleQueue["Stream"] = SimpleQueue()
 
 
 def _release_forever() -> None:
-    """Lets go of finished launches' arrays, since no further launch may come to do so."""
+    """Lets go of memory that the streams no longer need, since no further launch may come to do so."""
     busy: set[Stream] = set()
+    recent: list[Stream] = []  # The last to have become busy is first.
     while True:
         with contextlib.suppress(Empty):
-            busy.add(_newly_busy.get(timeout=_RELEASE_PERIOD if busy else None))
+            recent.insert(0, _newly_busy.get(timeout=_RELEASE_PERIOD if busy else None))
+            busy.add(recent[0])
         busy = {stream for stream in busy if stream.release_finished()}
+        recent = _trimmed(list(dict.fromkeys(recent)))
+
+
+def _trimmed(recent: list["Stream"]) -> list["Stream"]:
+    """Nothing tells when a queue is dropped. So all but the first keep little scratch memory, and the rest go."""
+    room, keeping = _MOST_IDLE, recent[:1]
+    for stream in recent[1:]:
+        room -= sum(x.nbytes for x in list(stream.workspaces.values())) + recycling.LEAST
+        if room >= 0 or not stream.drop_workspaces():
+            keeping.append(stream)
+    return keeping
 
 
 @functools.cache
@@ -77,8 +88,6 @@ class Stream:
         return event
 
     def _run(self, command: Command, held: object) -> dpctl.SyclEvent:
-        if _streams[-1:] != [self]:
-            self._take_turn()
         self._release(_MAX_IN_FLIGHT)
         order = self._order
         event = command(order.submitted_events)
@@ -130,25 +139,15 @@ class Stream:
             with self.lock:
                 self._release()
 
-    def _take_turn(self) -> None:
-        """Nothing tells when a queue is dropped. So the others keep little scratch memory."""
-        with _turns:
-            room, staying = _MOST_IDLE, [self]
-            for other in (x for x in reversed(_streams) if x is not self):
-                room -= sum(x.nbytes for x in list(other.workspaces.values())) + recycling.LEAST
-                if other._is_needed(room >= 0):
-                    staying.append(other)
-            _streams[:] = staying[::-1]
-
-    def _is_needed(self, has_room: bool) -> bool:
+    def drop_workspaces(self) -> bool:
+        """For the releaser. It gives False if the stream is in use."""
         if not self.lock.acquire(blocking=False):
-            return True
+            return False
         try:
-            self._release()
-            needed = bool(has_room or self._in_flight or self._unrecorded)
-            if not needed:
+            is_idle = not (self._in_flight or self._unrecorded)
+            if is_idle:
                 self.workspaces.clear()
-            return needed
+            return is_idle
         finally:
             self.lock.release()
 
