@@ -44,6 +44,14 @@ def test_batches_keep_their_memory_order_on_the_device():
 
 
 @pytest.mark.usefixtures("fixed_peaks")
+@pytest.mark.parametrize(("dtype", "operations"), [("fp64", 2), ("complex128", 8), ("uint64", 2), ("bool", 2)])
+def test_it_takes_the_types_of_the_other_commands(dtype, operations):
+    result = measure_one(dtype)
+    assert result.gflops() * 1e9 * result.seconds == pytest.approx(operations * 24 * 40 * 56)
+    assert result.peers["numpy"].fault is None
+
+
+@pytest.mark.usefixtures("fixed_peaks")
 def test_a_wrong_result_fails_the_command(monkeypatch, capsys, tmp_path):
     gemm = xt.gemm
     monkeypatch.setattr(xt, "gemm", lambda a, b: gemm(a, b) * 1.001)

@@ -54,7 +54,7 @@ def test_operands_lie_in_memory_as_the_case_says(batch, order, trans_a, trans_b,
     assert all(x.min() < 0 < x.max() for x in pair)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16", "f16", "int8"])
 def test_reference_finds_one_bad_element(dtype, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK", 1000)
     a, b = operands(Case("x", 9, 11, 300, batch=2), DTYPES[dtype])

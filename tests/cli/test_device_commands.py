@@ -9,11 +9,13 @@ from importlib import metadata
 
 import numpy as np
 import pytest
+from support import random
 
 import xetile as xt
-from xetile.cli import check
+from xetile.cli import check, type_names
 from xetile.cli.compile import schedule_for
 from xetile.cli.main import main
+from xetile.linalg.autotune.reference import Reference
 from xetile.linalg.plan import Plan
 from xetile.tuning import store
 from xetile.tuning.keys import from_json
@@ -93,9 +95,35 @@ def test_check_runs_every_case(capsys):
     assert capsys.readouterr().out.count("  ok\n") == len(check.CASES)
 
 
+@pytest.mark.parametrize(
+    ("spellings", "names"),
+    [
+        (["f64", "float64", "fp64", "uint64"], ["fp64", "uint64"]),
+        pytest.param(list(type_names.SPELLINGS), list(type_names.TYPES), marks=pytest.mark.slow),
+    ],
+)
+def test_check_takes_each_name_of_a_type(capsys, monkeypatch, spellings, names):
+    monkeypatch.setattr(check, "CASES", [check.Case("tiny", (5, 9, 7), "rrr")])
+    assert main(["check", "--dtypes", *spellings]) == 0
+    assert re.findall(r"^(\w+) .* ok$", capsys.readouterr().out, re.M) == names
+
+
+def test_every_type_has_a_name():
+    assert set(type_names.TYPES.values()) == set(xt.hardware.dtypes.ALL)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8", "u8"])
+def test_the_reference_finds_an_error_in_the_last_bit_of_a_wrapped_sum(dtype):
+    a, b = random((4, 9), dtype), random((9, 5), dtype, 1)
+    reference, product = Reference(a, b), (a.astype(object) @ b.astype(object) % 2**64).astype("u8").astype(dtype)
+    assert reference.fault(product) is None
+    product[2, 3] ^= 1
+    assert "element (2, 3)" in reference.fault(product)
+
+
 def test_check_honours_emulation(emulate, capsys):
     emulate("dg2")
-    assert main(["check", "--dtypes", "fp64"]) == 2
+    assert main(["check", "--dtypes", "fp64", "complex128"]) == 2
     out, err = capsys.readouterr()
     assert ("emulated on the CPU" in out, "dg2 lacks the fp64 feature" in err) == (True, True)
 

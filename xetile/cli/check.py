@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xetile.cli.info import hardware, show, software
+from xetile.cli.type_names import HELP, TYPES, needs_fp64, precision_of, result_type, usual_name
 from xetile.core import Device
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -17,12 +18,6 @@ from xetile.linalg.plan import plan_gemm
 from xetile.runtime.adoption import default_device
 from xetile.tuning.keys import to_json
 
-TYPES = {  # of A, B and the result
-    **{name: (dtypes.as_dtype(name, "dtype"),) * 3 for name in ("fp32", "bf16", "fp16", "fp64", "complex64")},
-    "tf32": (dtypes.float32,) * 3,
-    "int8": (dtypes.int8, dtypes.int8, dtypes.int32),
-    "uint8": (dtypes.uint8, dtypes.int8, dtypes.int32),
-}
 QUICK_TYPES = ("fp32", "bf16", "int8")
 
 
@@ -63,10 +58,12 @@ class _Framed:
         *batch, rows, cols = (*shape[:-2], shape[-1], shape[-2]) if self._down else shape
         pitch = -(-(cols + 2 * margin) // 64) * 64 + layout.islower()
         self._index = ..., slice(1, rows + 1), slice(margin, margin + cols)
-        self._frame = np.full((*batch, rows + 2, pitch), 85 if dtype.kind in "iu" else np.nan, dtype)
+        self._frame = np.full((*batch, rows + 2, pitch), 85 if dtype.kind in "biu" else np.nan, dtype)
         self.host, rng = self._inside(self._frame), np.random.default_rng(seed)
-        if dtype.kind in "iu":
-            self.host[...] = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
+        if dtype.kind == "b":  # About half of the results are then false.
+            self.host[...] = rng.random(shape) ** 2 * max(shape) < 1
+        elif dtype.kind in "iu":
+            self.host[...] = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
         else:
             self.host[...] = rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if dtype.kind == "c" else 0)
         self._whole = device.constant(self._frame)
@@ -85,22 +82,24 @@ class _Framed:
 def fault_of(case: Case, name: str, device: Device) -> str | None:
     *batch, m, n, k = case.shape
     shapes = (*batch, m, k), (*batch, k, n), (*batch, m, n)
-    a, b, out = (_Framed(shapes[i], TYPES[name][i], case.layouts[i], i, device) for i in range(3))
-    plan = plan_gemm(a.array, b.array, out=out.array, precision="tf32" if name == "tf32" else None, tune=case.tune)
+    dtype = TYPES[name]
+    types = dtype, dtypes.int8 if dtype == dtypes.uint8 else dtype, result_type(dtype)
+    a, b, out = (_Framed(shapes[i], types[i], case.layouts[i], i, device) for i in range(3))
+    plan = plan_gemm(a.array, b.array, out=out.array, precision=precision_of(name), tune=case.tune)
     plan(a.array, b.array, out=out.array)
     device.wait()
     result = out.read()
-    reference = Reference(a.host, b.host, tf32=name == "tf32")
+    reference = Reference(a.host, b.host, tf32=name == "tf32", boolean=name == "bool")
     fault = "it wrote outside the result" if result is None else reference.fault(result)
     return fault and f"{fault}\n    with {json.dumps(to_json(plan.tune))}"
 
 
 def label(case: Case, name: str) -> str:
-    return f"{name:11}{case.name:18}{'x'.join(map(str, case.shape)):14}{case.layouts}  "
+    return f"{name:15}{case.name:18}{'x'.join(map(str, case.shape)):14}{case.layouts}  "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtypes", nargs="+", choices=list(TYPES), help="element types (default: all)")
+    parser.add_argument("--dtypes", nargs="+", type=usual_name, help=f"element types: {HELP} (default: all)")
     quick = f"only the ragged and unaligned cases, and by default only {', '.join(QUICK_TYPES)}"
     parser.add_argument("--quick", action="store_true", help=quick)
 
@@ -113,11 +112,12 @@ def run(args: argparse.Namespace) -> int:
         machine = device.machine
     show(hardware(device.facts(), machine) | ({"warning": caught[-1].message} if caught else {}))
     names = list(dict.fromkeys(args.dtypes or (QUICK_TYPES if args.quick else TYPES)))
-    if "fp64" in names and not machine.target.fp64:
-        if names == ["fp64"]:
-            raise ValueError(f"--dtypes: {machine.target.name} lacks the fp64 feature; choose another type")
-        names.remove("fp64")
-        print("\nfp64 is skipped: the target lacks it")
+    lacking = [name for name in names if needs_fp64(name) and not machine.target.fp64]
+    if lacking == names:
+        raise ValueError(f"--dtypes: {machine.target.name} lacks the fp64 feature; choose another type")
+    for name in lacking:
+        names.remove(name)
+        print(f"\n{name} is skipped: the target lacks fp64")
     print()
     faults = []
     for name in names:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from xetile.cli.type_names import HELP, usual_name
 from xetile.core import COL_MAJOR, ROW_MAJOR, Operands, View
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES, accumulator
@@ -18,7 +19,6 @@ from xetile.linalg.steps import Steps
 from xetile.targets import GPU_NAMES, machine_named
 from xetile.tuning.keys import as_count, from_json, normalize
 
-DTYPES = ("bf16", "fp16", "tf32", "fp32", "fp64", "int8", "uint8")
 LAYOUTS = (ROW_MAJOR, COL_MAJOR)
 
 
@@ -66,7 +66,7 @@ def schedule_for(
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--arch", required=True, choices=GPU_NAMES, help="the GPU family")
-    add("--dtype", default="bf16", choices=DTYPES, help="the type of A and B (default: bf16)")
+    add("--dtype", default="bf16", type=usual_name, help=f"the type of A and B: {HELP} (default: bf16)")
     for size, meaning in ("m", "rows of A"), ("n", "columns of B"), ("k", "columns of A and rows of B"):
         add(f"-{size}", type=int, required=True, help=meaning)
     add("--batch", type=int, default=1, metavar="N", help="products in the batch (default: 1)")

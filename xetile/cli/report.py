@@ -12,17 +12,18 @@ from typing import Any
 
 from xetile.cli import check, info
 from xetile.cli.bench import contenders
-from xetile.cli.bench.cases import DTYPES, Case, operands
+from xetile.cli.bench.cases import Case, operands
 from xetile.cli.bench.command import require_writable
 from xetile.cli.bench.timing import race, timed
 from xetile.cli.isolation import StepError, Worker
+from xetile.cli.type_names import TYPES, needs_fp64
 from xetile.linalg.autotune.reference import Reference
 from xetile.linalg.plan import plan_gemm
 from xetile.runtime.adoption import default_device, survey
 
 _SIZES = (1024, 1024, 1024), (2048, 2048, 2048), (512, 4096, 1024), (8, 4096, 4096), (1000, 1001, 1003)
 _DAY = 86_400
-_TIMED = "f32", "f16", "bf16"
+_TIMED = "fp32", "fp16", "bf16"
 
 
 def _device() -> dict[str, Any]:
@@ -44,7 +45,7 @@ def _check(case: int, name: str) -> str | None:
 def _speed(sizes: list[int], name: str) -> str:
     """Ours, the cost model's guess, and the vendor's library where that has the type."""
     m, n, k = sizes
-    a, b = operands(case := Case("report", m=m, n=n, k=k), DTYPES[name])
+    a, b = operands(case := Case("report", m=m, n=n, k=k), TYPES[name])
     x, y, card = contenders.to_device(a), contenders.to_device(b), contenders.on_card()
     ours, guess = contenders.ours(x, y), plan_gemm(x, y)._schedule.config.seconds
     if fault := Reference(a, b).fault(ours.first_call()[0]):
@@ -52,7 +53,7 @@ def _speed(sizes: list[int], name: str) -> str:
     peer, vendor = (contenders.CARD_PEERS[0], "cuBLAS") if card else (contenders.PEERS[0], "oneMKL")
     calls, theirs = {"ours": ours.call}, "none of this type"
     try:
-        if name in peer.dtypes:
+        if peer.takes(name):
             (product := peer.prepare(a, b)).first_call()
             calls[vendor] = product.call
     except Exception as error:  # the vendor's library has a device check of its own
@@ -93,7 +94,7 @@ class _Report:
         for facts in device["facts"], *(self._step(_unusable)[0] or ()):
             yield from ("", *info.lines(facts | {x: anonymous(facts[x]) for x in facts.keys() & {"warning"}}))
         yield "\nChecks"
-        for name in (x for x in (check.QUICK_TYPES if quick else check.TYPES) if device["fp64"] or x != "fp64"):
+        for name in (x for x in (check.QUICK_TYPES if quick else TYPES) if device["fp64"] or not needs_fp64(x)):
             for number, case in ((number, x) for number, x in enumerate(check.CASES) if x.quick or not quick):
                 fault, failure = self._step(_check, number, name)
                 self.failures += bool(fault)

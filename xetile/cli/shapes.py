@@ -11,13 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xetile.hardware.dtypes import ALL, short_name
+from xetile.cli.type_names import SPELLINGS
 
 _REQUIRED = ("m", "n", "k")
 _DELIMITERS = ",;\t|"
-# NumPy's other spellings are left out: its "float", "i8" and "f8" are 64 bits wide, which few who type them mean.
-_DTYPES = {name: short_name(dtype) for dtype in ALL for name in (short_name(dtype), dtype.name)}
-_DTYPES |= {"f16": "fp16", "f32": "fp32", "f64": "fp64"}
 _FLAGS = {"true": True, "yes": True, "1": True, "t": True, "false": False, "no": False, "0": False, "n": False}
 
 _Record = tuple[str, list[tuple[str, Any]]]  # where it is in the file, and its (field, value) pairs
@@ -69,7 +66,7 @@ def _one_of(choices: dict[str, Any]) -> Callable[[str], Any]:
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys((*_REQUIRED, "batch"), _size),
-    "dtype": _one_of(_DTYPES),
+    "dtype": _one_of(SPELLINGS),
     "trans_a": _one_of(_FLAGS),
     "trans_b": _one_of(_FLAGS),
     "order": _one_of({"c": "C", "f": "F"}),

@@ -8,8 +8,8 @@ from typing import Any
 from tqdm import tqdm
 
 from xetile.cli.shapes import Shape, read_shapes
+from xetile.cli.type_names import TYPES, precision_of
 from xetile.core import COL_MAJOR, Device, View
-from xetile.hardware import dtypes
 from xetile.linalg.autotune import calibration
 from xetile.linalg.autotune.tuner import BUDGET, autotune, check_budget
 from xetile.runtime.adoption import default_device
@@ -42,7 +42,7 @@ def _label(shape: Shape) -> str:
 
 
 def _tune(shape: Shape, budget: float, device: Device) -> dict[str, Any]:
-    dtype = dtypes.as_dtype(shape.dtype, "dtype")
+    dtype = TYPES[shape.dtype]
 
     def blank(rows: int, cols: int, transposed: bool) -> Any:
         """The autotuner reads only an array's geometry."""
@@ -52,7 +52,7 @@ def _tune(shape: Shape, budget: float, device: Device) -> dict[str, Any]:
 
     a, b = blank(shape.m, shape.k, shape.trans_a), blank(shape.k, shape.n, shape.trans_b)
     layout = {"memory_layout_c": COL_MAJOR} if shape.order == "F" else None
-    return autotune(a, b, tune=layout, budget=budget, progress=True)
+    return autotune(a, b, precision=precision_of(shape.dtype), tune=layout, budget=budget, progress=True)
 
 
 def _calibrate(device: Device) -> None:
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     budget, shapes = check_budget(args.budget), list(dict.fromkeys(read_shapes(args.shapes) if args.shapes else ()))
     device = default_device()
     for shape in shapes:
-        device.check_type(dtypes.as_dtype(shape.dtype, "dtype"), f"{args.shapes}: the dtype of {_label(shape)}")
+        device.check_type(TYPES[shape.dtype], f"{args.shapes}: the dtype of {_label(shape)}")
     if args.calibrate:
         _calibrate(device)
     if args.shapes is None:

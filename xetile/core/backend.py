@@ -71,6 +71,7 @@ class Backend(ABC):
     block_2d: bool = False
     lacks: tuple[str, ...] = ()  # fence operations and scopes: the compiler drops them, or aborts
     emulated: bool = False  # built-ins and dot products are replaced by models
+    interpreted: str = ""  # the part whose machine code an interpreter runs in place of a device
 
     is_cpu: ClassVar[bool] = False  # for users' kernels
     habits: ClassVar[Habits]
@@ -82,6 +83,7 @@ class Backend(ABC):
     observer = property(lambda _: None, doc="Reads what an emulated kernel reports through a last array.")
     build_options = property(lambda _: "", doc="For the driver, with a kernel that takes all the registers.")
     near_bytes: ClassVar[float] = float("inf")  # of an allocation, from which a kernel must be built to be `far`
+    longest_launch: ClassVar[float] = float("inf")  # seconds that a product may be expected to take in one piece
 
     def __repr__(self) -> str:  # part of a kernel's cache key, so a set must print in one order
         return repr({name: sorted(x) if isinstance(x, frozenset) else x for name, x in vars(self).items()})

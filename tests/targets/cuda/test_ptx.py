@@ -10,7 +10,7 @@ from support import bf16
 import xetile as xt
 from xetile import epilogue as ep
 from xetile import nn, tile
-from xetile.cli.compile import DTYPES, LAYOUTS, schedule_for
+from xetile.cli.compile import LAYOUTS, schedule_for
 from xetile.cli.main import main
 from xetile.linalg.planning import repacking
 from xetile.targets.cuda.offline import assemble, local_bytes
@@ -37,7 +37,7 @@ def compiled(call):
 
 
 @pytest.mark.parametrize(("a", "b"), list(itertools.product(LAYOUTS, repeat=2)))
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "fp32", "fp64", "int8", "uint8"])
 def test_each_type_and_layout(dtype, a, b):
     ptx = clean(schedule_for("sm_90", dtype, 4096, 4096, 4096, layout_a=a, layout_b=b).launch.code())
     fast = dtype not in ("fp32", "fp64")

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xetile.cli.type_names import DTYPES as DTYPES
+from xetile.cli.type_names import result_type
 from xetile.hardware.arguments import as_flag
-from xetile.hardware.dtypes import DType, bfloat16, float16, float32, float64, int8, int32
+from xetile.hardware.dtypes import DType, float32, float64, real_part
 
 Host = NDArray[Any]
 
-DTYPES: dict[str, DType] = {"f32": float32, "f64": float64, "bf16": bfloat16, "f16": float16, "int8": int8}
 MAX_BYTES, MAX_OPERATIONS = 4e9, 300e9  # the limits of "all", with bytes counted in float32
 
 
@@ -44,9 +45,13 @@ class Case:
     def operations(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
+    def operations_in(self, dtype: DType) -> int:
+        """A complex multiply-add is four real ones."""
+        return self.operations * (4 if dtype.kind == "c" else 1)
+
     def nbytes(self, dtype: DType) -> int:
         """The size of A, B and C together."""
-        result = int32 if dtype == int8 else dtype
+        result = result_type(dtype)
         return self.batch * ((self.m + self.n) * self.k * dtype.itemsize + self.m * self.n * result.itemsize)
 
 
@@ -90,15 +95,22 @@ def operands(case: Case, dtype: DType) -> tuple[Host, Host]:
     """
     rng = np.random.default_rng(0)
 
+    def real(shape: tuple[int, ...]) -> Host:
+        values = rng.random(shape) if real_part(dtype) == float64 else rng.random(shape, dtype=np.float32)
+        values -= 0.5
+        return values
+
     def matrix(rows: int, columns: int, transposed: bool) -> Host:
         shape = (case.batch,) * (case.batch > 1) + ((columns, rows) if transposed else (rows, columns))
         stored: Host
-        if dtype == int8:
-            stored = rng.integers(-128, 128, shape, dtype=np.int8)
+        if dtype.kind == "b":  # About half of the results are then false.
+            stored = rng.random(shape, dtype=np.float32) ** 2 * case.k < 1
+        elif dtype.kind in "iu":
+            byte = np.iinfo(f"{dtype.kind}1")
+            stored = rng.integers(byte.min, byte.max + 1, shape, dtype=byte.dtype)
         else:
-            stored = rng.random(shape) if dtype == float64 else rng.random(shape, dtype=np.float32)
-            stored -= 0.5
-            stored = stored.astype(dtype, copy=False)
+            stored = real(shape) + 1j * real(shape) if dtype.kind == "c" else real(shape)
+        stored = stored.astype(dtype, copy=False)
         return stored.mT if transposed else stored
 
     if case.order == "F":

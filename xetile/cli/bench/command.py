@@ -11,6 +11,7 @@ from xetile.cli.bench.contenders import LIBRARIES
 from xetile.cli.bench.plot import plot, require_plottable
 from xetile.cli.bench.report import ISA_VARIABLE, as_json, describe_machine, table
 from xetile.cli.bench.runner import measure
+from xetile.cli.type_names import HELP
 
 ISAS = ("AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI", "AVX512_CORE_BF16")
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     shapes = "quick (the default), all (up to 4 GB and 300 GFLOP), a part of a workload's name, or MxNxK"
     add("--shapes", nargs="+", default=["quick"], metavar="SHAPE", help=shapes)
-    add("--dtypes", nargs="+", default=["f32"], choices=list(DTYPES), help="element types (default: f32)")
+    add("--dtypes", nargs="+", default=["f32"], choices=DTYPES, metavar="TYPE", help=f"{HELP} (default: f32)")
     add("--peers", nargs="*", choices=LIBRARIES, help="libraries to race (default: those installed that suit the type)")
     add("--repeats", type=int, default=3, metavar="N", help="turns for each contender (default: 3)")
     add("--onednn-isa", choices=ISAS, metavar="ISA", help=f"hold oneDNN to one of {', '.join(ISAS)}, so without AMX")

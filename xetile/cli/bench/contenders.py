@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 import xetile as xt
-from xetile.cli.bench.cases import DTYPES, Host
+from xetile.cli.bench.cases import Host
+from xetile.cli.type_names import SPELLINGS
 from xetile.hardware.dtypes import bfloat16, int8, int32
 from xetile.runtime.adoption import card_named, default_device
 
@@ -48,6 +49,9 @@ class Peer:
     on_request: tuple[str, ...] = ()  # further types, timed only when the library is asked for by name
     batched: bool = True
 
+    def takes(self, dtype: str, is_requested: bool = False) -> bool:
+        return SPELLINGS[dtype] in map(SPELLINGS.get, self.dtypes + self.on_request * is_requested)
+
 
 def to_device(x: Host) -> Any:
     """`x` on the default device, where each matrix keeps its memory order."""
@@ -68,8 +72,8 @@ def _awaited(result: Any) -> Any:
     return result
 
 
-def ours(a: Any, b: Any) -> Product:
-    return Product(lambda: _awaited(xt.gemm(a, b)), xt.asnumpy, lambda: str(xt.plan_gemm(a, b).target))
+def ours(a: Any, b: Any, **options: Any) -> Product:
+    return Product(lambda: _awaited(xt.gemm(a, b, **options)), xt.asnumpy, lambda: str(xt.plan_gemm(a, b).target))
 
 
 def _dpnp(a: Host, b: Host) -> Product:
@@ -83,7 +87,9 @@ def _dpnp(a: Host, b: Host) -> Product:
 def _numpy(a: Host, b: Host) -> Product:
     config: Any = np.show_config(mode="dicts")
     blas = config["Build Dependencies"]["blas"]["name"]
-    engine = "NumPy's own loop" if a.itemsize < 4 else "OpenBLAS" if "openblas" in blas else blas
+    engine = (
+        "NumPy's own loop" if a.itemsize < 4 or a.dtype.kind in "iu" else "OpenBLAS" if "openblas" in blas else blas
+    )
     return Product(lambda: a @ b, np.asarray, lambda: engine)
 
 
@@ -157,11 +163,13 @@ def _cublas(a: Host, b: Host) -> Product:
     return Product(lambda: multiply(x, y), xt.asnumpy, lambda: "cuBLAS through PyTorch")
 
 
-CARD_PEERS = (Peer("cublas", "torch", _cublas, tuple(DTYPES)),)
+_OF_BLAS = "f32", "f64", "complex64", "complex128"
+_WIDE_INTEGERS = "int16", "uint16", "int32", "uint32", "int64", "uint64"
+CARD_PEERS = (Peer("cublas", "torch", _cublas, (*_OF_BLAS, "bf16", "f16", "int8")),)
 PEERS = (
-    Peer("dpnp", "dpnp", _dpnp, tuple(name for name in DTYPES if name != "bf16")),
-    Peer("numpy", "numpy", _numpy, ("f32", "f64"), on_request=("f16",)),
-    Peer("torch", "torch", _torch, ("bf16", "f16"), on_request=("f32", "f64")),
+    Peer("dpnp", "dpnp", _dpnp, (*_OF_BLAS, "f16", "int8", *_WIDE_INTEGERS, "bool")),
+    Peer("numpy", "numpy", _numpy, _OF_BLAS, on_request=("f16", *_WIDE_INTEGERS, "bool")),
+    Peer("torch", "torch", _torch, ("bf16", "f16"), on_request=_OF_BLAS),
     Peer("torch", "torch", _torch, ("int8",), batched=False),
     Peer("qlinear", "torch", _qlinear, ("int8",), batched=False),
 )

@@ -36,8 +36,11 @@ def chain(dtype: Any, device: Device) -> tuple[Callable[[], None], int]:
 
 
 def compute_peak(dtype: Any, device: Device) -> float:
-    """Operations a second."""
-    run, operations = chain(dtype, device)
+    """Real operations a second. A matrix engine is taken to multiply tf32 at half of its rate for bfloat16."""
+    if dtype == "tf32":
+        return compute_peak("bf16", device) / 2 if device.machine.target.tf32 else compute_peak("fp32", device)
+    dtype = dtypes.real_part(dtypes.as_dtype(dtype, "dtype"))
+    run, operations = chain(dtypes.int8 if dtype in (dtypes.bool_, dtypes.uint8) else dtype, device)
     return operations / _best_time(run, device)
 
 

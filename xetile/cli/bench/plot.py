@@ -49,7 +49,7 @@ def plot(results: Sequence[Result], machine: Machine, path: str | Path) -> None:
             axes.axvline(group[0].peak / 1e9, color="grey", linestyle="--", label="measured peak")
             axes.set_yticks(range(len(group)), [result.case.name for result in group])
             axes.invert_yaxis()
-            axes.set_xlabel("GOP/s" if dtype == "int8" else "GFLOP/s")
+            axes.set_xlabel(group[0].unit)
             axes.set_title(f"{dtype} on {machine.device}, target {group[0].target}")
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
         figure.savefig(path, dpi=120)

@@ -64,7 +64,7 @@ def notes(results: Sequence[Result], machine: Machine) -> list[str]:
     lines = [f"{name}: {engine}, in {count} of {len(results)} cases." for (name, engine), count in engines.items()]
     lines += [f"{name}: skipped in {count} of {len(results)} cases: {why}." for (name, why), count in skips.items()]
     if not timings and not skips:
-        lines.append("No chosen peer has this type; PyTorch (the 'peers' extra) has them all.")
+        lines.append("No chosen peer has this type. PyTorch, in the 'peers' extra, has bf16, f16 and int8.")
     if any(result.launch_bound for result in results):
         lines.append(f"* The best peer takes under {LAUNCH_BOUND * 1e6:.0f} µs: left out of the mean and the worst.")
     if any(result.by_events for result in results):
@@ -100,7 +100,7 @@ def _section(results: Sequence[Result], machine: Machine) -> list[str]:
             return f"{'~' * timing.once}{'!' * bool(timing.fault)}{result.gflops(peer):.1f}"
         return "-"
 
-    unit = "GOP/s" if first.dtype == "int8" else "GFLOP/s"
+    unit = first.unit
     rows = [["case", "ms", unit, "of peak", *peers, *(f"vs {name} " for name in against)]]
     for r in results:
         share, limit = max((r.compute_share, "fma"), (r.bandwidth_share, "mem"))

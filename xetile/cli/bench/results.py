@@ -27,12 +27,20 @@ class Result:
     skipped: dict[str, str] = field(default_factory=dict)  # peer: reason
     by_events: bool = False  # the times are a card's own, without the host's
 
+    @property
+    def operations(self) -> int:
+        return self.case.operations_in(DTYPES[self.dtype])
+
+    @property
+    def unit(self) -> str:
+        return "GOP/s" if DTYPES[self.dtype].kind in "biu" else "GFLOP/s"
+
     def gflops(self, peer: str | None = None) -> float:
-        return self.case.operations / (self.peers[peer].seconds if peer else self.seconds) / 1e9
+        return self.operations / (self.peers[peer].seconds if peer else self.seconds) / 1e9
 
     @property
     def compute_share(self) -> float:
-        return self.case.operations / self.seconds / self.peak
+        return self.operations / self.seconds / self.peak
 
     @property
     def bandwidth_share(self) -> float:

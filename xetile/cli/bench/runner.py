@@ -26,8 +26,8 @@ SLOW, ONCE, SKIP = 10, 0.5, 4.0
 def _choose_peers(libraries: Iterable[str] | None, dtype: str) -> list[Peer]:
     peers = contenders.CARD_PEERS if contenders.on_card() else PEERS
     if libraries is None:
-        return [peer for peer in peers if dtype in peer.dtypes and find_spec(peer.library)]
-    return [peer for peer in peers if dtype in peer.dtypes + peer.on_request and peer.library in libraries]
+        return [peer for peer in peers if peer.takes(dtype) and find_spec(peer.library)]
+    return [peer for peer in peers if peer.takes(dtype, is_requested=True) and peer.library in libraries]
 
 
 def _require_memory(case: Case, dtype: str) -> None:
@@ -70,7 +70,7 @@ class _Bench:
         """A peer's product and the timing of its checked call, or the reason to skip it."""
         if case.batch > 1 and not peer.batched:
             return "it has no batched product"
-        slow = SLOW * case.operations / self.peak
+        slow = SLOW * case.operations_in(a.dtype) / self.peak
         time.sleep(self.pause)
         if not contenders.on_card() and self.foretell(peer, case) > max(SKIP, slow):
             return f"a small probe foretold over {SKIP:g} s a call, under 1/{SLOW} of the peak"
@@ -85,8 +85,9 @@ class _Bench:
 
     def run(self, case: Case) -> Result:
         a, b = operands(case, DTYPES[self.dtype])
-        reference = Reference(a, b)
-        ours = contenders.ours(contenders.to_device(a), contenders.to_device(b))
+        reference = Reference(a, b, tf32=self.dtype == "tf32", boolean=self.dtype == "bool")
+        options = {"precision": "tf32"} if self.dtype == "tf32" else {}
+        ours = contenders.ours(contenders.to_device(a), contenders.to_device(b), **options)
         target = ours.engine()  # builds the kernel
         time.sleep(self.pause)
         result, seconds = ours.first_call()
@@ -140,6 +141,10 @@ def measure(
     from xetile.cli.bench.peak import compute_peak, copy_bandwidth
 
     device, results = default_device(), []
+    if device.machine.target.interpreted:
+        raise ValueError("no figure from the interpreter of machine code is a speed; unset XETILE_EMULATE")
+    for dtype in dtypes:
+        device.check_type(DTYPES[dtype], "dtypes")
     with tqdm(
         total=len(cases) * len(dtypes),
         desc="peaks",
@@ -150,7 +155,7 @@ def measure(
         bandwidth = copy_bandwidth(device)
         for dtype in dtypes:
             time.sleep(pause)
-            peak = compute_peak(DTYPES[dtype], device)
+            peak = compute_peak(dtype, device)
             bench = _Bench(dtype, _choose_peers(libraries, dtype), repeats, pause, peak, bandwidth)
             for case in cases:
                 bar.set_description(f"{dtype} {case.name}")

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from xetile.hardware.dtypes import DType, bool_, complex128, float64, is_float, real_part
+from xetile.hardware.dtypes import DType, bool_, complex128, float64, int64, is_float, real_part
 
 Host = NDArray[Any]
 
@@ -23,10 +23,14 @@ def _sample(total: int, count: int) -> Host:
     return np.union1d([0, total - 1], np.random.default_rng(0).choice(total, count, replace=False))
 
 
+def _magnitude(x: Host) -> int:
+    return max(int(x.max(initial=0)), -int(x.min(initial=0)))
+
+
 class Reference:
     """`a @ b` in double precision, and how far each element of a right answer may lie from it.
 
-    The operands have the same batch axes and signed random elements. Integer sums must stay below 2**53.
+    The operands have the same batch axes and signed random elements. Integer sums wrap, as the device's do.
     """
 
     def __init__(self, a: Host, b: Host, *, tf32: bool = False, boolean: bool = False, brief: bool = False) -> None:
@@ -38,9 +42,11 @@ class Reference:
         elements = min(FULL_OPERATIONS / max(1, 2 * k), FULL_ELEMENTS) * (_BRIEF if brief else 1)
         self.rows = _sample(m, max(8, int(elements / max(1, len(self.matrices) * n))))
         wide = complex128 if "c" in (a.dtype.kind, b.dtype.kind) else float64
+        self.exact = not any(map(is_float, types))
+        if self.exact and _magnitude(a) * _magnitude(b) * k >= 2**53:
+            wide = int64
         self.expected = np.empty((len(self.matrices), len(self.rows), n), wide)
         self.slack = np.empty(self.expected.shape)
-        self.exact = not any(map(is_float, types))
         # Summing K terms of random sign loses about √K roundings of Σ|a||b|, which the two norms bound. The
         # worst case, K roundings, would pass a result of all zeros at the largest K.
         rounding = 0.0 if self.exact else 2.0**-53 if float64 in types else 2.0**-24
@@ -59,7 +65,7 @@ class Reference:
     def _converted(self, expected: Host, dtype: DType) -> Host:
         """Integer sums wrap in an integer result, and floats saturate."""
         if dtype == bool_ or (dtype.kind in "iu" and self.exact):
-            return expected.astype(np.int64).astype(dtype).astype(float64)
+            return expected.astype(np.int64).astype(dtype)
         return np.clip(expected, np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else expected
 
     def fault(self, result: Host) -> str | None:
@@ -76,6 +82,8 @@ class Reference:
             bound = self.slack[place] * (1 + relative) + relative * np.abs(expected) + absolute
             with np.errstate(over="ignore", invalid="ignore"):  # a right answer may overflow its type; NaN is wrong
                 right = (np.abs(got - expected) <= bound) | (np.isinf(got) & (got == expected.astype(result.dtype)))
+            if self.exact and result.dtype.kind in "iu":  # A double cannot tell large integers apart.
+                right = result[index][self.rows] == expected
             if not right.all():
                 row, column = np.unravel_index(right.argmin(), right.shape)
                 return (
