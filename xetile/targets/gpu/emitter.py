@@ -50,9 +50,12 @@ class Lanes(Emitter):
         lane = self.code.xor(self.builtins.lane(), I32(mask))
         return self._across_lanes(x, lambda value: self.builtins.shuffle(value, lane))
 
+    def _broadcast(self, x: Register, lane: int) -> Register:
+        return self._across_lanes(x, lambda value: self.builtins.broadcast(value, lane % self.lanes))
+
     def permute(self, x: Register, first: int, step: int) -> Register:
         if not step:
-            return self._across_lanes(x, lambda value: self.builtins.broadcast(value, first % self.lanes))
+            return self._broadcast(x, first)
         lane = self.code.add(self.code.mul(self.builtins.lane(), I32(step)), I32(first))
         return self._across_lanes(x, lambda y: self.builtins.shuffle(y, self.code.and_(lane, I32(self.lanes - 1))))
 
@@ -115,9 +118,10 @@ class Lanes(Emitter):
     def multiply_on_fpu(self, a: Tile, b: Tile, acc: Tile) -> Tile:
         a, b = a.astype(acc.dtype), b.astype(acc.dtype)
         sums = {cell: acc(*cell) for cell in acc.cells}
+        is_wide = acc.dtype.itemsize == 8  # Only such a factor may need what a target adds to `permute`.
         for k in range(a.shape[1]):
             for row in range(acc.shape[0]):
-                x = self.element(a, row, k)
+                x = self.element(a, row, k) if is_wide else self._broadcast(a(row, k // self.lanes), k)
                 for block in range(acc.blocks):
                     total = self.math.apply("fma", acc.dtype, x, b(k, block), sums[row, block])
                     sums[row, block] = self.in_order(total) if acc.dtype.kind == "i" else total

@@ -15,6 +15,7 @@ from xetile.hardware.lookups import get_fence_op, get_fence_scope
 from xetile.hardware.surfaces import BLOCK_SHAPES
 from xetile.targets.spirv.builtins import ACQUIRE, ATOMICS, RELEASE, WORK_GROUP, SpirvBuiltins
 from xetile.targets.spirv.code import SpirvArithmetic, letters, mangle
+from xetile.targets.xe.boolean_phis import without_boolean_phis
 
 _DPAS_TYPES = {
     dtypes.bfloat16: "bf16",
@@ -103,7 +104,14 @@ class Tf32Arithmetic(XmxArithmetic):
         return self.code.pure("__spirv_RoundFToTF32INTEL", F32, x)
 
 
-class XeBuiltins(SpirvBuiltins):
+class PlainBuiltins(SpirvBuiltins):
+    """For any Intel GPU."""
+
+    def finish(self, text: str) -> str:
+        return without_boolean_phis(super().finish(text))
+
+
+class XeBuiltins(PlainBuiltins):
     def __init__(self, code: Code, lanes: int) -> None:
         super().__init__(code, lanes)
         self.extensions |= {

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from llvmlite import ir
+
 from xetile.compiler.code import F32, I32, I64
 from xetile.compiler.context import source_line
 from xetile.compiler.descriptors import Pointer
@@ -22,9 +24,9 @@ from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS
 from xetile.hardware.enums import reduce_op
 from xetile.targets.gpu.emitter import Lanes, Recipe
 from xetile.targets.spirv.builtins import SpirvBuiltins
-from xetile.targets.spirv.code import SpirvCode
+from xetile.targets.spirv.code import SpirvCode, mangle
 from xetile.targets.xe.backend import XeBackend
-from xetile.targets.xe.builtins import Tf32Arithmetic, XeArithmetic, XeBuiltins, XmxArithmetic
+from xetile.targets.xe.builtins import PlainBuiltins, Tf32Arithmetic, XeArithmetic, XeBuiltins, XmxArithmetic
 from xetile.targets.xe.memory import XeMemory
 from xetile.targets.xe.model import XeModel
 from xetile.targets.xe.registers import fits_small_file
@@ -50,7 +52,7 @@ class Xe(Lanes):
         self._chooses_registers = target.intel and not target.emulated
         native = target.xmx and not target.emulated
         self.math = (XeArithmetic if not native else Tf32Arithmetic if target.tf32 else XmxArithmetic)(code)
-        builtins = SpirvBuiltins if not target.intel else XeModel if target.emulated else XeBuiltins
+        builtins = PlainBuiltins if not target.intel else XeModel if target.emulated else XeBuiltins
         self.builtins = builtins(code, target.lanes)
         self.memory = XeMemory(self, target, self.builtins)
 
@@ -81,6 +83,19 @@ class Xe(Lanes):
         pairs = zip(self._bundles(like), registers, strict=True)
         places = {(row, block): (vector, row - rows[0]) for (rows, block), vector in pairs for row in rows}
         return Tile(like.shape, like.dtype, lambda row, block: self.code.part(*places[row, block]))
+
+    def permute(self, x: Register, first: int, step: int) -> Register:
+        """Hides from Intel's compiler that an integer comes from another lane than the first.
+
+        Where a GPU has no 64-bit integers, that compiler folds such a broadcast into the multiplication of the low
+        words, and then by mistake into the copy of their product too (`EmitPass::EmitMulPair`). The product is then
+        shifted by so many lanes. Any integer may later be widened and multiplied, if only to form an address.
+        """
+        code, moved = self.code, super().permute(x, first, step)
+        if step or first % self.lanes == 0 or self.target.block_2d or not isinstance(x.type, ir.IntType):
+            return moved
+        zero = code.external(mangle("get_group_id", "j"), I64, I32(2), attributes=["readnone"])  # Grids have one axis.
+        return code.xor(moved, code.trunc(code.or_(zero, code.shl(zero, I64(32))), x.type))
 
     def transposed(self, x: Tile) -> Tile:
         def recipe(row: int, block: int) -> Register:
