@@ -34,6 +34,7 @@ class Launch:
     label: str = ""
     before: tuple[tuple["Launch", View], ...] = ()  # each fills a temporary array, which this one then reads
     seconds: float = math.inf  # the cost model's guess, if it has one
+    pieces: tuple["Launch", ...] = ()  # of the same kernel, which a device runs in turn in place of this one
 
     @property
     def name(self) -> str:

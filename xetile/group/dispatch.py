@@ -185,6 +185,17 @@ class StreamKDispatch:
             self._contribute(group, block, product)
 
 
+@dataclass(frozen=True)
+class FromGroup:
+    """For a launch that takes over where another has stopped."""
+
+    dispatch: BlockDispatch | StreamKDispatch
+    first: Index
+
+    def run(self, group: Index, product: Product) -> None:
+        self.dispatch.run(self.first + group, product)
+
+
 def gemm(product: Product, dispatch: Any, workers: Workers) -> None:
     """The GEMM kernel."""
     workers.each(product.loop, lambda piece, loop: dispatch.run(piece, replace(product, loop=loop)))

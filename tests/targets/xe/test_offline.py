@@ -3,7 +3,6 @@ import subprocess
 import pytest
 
 from xetile.runtime.offline import compile_offline, parse_report
-from xetile.targets.xe import offline
 
 HEADER = b"\x03\x02\x23\x07" + bytes(16)
 ZE_INFO = """\
@@ -165,7 +164,7 @@ def test_a_failing_compiler_raises_with_its_log(monkeypatch, tmp_path, script, s
     (tmp_path / "ocloc").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "ocloc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(offline, "TIMEOUT_SECONDS", seconds)
+    monkeypatch.setattr("xetile.targets.xe.ocloc.TIMEOUT_SECONDS", seconds)
     with pytest.raises(RuntimeError, match=text):
         compile_offline(HEADER, "gemm", "pvc")
 

@@ -34,6 +34,7 @@ from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
 from xetile.hardware import dtypes
 from xetile.linalg.planning.loaders import Loaders
+from xetile.linalg.planning.pieces import in_pieces
 from xetile.linalg.problem import Problem
 from xetile.tuning import store
 from xetile.tuning.config import Config
@@ -201,13 +202,14 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
     dispatch, pieces = policy(
         _grid(problem, work, config, target.width), replace(work, batch=turns * work.batch), config, shape, arena
     )
+    sharers, first_together = (1, dispatch.plan.sk_groups) if policy is _stream_k else (dispatch.parts, 0)
     if problem.first:
         first = Loaders(problem.first, own := workload(problem.first, target), config, target)
         b_first = target.operand(first.b()[0], 1, own, config)
         dispatch = PairDispatch(dispatch, Size(pieces // turns), b_first, first.writer(read_back=True))
     loop, workers = target.main_loop(work, config, machine, arena, pieces // turns, (a_blocks, b_blocks))
     product = Product(target.operand(a, 0, work, config), target.operand(b, 1, work, config), loaders.writer(), loop)
-    return Launch(
+    launch = Launch(
         gemm,
         (product, dispatch, workers),
         target,
@@ -216,3 +218,4 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
         arena.sizes,
         seconds=turns * config.seconds,
     )
+    return in_pieces(launch, shape.at_once * sharers, first_together)

@@ -51,7 +51,8 @@ class Schedule:
             **keys | self.tune,
             "launch": "none: the result is empty"
             if work is None
-            else f"{work.groups} work-groups of {work.sub_groups} sub-groups, {work.scratch:,} bytes of scratch",
+            else f"{work.groups} work-groups of {work.sub_groups} sub-groups, {work.scratch:,} bytes of scratch"
+            + f", in {len(work.pieces)} pieces" * bool(work.pieces),
             "reason": self.config.reason,
         }
         return "\n".join(f"{name:24}{value}" for name, value in lines.items())

@@ -77,7 +77,7 @@ class SyclDevice(Device):
 
     @property
     def has_real_times(self) -> bool:
-        return super().has_real_times and not is_dry_run()
+        return super().has_real_times and not (self.machine.target.interpreted or is_dry_run())
 
     def facts(self) -> dict[str, object]:
         return discovery.facts(self.queue.sycl_device)
@@ -124,10 +124,24 @@ class SyclDevice(Device):
             )
 
     def load(self, launch: Launch) -> Launcher:
+        if launch.pieces:
+            return functools.partial(_run_in_turn, [self.load(piece) for piece in launch.pieces])
+        if launch.target.interpreted:
+            from xetile.runtime.sycl.interpreted import InterpretedLauncher
+
+            return InterpretedLauncher(self.stream, launch)
+        return self._launcher(launch)
+
+    def _launcher(self, launch: Launch) -> Launcher:
         return SyclLauncher(self.stream, launch)
 
     def wait(self) -> None:
         self.stream.wait()
+
+
+def _run_in_turn(launchers: list[Launcher], values: Mapping[str, Any]) -> None:
+    for launcher in launchers:
+        launcher(values)
 
 
 def built_kernel(queue: dpctl.SyclQueue, code: bytes, options: str, entry: str, name: str) -> dpctl.program.SyclKernel:

@@ -19,7 +19,8 @@ from xetile.targets.xe import devices as xe
 from xetile.targets.xe.backend import XeBackend
 from xetile.targets.xe.trial import trial
 
-_EMULATED = *xe.GPUS, "avx512"
+_BINARY = ":binary"
+_EMULATED = *xe.GPUS, "avx512", *(part + _BINARY for part in xe.PARTS)
 # The CPU runtime can be told to compile for an older processor, and then still reports the real one's vector width.
 _AVX512 = {"avx2", "avx512f", "avx512bw"}
 _FLAGS_OF_ARCH = {
@@ -46,6 +47,7 @@ class DeviceRecord:
     local_memory: int = 64 << 10
     max_work_group_size: int = 1024
     cache_bytes: int = 1 << 20
+    fewest_lanes: int = 8  # of a sub-group
     cpu_flags: frozenset[str] = frozenset()
 
 
@@ -79,6 +81,7 @@ def describe(device: dpctl.SyclDevice) -> DeviceRecord:
         local_memory=device.local_mem_size,
         max_work_group_size=device.max_work_group_size,
         cache_bytes=device.global_mem_cache_size,
+        fewest_lanes=min(device.sub_group_sizes, default=1),
         cpu_flags=frozenset() if device.is_gpu else _cpu_flags(device),
     )
 
@@ -99,7 +102,11 @@ def machine_for(device: DeviceRecord, emulate: str = "") -> Machine:
     if emulate and device.is_gpu:
         raise ValueError(f"XETILE_EMULATE runs on the CPU device, not on {device.name}; unset it or use device='cpu'")
     target, cores = target_for(device), device.compute_units
-    if emulate:
+    if emulate.endswith(_BINARY):
+        part = emulate.removesuffix(_BINARY)
+        target = replace(xe.PARTS[part], interpreted=part)
+        cores = xe.XE_CORES[target.name]
+    elif emulate:
         model = machine_named(emulate, "XETILE_EMULATE")
         target, cores = replace(model.target, emulated=True), model.cores if emulate in xe.GPUS else cores
     elif device.is_gpu:  # its driver counts vector engines
@@ -120,6 +127,13 @@ def confirmed(context: dpctl.SyclContext, device: dpctl.SyclDevice, emulate: str
         )
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return replace(machine, target=fitted(xe.PLAIN, record), identity=f"{machine.identity}, plain")
+    # dpctl does not tell of a matrix engine. Every Intel GPU whose sub-groups start at 16 lanes is new enough for one.
+    if record.pci_id and record.is_gpu and not fast and record.fewest_lanes == 16:
+        message = (
+            f"xetile does not know {record.name} (PCI ID {record.pci_id:#06x}), so it uses slower plain kernels and "
+            "not the matrix engine. Update xetile, or send us the file from `xetile report -o report.txt`"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     if not (record.is_gpu or emulate or os.environ.get("ONEAPI_DEVICE_SELECTOR")):
         for gpu in _unseen()[:1]:
             message = f"xetile is using the CPU, because SYCL does not see {gpu.name}: {gpu.cause}; {gpu.mend}. "

@@ -47,7 +47,7 @@ class _Cpu(SyclDevice):
     def _machine_for(self, emulate: str) -> Machine:
         return discovery.machine_for(discovery.describe(self.queue.sycl_device), emulate)
 
-    def load(self, launch: Launch) -> Launcher:
+    def _launcher(self, launch: Launch) -> Launcher:
         return _HostLauncher(self.stream, launch, self._anchor)
 
 

@@ -20,6 +20,16 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _results = recycling.Recycler()
 
 
+def _refusal(size: int, device: dpctl.SyclDevice) -> str:
+    text = f"cannot allocate {size:,} bytes on {device.name}"
+    if device.is_gpu and device.max_mem_alloc_size < size <= device.global_mem_size:
+        return (
+            f"{text}: its driver limits one allocation to {device.max_mem_alloc_size / 2**30:.3g} GiB; split the "
+            "problem, or lift the limit by starting Python with NEOReadDebugKeys=1 AllowUnrestrictedSize=1"
+        )
+    return f"{text}; split the problem"
+
+
 def allocate(size: int, queue: dpctl.SyclQueue, usm_type: str = "device") -> Any:
     """`size` bytes, aligned to 64. Huge pages make the first touch of a large block several times cheaper."""
     large = size >= _HUGE_PAGE
@@ -28,7 +38,7 @@ def allocate(size: int, queue: dpctl.SyclQueue, usm_type: str = "device") -> Any
             raise dpctl.memory.USMAllocationError
         memory = _KINDS[usm_type](max(size, 1), alignment=64, queue=queue)
     except dpctl.memory.USMAllocationError:
-        raise MemoryError(f"cannot allocate {size:,} bytes on {queue.sycl_device.name}; split the problem") from None
+        raise MemoryError(_refusal(size, queue.sycl_device)) from None
     if large and queue.sycl_device.is_cpu:
         start = -(-memory._pointer // mmap.PAGESIZE) * mmap.PAGESIZE
         _madvise(start, memory._pointer + size - start, mmap.MADV_HUGEPAGE)

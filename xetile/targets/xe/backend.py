@@ -42,10 +42,13 @@ class XeBackend(SpirvBackend, GpuBackend):
     habits = GpuBackend.habits._replace(repacks=True, least_side=256)
     build_options = property(lambda self: registers.LARGE_OPTION if self.intel and not self.emulated else "")
     near_bytes = 1 << 31  # most families address an array by 32 bits, which the compiler may take as signed
+    longest_launch = 2.0  # The i915 driver resets a GPU after a kernel of 14 to 20 seconds.
 
     def __str__(self) -> str:
         traits = [f"{self.lanes} lanes", "DPAS" if self.xmx else "FMA", "2D block IO" if self.block_2d else "gathers"]
-        return f"{self.name} ({', '.join(traits + ['emulated on the CPU'] * self.emulated)})"
+        traits += ["emulated on the CPU"] * self.emulated
+        traits += [f"machine code for {self.interpreted}, interpreted on the CPU"] * bool(self.interpreted)
+        return f"{self.name} ({', '.join(traits)})"
 
     def fitted(self, fp64: bool, local_memory: int, work_items: int) -> Self:
         """Within the limits that a device reports."""

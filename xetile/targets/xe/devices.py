@@ -13,6 +13,8 @@ MTL = XeBackend("mtl", 16, 16, 256 * 32, 64 << 10, 32, intel=True, lacks=_SYSTEM
 PLAIN = replace(MTL, register_bytes=128 * 32, intel=False, lacks=())
 
 GPUS = {target.name: target for target in (PVC, BMG, DG2, MTL)}
+# The parts whose machine code can be interpreted, by ocloc's names.
+PARTS = GPUS | {"arl-h": DG2} | dict.fromkeys(("lnl-m", "ptl", "nvl-s", "nvl-p", "cri"), BMG)
 XE_CORES = {"pvc": 64, "bmg": 20, "dg2": 32, "mtl": 8}  # of each family's largest common part
 
 _PCI_IDS: tuple[tuple[XeBackend, tuple[int, ...]], ...] = (
@@ -23,6 +25,8 @@ _PCI_IDS: tuple[tuple[XeBackend, tuple[int, ...]], ...] = (
     (MTL, (0x7D40, 0x7D41, 0x7D45, 0x7D55, 0x7D67, 0x7DD5)),
     (BMG, (0xE202, 0xE209, *range(0xE20B, 0xE20E), *range(0xE210, 0xE213), 0xE215, 0xE216, *range(0xE220, 0xE224))),
     (BMG, (0x6420, 0x64A0, 0x64B0, *range(0xB080, 0xB088), 0xB08F, 0xB090, 0xB0A0, 0xB0B0, 0xFD80, 0xFD81)),
+    (BMG, (*range(0xD740, 0xD746), 0xD74A, 0xD74B, *range(0xD750, 0xD758), 0xD75F)),  # Nova Lake
+    (BMG, tuple(range(0x674C, 0x6751))),  # Crescent Island
 )
 
 

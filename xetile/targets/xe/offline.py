@@ -1,16 +1,13 @@
 """Build SPIR-V with Intel's offline GPU compiler, ocloc, and read the machine code. No GPU is needed."""
 
 import re
-import shutil
-import subprocess
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
-TIMEOUT_SECONDS = 300.0
+from xetile.targets.xe import ocloc
+from xetile.targets.xe.ocloc import find_ocloc as find_ocloc
 
 _SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
 _LABEL = re.compile(r"(\w+):")
@@ -122,53 +119,18 @@ def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
 
 
-def find_ocloc() -> str | None:
-    return shutil.which("ocloc")
-
-
 def compile_offline(spirv: bytes, kernel: str, device: str, options: str = "") -> Report:
     """Build `spirv` for `device` (ocloc's name, such as "pvc") with the build `options`, and describe `kernel`."""
     if not isinstance(spirv, bytes | bytearray | memoryview):
         raise TypeError(f"spirv must be the module's bytes, not {type(spirv).__name__}")
     if spirv[:4] != _SPIRV_MAGIC:
         raise ValueError("spirv does not start with SPIR-V's magic number; pass the contents of a .spv file")
-    ocloc = find_ocloc()
-    if ocloc is None:
-        raise RuntimeError("ocloc is not on PATH; install intel-ocloc, or run tools/get-ocloc DIR and add DIR to PATH")
-    ocloc = str(Path(ocloc).absolute())
-    with tempfile.TemporaryDirectory(prefix="xetile-ocloc-") as name:
-        folder = Path(name)
-        (folder / "module.spv").write_bytes(spirv)
-        build = ["compile", "-spirv_input", "-file", "module.spv", "-output", "module", "-output_no_suffix"]
-        log = _run(ocloc, [*build, *(["-options", options] if options else [])], device, folder, "module.bin")
-        dump_log = _run(ocloc, ["disasm", "-file", "module.bin", "-dump", "dump"], device, folder, "dump/.ze_info")
-        ze_info = (folder / "dump/.ze_info").read_text()
-        _kernel_info(ze_info, kernel)
-        listing = next((path for path in (folder / "dump").iterdir() if path.name == f".text.{kernel}.asm"), None)
-        if listing is None:
-            raise RuntimeError(f"ocloc wrote no assembly for {kernel!r}; is that too long for a file name?\n{dump_log}")
-        return parse_report(kernel, ze_info, listing.read_text(), log)
-
-
-def _run(ocloc: str, arguments: list[str], device: str, folder: Path, product: str) -> str:
-    step = f"ocloc {arguments[0]} for device={device!r}"
-    try:
-        done = subprocess.run(
-            [ocloc, *arguments, "-device", device],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=TIMEOUT_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired as error:
-        log = (error.output or b"").decode(errors="replace")
-        raise RuntimeError(f"{step} did not finish in {TIMEOUT_SECONDS:g} s:\n{log}") from None
-    log = done.stdout.decode(errors="replace")
-    if done.returncode or not (folder / product).exists():
-        raise RuntimeError(f"{step} failed (exit status {done.returncode}):\n{log}")
-    return log
+    binary, log = ocloc.build(bytes(spirv), device, options)
+    texts = ocloc.disassemble(binary, device)
+    _kernel_info(texts[".ze_info"], kernel)
+    if f".text.{kernel}" not in texts:
+        raise RuntimeError(f"ocloc wrote no assembly for {kernel!r}; is that too long for a file name?")
+    return parse_report(kernel, texts[".ze_info"], texts[f".text.{kernel}"], log)
 
 
 def parse_report(kernel: str, ze_info: str, assembly: str, log: str = "") -> Report:
