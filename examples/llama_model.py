@@ -54,7 +54,7 @@ def check_config(source: str, config: Any) -> None:
         ("rope_type", rope["rope_type"], list(_ROPES)),
         ("use_sliding_window", config.get("use_sliding_window", False), [False]),
         ("quant_method", packing.get("quant_method"), [None, "gptq", "awq"]),
-        ("checkpoint_format", packing.get("checkpoint_format", "gptq"), ["gptq"]),
+        ("checkpoint_format", packing.get("checkpoint_format", "gptq"), ["gptq", "gptq_v2"]),
     ]:
         if value not in known:
             raise InputError(f"{source} has {value!r} as its {name}, and this example knows only {known}")
@@ -124,7 +124,10 @@ class Llama:
         try:
             parts = {key: np.hstack([tensors[f"{name}.{end}"] for name in names]) for key, end in _PUBLISHED.items()}
             parts |= {"g_idx": tensors[order]} if (order := f"{names[0]}.g_idx") in tensors else {}
-            return xt.quantize(format=packing["quant_method"], **{key: xt.asarray(x) for key, x in parts.items()})
+            method = packing["quant_method"]
+            settings = {key: packing[key] for key in ("bits", "group_size") if key in packing}
+            settings["format"] = packing.get("checkpoint_format", method) if method == "gptq" else method
+            return xt.quantize(**settings, **{key: xt.asarray(x) for key, x in parts.items()})
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.files.source} has no usable {names[0]}: {error}") from None
 
