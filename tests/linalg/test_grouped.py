@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernels import clean_reports
 from support import GPUS, Guarded, Launcher, assert_product, assert_quantised_product, bf16, random, wide
 
 import xetile as xt
@@ -91,6 +92,13 @@ def test_many_groups(count, m):
 def test_many_groups_on_xe(emulate, target):
     emulate(target)
     check_many(np.random.default_rng(0).choice([0] * 20 + [1, 19], FEW_GROUPS + 9), 700)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["pvc", "dg2"])
+def test_intels_compiler_gives_clean_code_for_many_groups(ocloc, target):
+    a, b, sizes = np.empty((8192, 512), bf16), np.empty((1024, 512, 256), bf16), np.empty(1024, "i8")
+    assert len(clean_reports(target, lambda: xt.grouped_gemm(a, b, sizes))) == 2
 
 
 def test_no_block_adds_up_the_sizes_of_very_many_groups():

@@ -46,7 +46,7 @@ def _as_indices(indices: Any, extent: int, device: Device) -> Tensor:
         return _as_indices([indices], extent, device)[0]
     x, known = integers(device, indices, "indices")
     if (index := first_outside(known, -extent, extent - 1)) is not None:
-        raise IndexError(f"indices has {index}, but the axis has {extent}; use {-extent} to {extent - 1}")
+        raise IndexError(f"indices has {index}, but the axis has {extent}; use one inside it")
     device.check_beside(x.device, "indices", "the weights")
     if x.is_row_major:
         return x

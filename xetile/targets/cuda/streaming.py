@@ -5,7 +5,7 @@ that the rows of A need fill only 8 columns. A level is moved into a float's man
 which is exact. The scale is applied to each group's sums, and so is what a zero point has beyond its nearest level.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -209,11 +209,13 @@ class StreamingLoop:
     @tile.function
     def _exactly(self, a: Any, b: Quantised, work: Work, slot: tile.Descriptor) -> None:
         """Zero points make NaN of an infinity in A, and unscaled sums can overflow. This way is slow."""
+        unrounded = replace(b, dtype=dtypes.float32)
         for row in range(0, tile.scalar(self.shape[0]), 2):
             for col in range(0, tile.scalar(self.shape[1]), 32):
                 acc = tile.zeros((2, 32))
                 for k in range(work.k, work.k_end, 8):
-                    acc = tile.mma(a.load(work.row + row, k, (2, 8)), b.load(k, work.col + col, (8, 32)), acc, "fpu")
+                    left = a.load(work.row + row, k, (2, 8)).astype(dtypes.float32)
+                    acc = tile.mma(left, unrounded.load(k, work.col + col, (8, 32)), acc, "fpu")
                 tile.store(slot, row, col, acc)
 
     @tile.function
