@@ -9,6 +9,7 @@ from support import Guarded, random
 
 import xetile as xt
 from xetile import tile
+from xetile.runtime.adoption import adopt
 from xetile.tuning import store
 
 
@@ -117,3 +118,32 @@ def test_a_benchmark_waits_for_a_kernel_that_returns_nothing():
 def test_a_benchmark_leaves_out_the_first_calls():
     naps = iter([0.3, 0.3, 0.01, 0.01, 0.01])
     assert 0.01 <= xt.benchmark(lambda: time.sleep(next(naps)), 0.001) < 0.3
+
+
+def test_a_write_to_a_bare_address_is_made_once():
+    @tile.autotune([{"amount": 1}, {"amount": 1}])
+    @tile.kernel
+    def count(table, amount):
+        address = tile.item(tile.load(table, 0, 0, (1, 1)))
+        tile.atomic("iadd", tile.Pointer.at_address(address, "i4") + 1, amount)
+
+    counts = xt.zeros(2, "i4")
+    with pytest.warns(RuntimeWarning, match="first configuration"):
+        count[1](xt.asarray([adopt(counts, "counts").pointer], "i8"))
+    assert xt.asnumpy(counts).tolist() == [0, 1]
+
+
+def test_a_changed_helper_is_checked_afresh():
+    def tuned(helper):
+        @tile.autotune([config(waste=100_000), config(factor=2)])
+        @tile.kernel
+        def outer(x, total, rows: tile.Constant, waste, factor):
+            inner(x, total, rows, waste, helper(factor))
+
+        return outer
+
+    inner = tile.function(accumulate.__wrapped__)
+    launch(kernel := tuned(lambda factor: 1))
+    assert kernel.config["factor"] == 2
+    with pytest.warns(RuntimeWarning, match="its total differs"):
+        launch(tuned(lambda factor: factor))

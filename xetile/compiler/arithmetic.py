@@ -19,6 +19,7 @@ _EXP2 = 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0  # lea
 
 class Arithmetic:
     total = False  # every division and shift has NumPy's result, which a user's kernel may count on
+    full_range = False  # `exp2` reaches the ends of float32's range, which xetile's own kernels never need
 
     def __init__(self, code: Code) -> None:
         self.code = code
@@ -49,7 +50,7 @@ class Arithmetic:
         if name in ("min", "max"):
             keep = code.or_(code.fcmp_ordered("<" if name == "min" else ">", x, *more), code.fcmp_unordered("!=", x, x))
             return code.select(keep, x, *more)
-        if not name.isalnum():
+        if not name.isidentifier():
             return (code.fcmp_unordered if name == "!=" else code.fcmp_ordered)(name, x, *more)
         if name == "exp2" and element_of(x) == F32:
             return self._exp2(x)
@@ -60,18 +61,26 @@ class Arithmetic:
         raise NotImplementedError
 
     def _exp2(self, x: Any) -> Any:
-        """In line, since a call would cost every register. The nearest integer goes to the exponent's bits."""
+        """In line, since a call would cost every register. The nearest integer goes to the exponent's bits.
+
+        Without `full_range` it gives 0 below 2**-126 and infinity from 2**127.5.
+        """
         code = self.code
-        x = code.select(code.fcmp_ordered("<", x, x.type(-127.0)), x.type(-127.0), x)
-        x = code.select(code.fcmp_ordered(">", x, x.type(128.0)), x.type(128.0), x)
-        shifted = code.fadd(x, x.type(_ROUNDER))
-        rest, terms = code.fsub(x, code.fsub(shifted, x.type(_ROUNDER))), [x.type(c) for c in _EXP2]
+        lowest, highest = (-152.0, 129.0) if self.full_range else (-127.0, 128.0)
+        x = code.select(code.fcmp_ordered("<", x, x.type(lowest)), x.type(lowest), x)
+        x = code.select(code.fcmp_ordered(">", x, x.type(highest)), x.type(highest), x)
+        rounder = x.type(_ROUNDER + 127 * self.full_range)
+        shifted = code.fadd(x, rounder)
+        rest, terms = code.fsub(x, code.fsub(shifted, rounder)), [x.type(c) for c in _EXP2]
         square = code.fmul(rest, rest)  # Estrin's scheme has a shorter chain than Horner's
         power, *pairs = (self._float("fma", *pair) for pair in zip(terms[::2], [rest] * 3, terms[1::2], strict=True))
         for pair in pairs:
             power = self._float("fma", power, square, pair)
         bits = code.bitcast(shifted, shaped_like(x, I32))
-        return code.fmul(power, code.bitcast(code.shl(bits, bits.type(23)), x.type))
+        half = code.lshr(bits, bits.type(1)) if self.full_range else None  # two factors reach further than one
+        for exponent in [bits] if half is None else [half, code.sub(bits, half)]:
+            power = code.fmul(power, code.bitcast(code.shl(exponent, bits.type(23)), x.type))
+        return power
 
     def _integer(self, name: str, signed: bool, x: Any, *more: Any) -> Any:
         code = self.code
@@ -136,12 +145,11 @@ class Arithmetic:
             x = self.widen_float8(x, source)
             return self._upper_half(x) if dtype == dtypes.bfloat16 else self.convert(x, dtypes.float32, dtype)
         if dtype in dtypes.FLOAT8:
-            x = float8.rounded_to_odd(code, x) if source == dtypes.float64 else self.convert(x, source, dtypes.float32)
-            return float8.from_float32(code, x, dtype)
+            return float8.from_float32(code, self.before_narrowing(x, source), dtype)
         if source in dtypes.HALVES:
             return self.convert(self._widen(x, source), dtypes.float32, dtype)
         if dtype in dtypes.HALVES:
-            x = self.convert(x, source, dtypes.float32)
+            x = self.before_narrowing(x, source)
             return self.round_to_bf16(x) if dtype == dtypes.bfloat16 else code.bitcast(self._half(x), kind)
         if dtype == dtypes.bool_:
             return self.apply("!=", source, x, x.type(None))
@@ -156,6 +164,12 @@ class Arithmetic:
         if dtype.itemsize < source.itemsize:
             return code.trunc(x, kind)
         return (code.sext if source.kind == "i" else code.zext)(x, kind)
+
+    def before_narrowing(self, x: Any, source: DType) -> Any:
+        """As a float32 on its way to a narrower float, so that a float64 is rounded only once."""
+        if source == dtypes.float64:
+            return float8.rounded_to_odd(self.code, x)
+        return self.convert(x, source, dtypes.float32)
 
     def widen_float8(self, x: Any, source: DType) -> Any:
         return float8.to_float32(self.code, x, source)

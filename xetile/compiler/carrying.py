@@ -1,10 +1,14 @@
 """The variables that a run-time loop or branch can pass on, taken apart into their values and put together again."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor
-from xetile.compiler.values import Value
+from xetile.compiler.promotion import is_weak, joined_type
+from xetile.compiler.values import Scalar, Tile, Value, cast, facts_of, joined, scalar
+from xetile.hardware import dtypes
 
 
 def carriable(x: Any) -> bool:
@@ -43,3 +47,68 @@ def frame_of(x: Any) -> Any:
     if isinstance(x, Descriptor):
         return [y if isinstance(y, int) else id(y) for name, y in vars(x).items() if not name.endswith("offset")]
     return tuple(map(frame_of, x)) if isinstance(x, list | tuple) else None
+
+
+def _kind(x: Value) -> str:
+    return f"a {x.shape} tile of {x.dtype}" if isinstance(x, Tile) else f"a scalar of {x.dtype}"
+
+
+def disagreement(value: Any, other: Any) -> str | None:
+    """Why a variable cannot hold these on two paths. Floats of any two types agree, since they can be joined."""
+    if not carriable(value) or frame_of(value) != frame_of(other):
+        return "must hold as many scalars and tiles on every path, and a descriptor may only move"
+    for x, y in zip(leaves_of(value), leaves_of(other), strict=True):
+        if isinstance(y, Value):
+            x = x if isinstance(x, Value) else joined(x, y)
+            types_agree = x.dtype == y.dtype or (dtypes.is_float(x.dtype) and dtypes.is_float(y.dtype))
+            if not types_agree or getattr(x, "shape", None) != getattr(y, "shape", None):
+                return f"is {_kind(x)} on one path and {_kind(y)} on another"
+    return None
+
+
+def branched(condition: Scalar, arm: Callable[[int], None], results: Callable[[int], list[Value]]) -> list[Value]:
+    """`Emitter.branch`, whose results keep what holds of them on both sides."""
+    sides: list[list[Value]] = []
+
+    def noted(side: int) -> list[Value]:
+        sides.append(results(side))
+        return sides[-1]
+
+    merged = emitter().branch(condition.astype(dtypes.bool_), arm, noted)
+    for x, first, second in zip(merged, *sides, strict=True):
+        x.weak = first.weak
+        if isinstance(x, Scalar) and x.dtype.kind == "i":
+            x.facts = facts_of(first).meet(facts_of(second))
+    return merged
+
+
+class Carried:
+    """The values that one loop carries. What its body shows of their types and facts holds in the next staging."""
+
+    def __init__(self, statement: object, leaves: list[Any]) -> None:
+        self._known = emitter().loop_facts
+        emitter().visits[statement] += 1
+        self._statement, self._visit = statement, emitter().visits[statement]
+        self.start = [self._typed(place, x if isinstance(x, Value) else scalar(x)) for place, x in enumerate(leaves)]
+
+    def _typed(self, place: int, x: Value) -> Value:
+        dtype = self._known.get((self._statement, self._visit, place))
+        return x if dtype is None or not dtypes.is_float(x.dtype) else x.astype(dtype)
+
+    def enter(self, values: list[Value]) -> None:
+        """Tells the values at the loop's head what is known of them."""
+        for place, (x, first) in enumerate(zip(values, self.start, strict=True)):
+            x.weak = first.weak
+            if isinstance(x, Scalar) and emitter().guarded:
+                facts = facts_of(first)
+                x.facts = facts.meet(self._known.get((self._statement, place), facts)).unbounded()
+
+    def following(self, values: list[Value], results: list[Any]) -> list[Value]:
+        """The results of a trip, as the next one takes them. A float whose type has to widen is staged again."""
+        for place, (x, result) in enumerate(zip(values, results, strict=True)):
+            dtype = joined_type(x, result)
+            if dtype != x.dtype or x.weak != is_weak(dtype, x, result):
+                self._known[self._statement, self._visit, place] = dtype
+            if isinstance(x, Scalar) and (facts := x.facts.meet(facts_of(result))) != x.facts:
+                self._known[self._statement, place] = facts
+        return [cast(result, x.dtype) for x, result in zip(values, results, strict=True)]

@@ -4,9 +4,9 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from xetile.compiler.carrying import carriable, frame_of, leaves_of, rebuild
-from xetile.compiler.context import emitter
-from xetile.compiler.values import Scalar, Tile, Value, broadcast_shape, cast, common_type, facts_of, full
+from xetile.compiler.carrying import branched, carriable, frame_of, leaves_of, rebuild
+from xetile.compiler.snapshots import unchanged
+from xetile.compiler.values import Scalar, Tile, Value, broadcast_shape, full, joined
 from xetile.hardware import dtypes
 
 Later = Callable[[], Any]
@@ -14,9 +14,8 @@ _BOUND_TO_ITS_FRAME = ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await
 
 
 def _like_both(x: Any, other: Any) -> Any:
-    same = isinstance(x, Value) and isinstance(other, Value) and x.dtype == other.dtype
     tiles = [y for y in (x, other) if isinstance(y, Tile)]
-    x = x if same else cast(x, common_type(x, other))
+    x = joined(x, other)
     return full(broadcast_shape(tiles), x) if tiles else x
 
 
@@ -33,12 +32,12 @@ def _choose(condition: Any, first: Later, second: Later) -> Any:
             )
         return list(map(_like_both, leaves_of(arms[side]), leaves_of(arms[1 - side])))
 
-    merged = emitter().branch(
-        condition.astype(dtypes.bool_), lambda side: arms.append((first, second)[side]()), results
-    )
-    for x, *sides in zip(merged, *map(leaves_of, arms), strict=True):
-        if isinstance(x, Scalar) and x.dtype.kind == "i":
-            x.facts = facts_of(sides[0]).meet(facts_of(sides[1]))
+    def arm(side: int) -> None:
+        expression = (first, second)[side]
+        with unchanged({"": expression}, "its side of a run-time choice"):
+            arms.append(expression())
+
+    merged = branched(condition, arm, results)
     return rebuild(arms[0], merged)
 
 

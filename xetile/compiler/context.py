@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 active: ContextVar["Emitter"] = ContextVar("emitter")
 
 
+class DoublesNeededError(Exception):
+    """Starts a user's kernel's staging again, with float64 as its default type."""
+
+
 def emitter() -> "Emitter":
     try:
         return active.get()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
-from xetile.compiler.context import emitter
+from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.operations import maximum, minimum, where
 from xetile.compiler.values import Index, Register, Scalar, as_index, scalar
 from xetile.hardware import dtypes
@@ -11,6 +11,14 @@ from xetile.hardware.dtypes import DType
 
 _CHANGED = "the kernel has changed its base, strides or width, which may break a surface rule"
 FAR = 1 << 30  # beyond any surface of a block message
+
+
+def _pointee(dtype: Any) -> DType:
+    """Memory that a user's kernel reads as float64 counts as an array of that type."""
+    kind = dtypes.as_dtype(dtype, "dtype")
+    if kind == dtypes.float64 and emitter().guarded and emitter().real != kind:
+        raise DoublesNeededError
+    return kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +30,7 @@ class Pointer:
     stored: tuple[Scalar, Scalar] | None = None  # code and size of the type in memory, where only a launch tells it
     count: int = 0  # of the elements from here on, where that is known
     read_only: bool = False
+    bare: bool = False  # it was made from an address, and belongs to no array of the launch
 
     def __repr__(self) -> str:
         return f"<a pointer to {self.dtype}>"
@@ -29,7 +38,8 @@ class Pointer:
     @classmethod
     def at_address(cls, address: Scalar, dtype: DType) -> "Pointer":
         """The way to reach another allocation. A pointer plus a distance may become a 32-bit access to its own."""
-        return cls(dtype, emitter().pointer_to(scalar(address, dtypes.int64).register, dtypes.as_dtype(dtype, "dtype")))
+        dtype = _pointee(dtype)
+        return cls(dtype, emitter().pointer_to(scalar(address, dtypes.int64).register, dtype), bare=True)
 
     @property
     def is_local(self) -> bool:
@@ -41,9 +51,9 @@ class Pointer:
 
     def view(self, dtype: Any) -> "Pointer":
         """The same address, as another type's."""
-        dtype = dtypes.as_dtype(dtype, "dtype")
+        dtype = _pointee(dtype)
         count = self.count * self.dtype.itemsize // dtype.itemsize
-        return Pointer(dtype, emitter().retype(self.register, dtype), None, count, self.read_only)
+        return Pointer(dtype, emitter().retype(self.register, dtype), None, count, self.read_only, self.bare)
 
 
 def is_constant(x: Any, value: int) -> bool:

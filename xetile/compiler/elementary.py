@@ -36,11 +36,11 @@ def _format(x: Any) -> tuple[str, int, int]:
     return ("int32", 23, 127) if x.dtype.itemsize == 4 else ("int64", 52, 1023)
 
 
-def _is_signed(x: Any) -> Any:
+def is_signed(x: Any) -> Any:
     return x.view(_format(x)[0]) < 0
 
 
-def _scaled(x: Any, power: Any) -> Any:
+def scaled(x: Any, power: Any) -> Any:
     """`x * 2**power`, in two steps so that neither factor overflows."""
     whole, bits, bias = _format(x)
     count = where(power == power, power, 0).astype(dtypes.int32)
@@ -59,22 +59,22 @@ def _growth(x: Any, rest: Any = 0) -> tuple[Any, Any]:
 
 def exp(x: Any, rest: Any = 0) -> Any:
     growth, power = _growth(x, rest)
-    return _scaled(1 + growth, power)
+    return scaled(1 + growth, power)
 
 
 def exp2(x: Any) -> Any:
     limit = 1.5 * _format(x)[2]
     whole = rint(x := minimum(maximum(x, -limit), limit))
-    return _scaled(exp((x - whole) * math.log(2)), whole)
+    return scaled(exp((x - whole) * math.log(2)), whole)
 
 
 def expm1(x: Any) -> Any:
     growth, power = _growth(x)
-    scale = _scaled(scalar(1, x.dtype), power)
-    return where(x == 0, x, where(power > 60, _scaled(1 + growth, power), fma(growth, scale, scale - 1)))
+    scale = scaled(scalar(1, x.dtype), power)
+    return where(x == 0, x, where(power > 60, scaled(1 + growth, power), fma(growth, scale, scale - 1)))
 
 
-def _parts(x: Any) -> tuple[Any, Any]:
+def parts(x: Any) -> tuple[Any, Any]:
     """m and n, where `x` is `m * 2**n`, and m lies within a factor of the root of 2 from 1."""
     whole, bits, bias = _format(x)
     word = where(tiny := x < 2.0 ** (1 - bias), x * 2.0**bits, x).view(whole)
@@ -88,7 +88,7 @@ def _odd_tail(s: Any) -> Any:
 
 
 def _logarithm(x: Any, join: Callable[[Any, Any], Any]) -> Any:
-    mantissa, power = _parts(x)
+    mantissa, power = parts(x)
     s = (f := mantissa - 1) / (mantissa + 1)
     return where(x > 0, where(x < inf, join(fma(-s, f - _odd_tail(s), f), power), x), where(x == 0, -inf, x * nan))
 
@@ -102,6 +102,11 @@ def log2(x: Any) -> Any:
     return _logarithm(x, lambda rest, power: fma(rest, math.log2(math.e), power))
 
 
+def log10(x: Any) -> Any:
+    high, low = 1233 / 4096, 4.605038981195213e-06  # log10(2), in two parts
+    return _logarithm(x, lambda rest, power: fma(power, high, fma(power, low, rest * math.log10(math.e))))
+
+
 def log1p(x: Any) -> Any:
     rounded = 1 + x
     return where(
@@ -112,7 +117,7 @@ def log1p(x: Any) -> Any:
 @_in_doubles
 def pow(x: Any, y: Any) -> Any:
     """The logarithm is carried as the sum of two doubles, because the exponential magnifies its error."""
-    (mantissa, power), (high, low) = _parts(size := abs(x)), _LN2[8]
+    (mantissa, power), (high, low) = parts(size := abs(x)), _LN2[8]
     s = (f := mantissa - 1) / (d := mantissa + 1)
     lost = (fma(-s, d, f) - s * (mantissa - (d - 1))) / d
     first = power * high + 2 * s
@@ -127,6 +132,27 @@ def pow(x: Any, y: Any) -> Any:
 
 def rsqrt(x: Any) -> Any:
     return 1 / sqrt(x)
+
+
+def cbrt(x: Any) -> Any:
+    mantissa, power = parts(abs(x))
+    third = rint(power / 3)
+    near_one = scaled(mantissa, power - 3 * third)
+    root = exp(log(near_one) / 3)
+    root = root - (root - near_one / (root * root)) / 3  # a step of Newton's
+    return where((x != 0) & (abs(x) < inf), copysign(scaled(root, third), x), x)
+
+
+def fmod(x: Any, y: Any) -> Any:
+    """Exact, by long division in doubles. Each step takes off a multiple of `y` that leaves 49 bits fewer."""
+    bits = np.finfo(x.dtype).maxexp - np.finfo(x.dtype).minexp + _format(x)[1]
+    rest, divisor = (abs(z).astype(dtypes.float64) for z in (x, y))
+    mantissa, least = parts(divisor)
+    for _ in range(bits // 49 + 1):
+        multiple = scaled(mantissa, maximum(parts(abs(rest))[1] - 50, least))
+        rest = fma(-rint(rest / multiple), multiple, rest)
+    result = copysign(where(rest < 0, rest + divisor, rest).astype(x.dtype), x)
+    return where((abs(x) < inf) & (abs(y) > 0), where(abs(x) < abs(y), x, result), nan)
 
 
 def hypot(x: Any, y: Any) -> Any:
@@ -170,12 +196,12 @@ def atanh(x: Any) -> Any:
 def _tail_terms(count: int) -> Any:
     """A polynomial for `x * erfc(x) * exp(x * x)` from 1 on, in `6.4 / (x + 2) - 1.15`, which stays within ±1."""
 
-    def scaled(x: float) -> float:
+    def scaled_tail(x: float) -> float:
         return x * math.erfc(x) * math.exp(x * x)
 
     chebyshev, terms = np.polynomial.chebyshev, np.zeros(count)
     places = np.round((6.4 / (chebyshev.chebpts1(300) * 0.9535 + 1.1815) - 2) * 2**20) / 2**20  # they square exactly
-    t, values = 6.4 / (places + 2) - 1.15, np.array(list(map(scaled, places)))
+    t, values = 6.4 / (places + 2) - 1.15, np.array(list(map(scaled_tail, places)))
     for _ in range(2):  # the second fit takes up the rounding of the first
         terms += chebyshev.cheb2poly(
             chebyshev.chebfit(t, values - np.polynomial.polynomial.polyval(t, terms), count - 1)
@@ -208,7 +234,7 @@ def atan2(y: Any, x: Any) -> Any:
     angle = t * _series(-t * t, lambda i: 1 / (2 * i + 1), 9, 21)
     angle = where(steep, angle + math.pi / 4, angle)
     angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    return copysign(where(_is_signed(x), math.pi - angle, angle), y)
+    return copysign(where(is_signed(x), math.pi - angle, angle), y)
 
 
 def atan(x: Any) -> Any:

@@ -1,5 +1,6 @@
 """What all targets share: a kernel's entry, its control flow, and the order in which lazy loads meet memory."""
 
+import collections
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
@@ -16,6 +17,7 @@ from xetile.compiler.code import GLOBAL, LOCAL, Code, stored_type
 from xetile.compiler.descriptors import Pointer
 from xetile.compiler.elements import Elements
 from xetile.compiler.hints import Hints
+from xetile.compiler.snapshots import Snapshot
 from xetile.compiler.values import Fragment, Index, Register, Scalar, Tile, Value, scalar
 from xetile.compiler.windows import Window
 from xetile.core import Backend
@@ -49,7 +51,9 @@ class Emitter(ABC):
     grid: tuple[Index, ...] = (None,)
     sub_groups = 1
     guarded = False  # the kernel is a user's, who vouches for nothing
+    real = dtypes.float32  # the default type of floats
     log: Any = None  # for `tile.print` and `tile.check`
+    snapshot: Snapshot | None = None  # of the objects outside a user's kernel, when its staging began
     live_descriptors = named_barriers = 0  # so far
     line = ""  # of the user's source, where another front end is at work
     link: Callable[[str], str] = str  # completes the module's text with the functions of that front end
@@ -63,6 +67,9 @@ class Emitter(ABC):
         self._replaying = False
         self.gathers: dict[str, None] = {}  # the accesses that take no block message, each with its reason
         self.loop_facts: dict[Any, Any] = {}  # what a loop's body has shown of its variables, for the next staging
+        self.visits: collections.Counter[object] = collections.Counter()  # of each loop's statement
+        self.borrowed: list[tuple[list[Any], list[Any]]] = []  # the lists that loops write to, and what they held
+        self.writes_by_address = False  # through a pointer that belongs to none of the launch's arrays
 
     # Lazy evaluation
 

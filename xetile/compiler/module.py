@@ -22,13 +22,23 @@ class Staged(NamedTuple):
 def stage(kernel: Callable[..., None], arguments: tuple[Any, ...], begin: Callable[[Parameters], Emitter]) -> Staged:
     """Runs the kernel in a module that `begin` starts, and again for as long as a loop has assumed too much."""
     parameters, facts = Parameters.of(flatten(arguments)[1]), dict[Any, Any]()
-    while True:
+
+    def run() -> Emitter:
         emitter = begin(parameters)
         emitter.loop_facts = dict(facts)
         _run(kernel, arguments, parameters, emitter)
-        if emitter.loop_facts == facts:
-            break
+        return emitter
+
+    emitter = run()
+    while emitter.loop_facts != facts:
         facts = emitter.loop_facts
+        emitter = run()
+    changed = emitter.snapshot.changed() if facts and emitter.snapshot else None
+    if changed is not None and str(run().code.module) != str(emitter.code.module):
+        raise TypeError(
+            f"it changes and reads something that `{changed or 'it'}` holds, but its Python runs more than once; "
+            "make that object inside the kernel"
+        )
     source = emitter.link(str(emitter.code.module))
     if not emitter.target.fp64 and re.search(r"\bdouble\b", source):
         raise TypeError("the kernel computes in float64, which this device lacks (fp64); use float32")
@@ -57,4 +67,6 @@ def _run(kernel: Callable[..., None], arguments: tuple[Any, ...], parameters: Pa
         kernel(*substitute(arguments, receive))
     finally:
         context.active.reset(token)
+        for items, before in reversed(emitter.borrowed):  # a list may outlive this module, whose values must not
+            items[:] = before
     emitter.close()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xetile.compiler.context import emitter
+from xetile.compiler.promotion import is_weak, joined_type
 from xetile.compiler.values import (
     Scalar,
     Shape,
@@ -12,7 +13,6 @@ from xetile.compiler.values import (
     Value,
     as_shape,
     cast,
-    common_type,
     elementwise,
     facts_of,
     lift,
@@ -34,7 +34,7 @@ power, atan2, hypot, copysign, fmin, fmax = map(_function, ["pow", "atan2", "hyp
 
 
 def exp2(x: Any) -> Any:
-    """2 to the `x`: the fastest exponential. In float32 it is within 4 ulp, and may give 0 below 2**-126."""
+    """2 to the `x`: the fastest exponential. In float32 it is within 4 ulp."""
     return elementwise("exp2", x)
 
 
@@ -52,12 +52,11 @@ def where(condition: Any, x: Any, y: Any) -> Any:
     """`x` where the condition holds and `y` elsewhere, broadcast together."""
     if not isinstance(condition, Value):
         return x if condition else y
-    kinds = {value.dtype for value in (x, y) if isinstance(value, Value)}
-    same = isinstance(x, Value) and isinstance(y, Value) and len(kinds) == 1
-    dtype = kinds.pop() if same else common_type(x, y)
+    dtype = joined_type(x, y)
     chosen = lift(emitter().math.select, dtype, condition.astype(dtypes.bool_), cast(x, dtype), cast(y, dtype))
     if isinstance(chosen, Scalar) and dtype.kind == "i":
         chosen.facts = facts_of(x).meet(facts_of(y))
+    chosen.weak = is_weak(dtype, x, y)
     return chosen
 
 

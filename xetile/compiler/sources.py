@@ -7,13 +7,21 @@ import hashlib
 import inspect
 import linecache
 import os
+import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 _INCIDENTAL = {"NOP", "PUSH_NULL", "EXTENDED_ARG"}  # with jumps' targets, these depend on the rest of the file
+_LIBRARIES = {"xetile", "numpy", "ml_dtypes", "llvmlite", "numba", "numba_dpex", "dpctl", "dpnp", "torch", "cupy"}
+
+
+def is_library(module: object) -> bool:
+    """Whether a module of this name is Python's or xetile's, or one that xetile works with, and so not the user's."""
+    package = str(module).partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
 def _steps(code: CodeType) -> list[Any]:
@@ -54,12 +62,33 @@ def digest(fn: Any) -> str:
     return hashlib.sha256(repr(_steps(fn.__code__)).encode()).hexdigest()[:12]
 
 
+@functools.lru_cache(maxsize=1024)
+def words_of(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that code may name, in quotes too."""
+    words = (x for part in _nested(code) for x in (*part.co_names, *part.co_consts))
+    return frozenset(x for x in words if isinstance(x, str) and x.isidentifier())
+
+
 def outer_names(fn: Any) -> dict[str, Any]:
     """The globals that a function may read, and its closure."""
     used = (name for code in _nested(fn.__code__) for name in code.co_names if name in fn.__globals__)
     cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
     closure = {name: x.cell_contents for name, x in cells if x != CellType()}
     return {name: fn.__globals__[name] for name in used} | closure
+
+
+def with_callees(fn: Any) -> list[FunctionType]:
+    """A function, and the user's functions that it names, directly or through others, modules and classes."""
+    found = [inspect.unwrap(fn)]
+    for caller in found:
+        named = list(outer_names(caller).values())
+        for x in named:
+            if isinstance(x, type | ModuleType) and not is_library(getattr(x, "__module__", x.__name__)):
+                members = (y for name, y in vars(x).items() if isinstance(x, type) or name in words_of(caller.__code__))
+                named += [y for y in members if not any(y is z for z in named)]
+            elif inspect.isfunction(x) and (x := inspect.unwrap(x)) not in found and not is_library(x.__module__):
+                found += [x] * inspect.isfunction(x)
+    return found
 
 
 def statements(fn: FunctionType) -> Callable[[], list[ast.stmt] | None]:

@@ -4,7 +4,7 @@ Both are immutable. A tile is a grid of registers, each a part of one row. It ho
 register, so an expression over tiles is emitted register by register and keeps few temporaries alive.
 """
 
-import functools
+import copy
 import operator
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -13,6 +13,7 @@ import numpy as np
 
 from xetile.compiler.context import emitter
 from xetile.compiler.facts import Facts
+from xetile.compiler.promotion import Number, Typed, common_type, is_weak, joined_type, natural_type
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 
@@ -42,10 +43,9 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     return lambda x, y: elementwise(name, y, x) if reflected else elementwise(name, x, y)
 
 
-class Value:
+class Value(Typed):
     """Something that is known only when the kernel runs."""
 
-    dtype: DType
     __array_ufunc__ = None
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -98,10 +98,18 @@ class Value:
             "`if`, `and`, `or` and `not` take a scalar, in a function marked @tile.function"
         )
 
+    def marked(self, weak: bool) -> Self:
+        """The same value, weak or not."""
+        if weak == self.weak:
+            return self
+        twin = copy.copy(self)
+        twin.weak = weak
+        return twin
+
     def astype(self, dtype: Any) -> Self:
         """Rounds floats to nearest even, truncates floats to integers, and wraps integers."""
         if (dtype := _real(dtype)) == self.dtype:
-            return self
+            return self.marked(False)
         result: Self = lift(lambda x: emitter().math.convert(x, self.dtype, dtype), dtype, self)
         if isinstance(result, Scalar) and dtype.kind == "i" and dtype.itemsize >= 4:
             result.facts = facts_of(self)
@@ -111,6 +119,8 @@ class Value:
         """The same bits as another type of the same size."""
         if (dtype := _real(dtype)) != self.dtype and dtypes.bool_ in (dtype, self.dtype):
             raise TypeError("a boolean has no bits to view; use astype")
+        if self.weak and dtype.itemsize == 4:
+            return self.astype(dtypes.float32).view(dtype)
         if dtype.itemsize != self.dtype.itemsize:
             raise TypeError(f"cannot view {self.dtype} as {dtype}, whose size differs; use astype")
         if dtype == self.dtype:
@@ -127,6 +137,10 @@ class Scalar(Value):
 
     def __repr__(self) -> str:
         return f"<a run-time {self.dtype}>"
+
+    @property
+    def is_natural(self) -> bool:
+        return self.facts.natural
 
     def __index__(self) -> int:
         raise TypeError(
@@ -201,9 +215,9 @@ class Tile(Value):
     @property
     def T(self) -> "Tile":
         if self.flipped is not None:
-            return self.flipped
+            return self.flipped.marked(self.weak)
         result = emitter().transposed(self)
-        result.flipped = self
+        result.flipped, result.weak = self, self.weak
         return result
 
     def __getitem__(self, key: Any) -> "Tile":
@@ -224,6 +238,7 @@ class Tile(Value):
         ):
             part._fragments = lambda at: self.fragment(at._replace(row=at.row + rows[0], col=at.col + cols[0]))
             part.following(self)
+        part.weak = self.weak
         return part
 
     def _columns(self, row: int, cols: range, block: int) -> Register:
@@ -272,48 +287,15 @@ def facts_of(x: Any) -> Facts:
 
 
 def scalar(value: Any, dtype: Any = None) -> Scalar:
-    """`value` as a Scalar. A Python int is 32 bits wide if it fits, and a Python float is float32."""
+    """`value` as a Scalar. A Python int is 32 bits wide if it fits, and a Python float has the default type."""
     if isinstance(value, Scalar):
         return value if dtype is None else value.astype(dtype)
-    if not isinstance(value, int | float | np.number | np.bool_):
+    if not isinstance(value, Number):
         raise TypeError(f"expected a number, not {type(value).__name__}")
-    dtype = _natural_type(value) if dtype is None else _real(dtype)
-    return Scalar(dtype, emitter().math.constant(value, dtype), facts_of(value) if dtype.kind == "i" else Facts())
-
-
-def _natural_type(number: Any) -> DType:
-    if isinstance(number, bool | np.bool_):
-        return dtypes.bool_
-    if isinstance(number, int | np.integer):
-        return dtypes.int32 if -(2**31) <= number < 2**31 else dtypes.int64 if number < 2**63 else dtypes.uint64
-    return dtypes.float32
-
-
-def _holding(dtype: DType, number: int) -> DType:
-    """`dtype`, or else the narrowest type of 32 bits or more that holds all of it and the number."""
-    for wider in dtype, dtypes.int32, dtypes.int64, dtypes.uint64:
-        if np.can_cast(dtype, wider) and np.iinfo(wider).min <= number <= np.iinfo(wider).max:
-            return wider
-    raise ValueError(f"no integer type holds both {number} and a {dtype}; convert that with astype first")
-
-
-def common_type(*operands: Any) -> DType:
-    """Integers promote as in NumPy, and an integer beside a float takes the float's type.
-
-    A Python number takes the type of the values beside it, which widens if it must.
-    """
-    if strangers := [x for x in operands if not isinstance(x, Value | int | float | np.number | np.bool_)]:
-        raise TypeError(f"a {type(strangers[0]).__name__} takes no part in arithmetic; use numbers, or load a tile")
-    values, numbers = [x for x in operands if isinstance(x, Value)], [x for x in operands if not isinstance(x, Value)]
-    kinds = [x.dtype for x in values] + [_natural_type(x) for x in numbers]
-    if floats := [dtype for dtype in kinds if dtypes.is_float(dtype)]:
-        return dtypes.float64 if dtypes.float64 in floats else dtypes.float32
-    if dtypes.uint64 in kinds[: len(values)]:  # a scalar that cannot be negative fits too
-        values = [x for x in values if x.dtype == dtypes.uint64 or not facts_of(x).natural]
-    dtype = np.result_type(*({x.dtype for x in values} - {dtypes.bool_} or kinds))
-    if dtype.kind == "f":
-        raise TypeError("no integer type holds both a uint64 and a signed integer; convert one of them with astype")
-    return dtype if dtype.kind == "b" else functools.reduce(_holding, map(int, numbers), dtype)
+    kind = natural_type(value) if dtype is None else _real(dtype)
+    result = Scalar(kind, emitter().math.constant(value, kind), facts_of(value) if kind.kind == "i" else Facts())
+    result.weak = dtype is None and is_weak(kind)
+    return result
 
 
 def _compared(name: str, x: Any, y: Any) -> Any:
@@ -356,6 +338,12 @@ def cast(x: Any, dtype: DType) -> Any:
     return x.astype(dtype) if isinstance(x, Value) else scalar(x, dtype)
 
 
+def joined(x: Any, *others: Any) -> Any:
+    """`x` in the type of a choice between it and the others."""
+    dtype = joined_type(x, *others)
+    return cast(x, dtype).marked(is_weak(dtype, x, *others))
+
+
 def elementwise(name: str, *operands: Any) -> Any:
     try:
         dtype = common_type(*operands)
@@ -366,13 +354,14 @@ def elementwise(name: str, *operands: Any) -> Any:
     if name in _INTEGER_ONLY and dtypes.is_float(dtype):
         raise TypeError(f"'{name}' needs integers, not {dtype}")
     if name not in _INTEGER_ONLY | _ANY_NUMBER and not dtypes.is_float(dtype):
-        dtype = dtypes.float32
+        dtype = emitter().real
     if dtype == dtypes.bool_ and name not in _BITWISE:
         dtype = dtypes.int32
     result = dtypes.bool_ if name in _COMPARISONS else dtype
     value = lift(lambda *xs: emitter().math.apply(name, dtype, *xs), result, *(cast(x, dtype) for x in operands))
     if isinstance(value, Scalar) and result.kind == "i" and result.itemsize >= 4 and len(operands) == 2:
         value.facts = facts_of(operands[0]).after(name, facts_of(operands[1]))
+    value.weak = is_weak(result, *operands)
     return value
 
 
@@ -385,11 +374,13 @@ def full(shape: Shape, value: Any, dtype: Any = None) -> Tile:
         spread: Tile = (
             value if value.shape == tuple(shape) else Tile(shape, value.dtype, value, value.fragment).following(value)
         )
-        return spread
+        return spread.marked(value.weak)
     number = scalar(value, dtype)
-    return Tile(shape, number.dtype, lambda _row, _block: emitter().splat(number.register), lambda _: number.register)
+    result = Tile(shape, number.dtype, lambda _row, _block: emitter().splat(number.register), lambda _: number.register)
+    result.weak = number.weak
+    return result
 
 
-def zeros(shape: Shape, dtype: Any = dtypes.float32) -> Tile:
-    """A tile of zeros, such as the sums that a product starts from."""
-    return full(shape, 0, dtype)
+def zeros(shape: Shape, dtype: Any = None) -> Tile:
+    """A tile of zeros, such as the sums that a product starts from. Without a `dtype` they are the default floats."""
+    return full(shape, 0.0, dtype)

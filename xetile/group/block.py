@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from xetile import tile
+from xetile.compiler.snapshots import unchanged
 from xetile.compiler.values import as_index, as_tile
 from xetile.core import COL_MAJOR, ROW_MAJOR, Workload
 from xetile.group.operands import Batch, Tf32
@@ -53,7 +54,8 @@ class _Surface:
             part = x if band == x.shape[0] else x[top : top + band]
             for step in self.steps:
                 more = {"width": self.width, "ends": _edges(self.surface)} if has_parts(step) else {}
-                part = tile.full(part.shape, as_tile(step(part, row + top, col, **more), "what epilogue returns"))
+                with unchanged({"epilogue": step}, "the main loop"):
+                    part = tile.full(part.shape, as_tile(step(part, row + top, col, **more), "what epilogue returns"))
             if self.steps and has_parts(last := self.steps[-1]):
                 part = last.finished(part, self.dtype)
             tile.store(self.surface, row + top, col, part)

@@ -1,5 +1,6 @@
 """`@tile.autotune`: chooses among a kernel's configurations by timing them, once for each kind of call."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -10,12 +11,12 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from xetile.compiler.sources import digest
+from xetile.compiler.sources import digest, with_callees
 from xetile.core import Operands
 from xetile.core.device import compiling
 from xetile.tile import binding
 from xetile.tile.errors import KernelError
-from xetile.tile.jit import Kernel
+from xetile.tile.jit import Kernel, as_grid
 from xetile.tile.reports import CheckError
 from xetile.tile.trials import Trials
 from xetile.tuning import store
@@ -28,7 +29,7 @@ def _text(x: Any) -> str:
     if isinstance(x, Mapping):
         return "{" + ", ".join(sorted(f"{key}: {_text(y)}" for key, y in x.items())) + "}"
     if inspect.isfunction(x):
-        return f"{x.__qualname__} {digest(x)}"
+        return " ".join([x.__qualname__, *map(digest, with_callees(x))])
     return re.sub(r" at 0x\w+", "", repr(x))
 
 
@@ -59,8 +60,19 @@ class TunedKernel:
         sub_groups = options.pop("sub_groups", self._kernel._sub_groups)
         return dict(self._kernel._bind(args, options).arguments) | {"sub_groups": sub_groups}
 
+    def _grid(self, grid: Any, args: tuple[Any, ...], options: Config, config: Config) -> Any:
+        return grid(self._bound(args, options, config)) if callable(grid) else grid
+
     def _launch(self, grid: Any, args: tuple[Any, ...], options: Config, config: Config) -> None:
-        self._kernel[grid(self._bound(args, options, config)) if callable(grid) else grid](*args, **options, **config)
+        self._kernel[self._grid(grid, args, options, config)](*args, **options, **config)
+
+    def _writes_by_address(self, grid: Any, args: tuple[Any, ...], options: Config) -> bool:
+        """Whether a configuration writes to memory that could not be put back between its runs."""
+        for config in self._configs:
+            with contextlib.suppress(KernelError, ValueError):  # the trials tell of these
+                empty = [0 for _ in as_grid(self._grid(grid, args, options, config))]  # it compiles, and runs nothing
+                self._launch(empty, args, options, config)
+        return self._kernel._writes_by_address
 
     def _kind_of_call(self, arguments: Config) -> tuple[Operands, str]:
         data, parts = Operands(), []
@@ -103,29 +115,33 @@ class TunedKernel:
             warnings.warn(f"autotune leaves out {label}: {fault}", RuntimeWarning, stacklevel=4)
         return found
 
-    def _choose(self, launch: Callable[[Config], None], data: Operands, call: str) -> Config:
+    def _choose(self, grid: Any, args: tuple[Any, ...], options: Config, data: Operands, call: str) -> Config:
         fn, device = self._kernel._fn, data.device.machine.identity
-        version = hashlib.sha256(f"{digest(fn)} {self._labels[0]}".encode()).hexdigest()[:12]
+        version = hashlib.sha256(" ".join([*map(digest, with_callees(fn)), self._labels[0]]).encode()).hexdigest()[:12]
         known = store.kernel_timings(device, call := f"{fn.__qualname__} {version} ({call})")
         if not compiling.get() and not known.keys() >= set(self._labels):
-            known |= (found := self._timed(launch, data, known))
+            if self._writes_by_address(grid, args, options):
+                message = "autotune takes the first configuration, since it cannot undo a write to a bare address"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                return self._configs[0]
+            found = self._timed(functools.partial(self._launch, grid, args, options), data, known)
+            known |= found
             if data.device.has_real_times:
                 store.record_kernel(device, call, found)
         timed = [(seconds, at) for at, label in enumerate(self._labels) if (seconds := known.get(label)) is not None]
         return self._configs[min(timed, default=(0, 0))[1]]
 
     def _run(self, grid: Any, /, *args: Any, **options: Any) -> None:
-        launch = functools.partial(self._launch, grid, args, options)
         data, call = self._kind_of_call(self._bound(args, options, self._configs[0]))
         if (config := self._chosen.get(place := (data.device.machine, call))) is None:
             with self._lock:
-                config = self._chosen[place] = self._choose(launch, data, call)
+                config = self._chosen[place] = self._choose(grid, args, options, data, call)
         self.config = config
-        launch(config)
+        self._launch(grid, args, options, config)
 
     def compile(self, arch: str, grid: Any, /, *args: Any, **options: Any) -> Any:
         """As `Kernel.compile`, with the configuration of the last launch, or else the first."""
-        grid = grid(self._bound(args, options, self.config)) if callable(grid) else grid
+        grid = self._grid(grid, args, options, self.config)
         return self._kernel.compile(arch, grid, *args, **options, **self.config)
 
 

@@ -1,7 +1,7 @@
 """From a caller's arrays, views and numbers to what a kernel gets for them."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -171,24 +171,24 @@ def _surface(operand: Operand, target: Backend) -> Descriptor | Mapped:
     return (MapSurface if operand.extras else Descriptor)(base, rows, cols, *matrix_strides(view), blocks, **more)
 
 
-def _types(described: tuple[Any, ...]) -> Iterator[dtypes.DType]:
-    for x in described:
-        if isinstance(x, Assembled):
-            yield from _types(x.parts)
-        elif isinstance(x, Operand | Buffer):
-            yield x.dtype if isinstance(x, Buffer) else x.view.dtype
-
-
 def arguments(described: tuple[Any, ...], target: Backend) -> tuple[Any, ...]:
-    """Floats are float32, as Arc A needs, unless an array is float64."""
-    real = dtypes.float64 if dtypes.float64 in _types(described) else dtypes.float32
+    def argument(x: Any) -> Any:
+        if isinstance(x, Assembled):
+            return replace(x, parts=arguments(x.parts, target))
+        return _surface(x, target) if isinstance(x, Operand) else x
+
+    return tuple(map(argument, described))
+
+
+def with_doubles(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With the floats among the arguments as float64."""
 
     def argument(x: Any) -> Any:
         if isinstance(x, Assembled):
-            return replace(x, parts=tuple(map(argument, x.parts)))
-        return _surface(x, target) if isinstance(x, Operand) else replace(x, dtype=real) if isinstance(x, Number) else x
+            return replace(x, parts=with_doubles(x.parts))
+        return replace(x, dtype=dtypes.float64) if isinstance(x, Number) else x
 
-    return tuple(map(argument, described))
+    return tuple(map(argument, given))
 
 
 def received(x: Any) -> Any:

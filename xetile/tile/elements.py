@@ -8,7 +8,6 @@ from xetile.compiler.hints import checked_hints
 from xetile.compiler.operations import indices
 from xetile.compiler.values import Scalar, Tile, Value, as_tile, broadcast_shape, cast, full, scalar
 from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import as_member, atomic_op
 
 _OPERAND_COUNTS = {"iinc": 0, "idec": 0, "load": 0, "cmpxchg": 2, "fcmpxchg": 2}
@@ -24,6 +23,7 @@ def _pointer(base: Any) -> Pointer:
 def writable(base: Any) -> Pointer:
     if _pointer(base).read_only:
         raise ValueError("this array is read-only; pass a writable one")
+    emitter().writes_by_address |= base.bare
     return _pointer(base)
 
 
@@ -55,8 +55,9 @@ def scatter(base: Pointer, offsets: Tile, mask: Any, x: Any, hints: Any = None) 
     emitter().memory_changed()
 
 
-def _checked(op: Any, dtype: DType, operands: tuple[Any, ...]) -> tuple[atomic_op, list[Value]]:
+def _checked(op: Any, base: Pointer, operands: tuple[Any, ...]) -> tuple[atomic_op, list[Value]]:
     op = as_member(atomic_op, op, "op")
+    dtype = (_pointer if op is atomic_op.load else writable)(base).dtype
     allowed = dtypes.FLOATS if op.name.startswith("f") else _WORDS
     if dtype not in allowed:
         raise TypeError(f"atomic {op.name} works on {', '.join(map(str, allowed))}, not on {dtype}")
@@ -70,7 +71,7 @@ def atomic(op: Any, pointer: Pointer, *operands: Any, hints: Any = None) -> Scal
 
     A compare-and-exchange takes the expected value and then the new one.
     """
-    op, values = _checked(op, writable(pointer).dtype, operands)
+    op, values = _checked(op, pointer, operands)
     registers = [scalar(x).register for x in values]
     old = emitter().atomic(op, pointer.dtype, pointer.register, registers, checked_hints("atomic", hints))
     emitter().memory_changed()
@@ -79,7 +80,7 @@ def atomic(op: Any, pointer: Pointer, *operands: Any, hints: Any = None) -> Scal
 
 def atomic_scatter(op: Any, base: Pointer, offsets: Tile, mask: Any, *operands: Any, hints: Any = None) -> Tile:
     """`atomic` on `base[offsets]` where the mask is true. It gives the old values there, and zero elsewhere."""
-    op, values = _checked(op, writable(base).dtype, operands)
+    op, values = _checked(op, base, operands)
     cols, (offsets, mask, *tiles) = _spread(offsets, mask, *values)
     old = emitter().atomic_scatter(op, base, offsets, mask, tiles, checked_hints("atomic", hints))
     emitter().memory_changed()

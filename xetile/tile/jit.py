@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any, overload
 
-from xetile.compiler.context import emitter
+from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.facts import NATURAL
-from xetile.compiler.sources import outer_names
+from xetile.compiler.snapshots import Snapshot
+from xetile.compiler.sources import is_library, outer_names
 from xetile.compiler.staging import function
 from xetile.core import SIZE_LIMIT, Backend, Buffer, Device, Launch, Launcher, Operands, Size, flatten, links
 from xetile.core.device import compiling
@@ -24,12 +25,15 @@ Constant = Annotated[Any, "tile.Constant"]
 MOST_SUB_GROUPS = 64  # on any target
 
 
-def _entry(call: Callable[..., Any], grid: tuple[Any, ...], sub_groups: int, log: Any, *arguments: Any) -> None:
+def _entry(
+    call: Callable[..., Any], grid: tuple[Any, ...], sub_groups: int, doubles: bool, log: Any, *arguments: Any
+) -> None:
     for extent in grid:
         extent.facts = NATURAL
     emit = emitter()
     emit.grid, emit.sub_groups, emit.log, emit.guarded = grid, sub_groups, log, True
     emit.math.total = True
+    emit.real = dtypes.float64 if doubles else dtypes.float32
     if call(*map(binding.received, arguments)) is not None:
         raise TypeError("a kernel returns nothing; store its results in an array")
 
@@ -58,6 +62,7 @@ class Kernel:
         self._logged: set[tuple[str, Backend]] = set()  # the forms that print or check
         self._sites: dict[reports.Site, int] = {}
         self._captures: list[str] | None = None
+        self._writes_by_address = False  # in some form so far
         functools.update_wrapper(self, fn, updated=())
 
     def __call__(self, *_: Any, **__: Any) -> None:
@@ -96,16 +101,25 @@ class Kernel:
     def _call(self, *values: Any) -> Any:
         bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=False)))
         token = captured.set(dict(zip(map(id, self._captured().values()), values[len(bound.arguments) :], strict=True)))
+        emitter().math.full_range = not is_library(self._fn.__module__)
+        emitter().snapshot = Snapshot({"": self._fn, **bound.arguments})
         try:
             return self._staged(*bound.args, **bound.kwargs)
         finally:
+            self._writes_by_address |= emitter().writes_by_address
             captured.reset(token)
 
-    def _launch(self, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any, target: Backend) -> Launch:
+    def _launch(
+        self, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any, target: Backend, doubles: bool = False
+    ) -> Launch:
+        """Floats are float32, as Arc A needs, unless the kernel has `doubles` in its memory."""
         sub_groups = in_range(
             self._sub_groups if sub_groups is None else sub_groups, "sub_groups", 1, target.sub_group_limit
         )
-        head, rest = (self._call, tuple(map(Size, grid)), sub_groups), binding.arguments(described, target)
+        rest = binding.arguments(described, target)
+        doubles = doubles or any(isinstance(x, Buffer) and x.dtype == dtypes.float64 for x in flatten(rest)[1])
+        rest = binding.with_doubles(rest) if doubles else rest
+        head = self._call, tuple(map(Size, grid)), sub_groups, doubles
         form = flatten((head, rest))[0], target
         arguments = (
             *head,
@@ -117,7 +131,9 @@ class Kernel:
             work.code()
         except reports.LogNeededError:
             self._logged.add(form)
-            return self._launch(described, grid, sub_groups, target)
+            return self._launch(described, grid, sub_groups, target, doubles)
+        except DoublesNeededError:
+            return self._launch(described, grid, sub_groups, target, True)
         except Exception as error:
             raise explained(self._fn, error) from None
         return work

@@ -48,7 +48,7 @@ def load(surface: Any, row: Index = None, col: Index = None, shape: Any = None, 
     if live := _live(surface, row, col, shape):
         return as_tile(live.load(hints), "surface")
     if isinstance(surface, NullTensorView):
-        return zeros(shape, dtypes.float32)
+        return zeros(shape)
     surface, shape = as_surface(surface, row, col), as_shape(shape)
     checked = checked_hints("load", hints or surface.hints)
     if isinstance(surface, Mapped):

@@ -2,6 +2,7 @@
 
 from xetile.compiler.context import emitter
 from xetile.compiler.operations import to_tf32
+from xetile.compiler.promotion import common_type, is_weak
 from xetile.compiler.values import Tile, as_tile
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -42,19 +43,23 @@ def from_vnni(words: Tile, dtype: DType) -> Tile:
 def mma(a: Tile, b: Tile, acc: Tile, engine: str = "xmx") -> Tile:
     """`acc + a @ b`, on the matrix engine if the target has one for these types and `engine` is not "fpu".
 
-    float32 operands stay float32 unless `engine` is "tf32".
+    float32 operands stay float32 unless `engine` is "tf32". Sums of float32 widen for a float64 operand.
     """
     a, b, acc = as_tile(a, "a"), as_tile(b, "b"), as_tile(acc, "acc")
     if (a.shape[0], a.shape[1], b.shape[1]) != (acc.shape[0], b.shape[0], acc.shape[1]):
         raise ValueError(f"mma cannot add the product of {a.shape} and {b.shape} to {acc.shape}")
+    engine = getattr(engine, "name", engine)
+    if emitter().guarded and (acc.weak or acc.dtype == dtypes.float32):
+        dtype = dtypes.float32 if engine == "tf32" else common_type(a, b, acc)
+        acc = acc.astype(dtype).marked(is_weak(dtype, a, b, acc))
     if acc.dtype not in _SUMS or (acc.dtype.kind == "i" and (dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype))):
         raise TypeError(f"mma cannot sum {a.dtype} times {b.dtype} in {acc.dtype}; use float32, or int32 for integers")
-    if (engine := getattr(engine, "name", engine)) not in _ENGINES or (engine == "tf32" and acc.dtype != _SUMS[0]):
+    if engine not in _ENGINES or (engine == "tf32" and acc.dtype != _SUMS[0]):
         raise ValueError(f"engine is {engine!r}; use 'xmx', 'fpu', or 'tf32' with float32 sums")
     if engine == "tf32" and not emitter().target.tf32:
         a, b, engine = to_tf32(a), to_tf32(b), "fpu"
     depth = a.shape[1] + -a.shape[1] % emitter().depth(a.dtype, b.dtype, acc.dtype, engine)
-    return emitter().mma(pad(a, a.shape[0], depth), pad(b, depth, b.shape[1]), acc, engine)
+    return emitter().mma(pad(a, a.shape[0], depth), pad(b, depth, b.shape[1]), acc, engine).marked(acc.weak)
 
 
 def fold(a: Tile, b: Tile, acc: Tile) -> Tile:

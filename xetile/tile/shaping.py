@@ -11,7 +11,7 @@ import numpy as np
 
 from xetile.compiler.context import emitter
 from xetile.compiler.operations import fmax, fmin, indices, maximum, minimum, where
-from xetile.compiler.values import Fragment, Register, Scalar, Tile, as_tile, indices_of_lanes, scalar
+from xetile.compiler.values import Fragment, Register, Scalar, Tile, as_tile, indices_of_lanes, joined, scalar
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag, in_range
 from xetile.hardware.dtypes import DType
@@ -29,12 +29,17 @@ def item(x: Tile) -> Scalar:
     """The one element of a (1, 1) tile."""
     if as_tile(x, "x").shape != (1, 1):
         raise ValueError(f"x has shape {x.shape}; take one element first, as x[0, 0]")
-    return Scalar(x.dtype, emitter().element(x, 0, 0))
+    return Scalar(x.dtype, emitter().element(x, 0, 0)).marked(x.weak)
+
+
+def _strengthened(tiles: Sequence[Tile]) -> Sequence[Tile]:
+    """Weak tiles take the type of the others."""
+    return [joined(x, *tiles) if as_tile(x, "each of tiles").weak else x for x in tiles]
 
 
 def _alike(tiles: Sequence[Tile], axis: int) -> list[int]:
     """Where each tile starts along `axis`, and where the last ends."""
-    kinds = {(as_tile(x, "each of tiles").shape[1 - axis], x.dtype) for x in tiles}
+    kinds = {(x.shape[1 - axis], x.dtype) for x in tiles}
     if len(kinds) != 1:
         raise ValueError(
             f"tiles is {list(tiles)}; give one or more of one type, and with as many {('columns', 'rows')[axis]}"
@@ -64,12 +69,14 @@ def interleave_rows(*tiles: Tile) -> Tile:
 
 def concatenate_rows(tiles: Sequence[Tile]) -> Tile:
     """Tiles, one below another."""
+    tiles = _strengthened(tiles)
     starts, rows = _alike(tiles, 0), [(x, row) for x in tiles for row in range(x.shape[0])]
     return _joined(tiles, starts, 0, lambda row, block: rows[row][0](rows[row][1], block))
 
 
 def concatenate_columns(tiles: Sequence[Tile]) -> Tile:
     """Tiles, side by side."""
+    tiles = _strengthened(tiles)
     starts, emit, width = _alike(tiles, 1), emitter(), emitter().target.width
 
     def recipe(row: int, block: int) -> Register:

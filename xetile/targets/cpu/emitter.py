@@ -82,7 +82,8 @@ class Cpu(Emitter):
         return large_tiles.private_address(self, x, large_tiles.copy(self, address, x)) if carried else address
 
     def from_registers(self, like: Tile, registers: list[Register]) -> Tile:
-        if not large_tiles.is_large(self, like):
+        """`_flatten` gives a large tile's address, but numba carries any tile as its registers."""
+        if not registers[0].type.is_pointer:
             return super().from_registers(like, registers)
         self._carried.append(registers[0])
         return large_tiles.stowed_in(self, like, registers[0])

@@ -9,7 +9,8 @@ from llvmlite import ir
 from xetile.compiler.code import stored_type
 from xetile.compiler.elements import from_memory, to_memory
 from xetile.compiler.operations import maximum
-from xetile.compiler.values import Fragment, Register, cast, common_type, facts_of, scalar
+from xetile.compiler.promotion import common_type
+from xetile.compiler.values import Fragment, Register, cast, facts_of, scalar
 from xetile.compiler.windows import Window
 from xetile.hardware import dtypes
 from xetile.tile import Shape, Tile

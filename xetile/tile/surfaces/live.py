@@ -101,6 +101,7 @@ class Live(LiveDescriptor):
             address = Pointer.at_address(as_index(address, "address"), self.dtype)
         if address.is_local or address.read_only > self._base.read_only:
             raise ValueError("address is in local memory or in a read-only array; give it a descriptor of its own")
+        emitter().writes_by_address |= address.bare
         emitter().code.store(address.view(self.dtype).register, self._address)
         emitter().loop_facts[self._number, "changed"] = True
 
