@@ -78,6 +78,16 @@ def _alias(name: str, function: Any) -> None:
     overload(getattr(dpnp, name), target="spirv", strict=False)(unary if name in _UNARY else binary)
 
 
+def _lower_for_integers(registry: imputils.Registry, function: Any, count: int) -> None:
+    def lowered(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        double = numba.float64
+        doubles = [context.cast(builder, x, kind, double) for x, kind in zip(values, signature.args, strict=True)]
+        return context.get_function(function, signature.return_type(*[double] * count))(builder, doubles)
+
+    for kind in numba.int64, numba.uint64:
+        registry.lower(function, *[kind] * count)(lowered)
+
+
 @keeping_warnings()
 def _patched() -> Any:
     # The package's own `__init__` loads a launcher that is linked against libsycl.so.7, and patches dpnp and numba.
@@ -114,6 +124,12 @@ def _patched() -> Any:
     # `math` finds the target in the package, and the dispatcher can only be imported after dpjit's.
     vars(dpex)["spirv_kernel_target"] = target
     importlib.import_module("numba_dpex.core.dpjit_dispatcher")
+
+    # numba-dpex types `math`'s functions of integers as float64, but lowers only those of floats.
+    lowerings = importlib.import_module("numba_dpex.kernel_api_impl.spirv.math.mathimpl")
+    for name in set(lowerings._supported) & set(vars(math)) - {"ldexp", "isnan", "isinf"}:
+        for count in {len(signature.args) for signature in lowerings.function_descriptors[name]}:
+            _lower_for_integers(lowerings.registry, getattr(math, name), count)
 
     # numba 0.60 has dropped this method.
     dispatcher = importlib.import_module("numba_dpex.kernel_api_impl.spirv.dispatcher")

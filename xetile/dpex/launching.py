@@ -22,10 +22,11 @@ from numba_dpex.kernel_api_impl.spirv.target import CompilationMode
 
 from xetile import tile
 from xetile.compiler.sources import outer_names
+from xetile.compiler.writes import written_parameters
 from xetile.core import Tensor, View
 from xetile.core.device import CompiledKernel, compiling
 from xetile.dpex.compat import typing_arguments
-from xetile.dpex.tile_kernels import TileRange, launch_over_tiles
+from xetile.dpex.tile_kernels import TileRange, launch_over_tiles, read_only_error
 from xetile.runtime.adoption import adopt
 from xetile.runtime.sycl.device import built_kernel, usm_array
 
@@ -88,11 +89,27 @@ def _built(queue: dpctl.SyclQueue, name: str, code: bytes, options: str) -> Any:
 
 def _compiled(kernel: Any, kinds: list[Any]) -> Any:
     try:
-        return kernel.get_compile_result(numba.void(*kinds)).kernel_device_ir_module
+        return kernel.get_compile_result(numba.void(*kinds))
     except TypingError as error:
         if any(x is tile or x is tile.load for x in outer_names(kernel.py_func).values()):
             error.add_note("A kernel that uses xetile.tile must be launched over dpex.tile_range(groups).")
         raise
+
+
+@functools.lru_cache(maxsize=1024)
+def _written(library: Any, name: str) -> frozenset[int]:
+    return written_parameters(library.get_llvm_str(), name)
+
+
+def _refuse_writes(compiled: Any, names: list[str], values: list[Any], kinds: list[Any]) -> None:
+    """numba-dpex takes every array to be writable. Only those that the kernel's code writes to need be."""
+    if all(x.writable for x in values if isinstance(x, Tensor)):
+        return
+    written = _written(compiled.library, compiled.kernel_device_ir_module.kernel_name)
+    owners = [(name, x) for name, x, kind in zip(names, values, kinds, strict=True) for _ in _flattened(x, kind)]
+    for name, x in (owners[place] for place in sorted(written)):
+        if isinstance(x, Tensor) and not x.writable:
+            raise read_only_error(name)
 
 
 def _submit(kernel: Any, space: Any, after: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
@@ -116,11 +133,13 @@ def _submit(kernel: Any, space: Any, after: Sequence[Any], arguments: tuple[Any,
         raise TypeError("a kernel with a LocalAccessor needs work-groups; launch it over an NdRange")
     kinds = list(map(_type_of, names[items:], arguments))
     item = ItemType(space.ndim) if isinstance(space, Range) else NdItemType(space.global_range.ndim)
-    name, code = _compiled(kernel, [item] * items + kinds)
+    compiled = _compiled(kernel, [item] * items + kinds)
+    name, code = compiled.kernel_device_ir_module
     values = [
         adopt(x, "") if isinstance(kind, USMNdArray) and not isinstance(x, LocalAccessor) else x
         for x, kind in zip(arguments, kinds, strict=True)
     ]
+    _refuse_writes(compiled, names[items:], values, kinds)
     if context := compiling.get():
         if context[0].target.suffix != "spv":
             raise TypeError(

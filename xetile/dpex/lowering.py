@@ -106,6 +106,8 @@ class _Lower(lowering.Lower):
             if isinstance(value, ir.Expr) and value.op in ("call", "inplace_binop"):
                 self._emit.memory_changed()
             return
+        if isinstance(result, Tile) and isinstance(kind, TileType):
+            result = result.astype(kind.element).marked(kind.weak)
         if once and isinstance(result, Tile) and isinstance(kind, TileType):
             self._kept[name] = result
         else:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from numba.core import types
+from numba.core import imputils, types
 from numba.core.datamodel import models
 from numba.core.errors import TypingError
 from numba.core.target_extension import target_override
@@ -16,9 +16,9 @@ from xetile import tile
 from xetile.compiler import context
 from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.facts import Facts
+from xetile.compiler.snapshots import unchanged
 from xetile.compiler.values import Scalar, Tile, facts_of
-from xetile.core import Parameters
-from xetile.dpex.symbols import CONTEXT, TileType, placeholder, type_of
+from xetile.dpex.symbols import CONTEXT, TileType, lowered_cast, placeholder, rehearsal, type_of
 from xetile.hardware import dtypes
 
 RUN_TIME = object()  # stands among a call's constants for each other argument
@@ -32,22 +32,22 @@ OPERATORS |= {x: x for x in (abs, *(getattr(operator, name) for name in _OTHERS)
 
 
 def applied(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """numba's floats are float64. As Python's do in a tile kernel, they become float32 unless they meet a float64."""
+    """numba's floats are float64. Unless they meet a float64, they take the default type, as Python's do."""
     wide = any(isinstance(x, Tile | Descriptor) and x.dtype == dtypes.float64 for x in arguments)
-    doubles = [isinstance(x, Scalar) and x.dtype == dtypes.float64 and not wide for x in arguments]
-    return function(*(x.astype(dtypes.float32) if double else x for x, double in zip(arguments, doubles, strict=True)))
+    real = context.emitter().real
+
+    def taken(x: Any) -> Any:
+        if not (isinstance(x, Scalar) and x.dtype == dtypes.float64):
+            return x
+        return x.marked(True) if real == dtypes.float64 else x if wide else x.astype(real)
+
+    return function(*map(taken, arguments))
 
 
 def _rehearsed(function: Callable[..., Any], kinds: Sequence[Any]) -> tuple[Any, Facts]:
-    real = context.emitter()
-    scratch = real.target.emitter(Parameters((), ()), real.sub_groups)  # type: ignore[attr-defined]
-    scratch.grid, scratch.sub_groups, scratch.log, scratch.line = real.grid, real.sub_groups, real.log, real.line
-    scratch.guarded, token = True, context.active.set(scratch)
-    try:
+    with rehearsal():
         result = applied(function, list(map(placeholder, kinds)))
         return type_of(result), facts_of(result)
-    finally:
-        context.active.reset(token)
 
 
 @dataclass(eq=False)
@@ -65,7 +65,8 @@ class Call:
         given = [(name, next(rest) if x is RUN_TIME else x) for name, x in self.arguments]
         context.emitter().line = f'File "{self.file}", line {self.line}'
         try:
-            return self.function(*(x for name, x in given if name is None), **{name: x for name, x in given if name})
+            with unchanged({"": (self.function, given)}, "this call"):  # numba runs it to type it, too
+                return self.function(*(x for name, x in given if not name), **{name: x for name, x in given if name})
         except (TypeError, ValueError, AttributeError) as error:
             raise SyntaxError(str(error), (self.file, self.line, 1, None)) from error
 
@@ -138,6 +139,9 @@ def _install() -> None:
     with target_override("spirv"):  # under another, the first refresh would drop numba-dpex's own overloads for good
         CONTEXT.refresh()
         CONTEXT.typing_context.install_registry(registry)
+    casts = imputils.Registry()
+    casts.lower_cast(TileType, TileType)(lowered_cast)
+    CONTEXT.install_registry(casts)  # after the refresh, since numba puts intrinsics in the first registry
 
 
 _install()

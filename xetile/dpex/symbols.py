@@ -1,32 +1,67 @@
 """numba's types for tiles and 16-bit floats, and the way between numba's values and the tile language's."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numba.core import cgutils, types
 from numba.core.datamodel import models
+from numba.core.typeconv import Conversion
 from numba.np.numpy_support import as_dtype, from_dtype
 from numba_dpex.core.descriptor import dpex_kernel_target
 
+from xetile.compiler import context
+from xetile.compiler.carrying import disagreement
 from xetile.compiler.code import GLOBAL, I16, LOCAL, UNDEFINED, Struct
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.facts import NATURAL
-from xetile.compiler.values import Scalar, Shape, Tile, scalar, zeros
+from xetile.compiler.values import Scalar, Tile, joined, scalar, zeros
+from xetile.core import Parameters
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 
 CONTEXT = dpex_kernel_target.target_context
 
 
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Tile operations go to a scratch module meanwhile."""
+    real = emitter()
+    scratch = real.target.emitter(Parameters((), ()), real.sub_groups)  # type: ignore[attr-defined]
+    scratch.grid, scratch.sub_groups, scratch.log, scratch.line = real.grid, real.sub_groups, real.log, real.line
+    scratch.guarded, scratch.real = True, real.real
+    token = context.active.set(scratch)
+    try:
+        yield
+    finally:
+        context.active.reset(token)
+
+
 class TileType(types.Type):
     """`registers` are the types in which the target carries it."""
 
-    def __init__(self, shape: Shape, dtype: DType, registers: tuple[Any, ...]) -> None:
-        self.shape, self.element, self.registers = shape, dtype, registers
-        super().__init__(f"tile({shape[0]} x {shape[1]}, {dtype})")
+    def __init__(self, x: Tile) -> None:
+        self.shape, self.element, self.weak = x.shape, x.dtype, x.weak
+        with rehearsal():
+            self.registers = tuple(register.type for register in emitter().registers(self.zeros()))
+        super().__init__(f"tile({x.shape[0]} x {x.shape[1]}, {x.dtype}{', weak' * x.weak})")
 
     key = property(lambda self: (self.name, *map(str, self.registers)))
+
+    def zeros(self) -> Tile:
+        return zeros(self.shape, self.element).marked(self.weak)
+
+    def unify(self, _context: Any, other: Any) -> "TileType | None":
+        """As in a tile kernel, a variable that holds floats of two types takes the type of their sum."""
+        if not isinstance(other, TileType) or disagreement(self.zeros(), other.zeros()):
+            return None
+        with rehearsal():
+            return TileType(joined(self.zeros(), other.zeros()))
+
+    def can_convert_to(self, typing: Any, other: Any) -> Any:
+        return Conversion.promote if self.unify(typing, other) == other else None
 
 
 class Half(types.Type):
@@ -54,7 +89,7 @@ def dtype_of(kind: Any) -> DType:
 def type_of(x: Any) -> Any:
     """Of what a tile operation gives."""
     if isinstance(x, Tile):
-        return TileType(x.shape, x.dtype, tuple(register.type for register in emitter().registers(x)))
+        return TileType(x)
     if isinstance(x, tuple | list):
         return types.BaseTuple.from_types(list(map(type_of, x)))
     if isinstance(x, Scalar | float):
@@ -100,7 +135,7 @@ def from_numba(value: Any, kind: Any) -> Any:
     code = emitter().code
     if isinstance(kind, TileType):
         registers = cgutils.unpack_tuple(code, value, len(kind.registers))
-        return emitter().from_registers(zeros(kind.shape, kind.element), registers)
+        return emitter().from_registers(kind.zeros(), registers).marked(kind.weak)
     if isinstance(kind, types.Array):
         return _matrix(value, kind)
     if isinstance(kind, types.BaseTuple):
@@ -112,6 +147,10 @@ def from_numba(value: Any, kind: Any) -> Any:
     if isinstance(kind, Half | types.Boolean | types.Integer | types.Float):
         return Scalar(dtype_of(kind), value)
     raise TypeError(f"a tile operation takes tiles, arrays, real numbers and constants, not a {kind}")
+
+
+def lowered_cast(_context: Any, _builder: Any, source: TileType, kind: TileType, value: Any) -> Any:
+    return to_numba(from_numba(value, source).astype(kind.element), kind)
 
 
 def placeholder(kind: Any) -> Any:

@@ -1,7 +1,9 @@
 """A numba-dpex kernel over a `tile_range`. It is launched as a tile kernel, whose body numba-dpex types and lowers."""
 
 import functools
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from numba.core.dispatcher import _FunctionCompiler
 from numba.core.target_extension import target_override
 from numba.core.typed_passes import IRLegalization
 from numba.core.untyped_passes import LiteralUnroll, ReconstructSSA
+from numba_dpex.core.datamodel.models import USMArrayDeviceModel
 from numba_dpex.core.pipelines.kernel_compiler import KernelCompiler
 from numba_dpex.core.types import DpnpNdArray
 from numba_dpex.core.types.kernel_api.index_space_ids import NdItemType
@@ -23,11 +26,12 @@ from numba_dpex.kernel_api import LocalAccessor
 
 from xetile import tile
 from xetile.compiler.context import emitter
-from xetile.core import View
+from xetile.compiler.writes import written_parameters
+from xetile.core import ENTRY, View
 from xetile.core.tensor import is_array
 from xetile.dpex.constants import bind_constants, inline_device_functions
 from xetile.dpex.lowering import lower
-from xetile.dpex.symbols import number_type
+from xetile.dpex.symbols import CONTEXT, number_type
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.runtime.adoption import adopt
@@ -60,13 +64,24 @@ class _Item:
         return _Typed(self, NdItemType(1))
 
 
+class _ReadOnlyArray(DpnpNdArray):
+    """A device function's signature cannot say that it only reads, so it takes these too. `_refuse_writes` looks."""
+
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        return DpnpNdArray.can_convert_to(self.copy(readonly=False), context, other)
+
+
+CONTEXT.data_model_manager.register(_ReadOnlyArray, USMArrayDeviceModel)
+
+
 @dataclass(frozen=True)
 class _Array:
     ndim: int
     layout: str
 
     def __call__(self, x: tile.Descriptor) -> _Typed:
-        return _Typed(x, DpnpNdArray(self.ndim, self.layout, number_type(x.dtype), readonly=x.base.read_only))
+        kind = _ReadOnlyArray if x.base.read_only else DpnpNdArray
+        return _Typed(x, kind(self.ndim, self.layout, number_type(x.dtype), readonly=x.base.read_only))
 
 
 @dataclass(frozen=True)
@@ -109,7 +124,14 @@ def _typed(x: Any) -> _Typed:
     if isinstance(x, tile.Scalar):
         x = x.astype(dtypes.int64) if x.dtype.kind == "i" else x
         return _Typed(x, number_type(x.dtype))
-    return _Typed(x, types.literal(x) if type(x) in (int, bool) else types.float32 if type(x) is float else types.none)
+    return _Typed(
+        x,
+        types.literal(x)
+        if type(x) in (int, bool)
+        else number_type(emitter().real)
+        if isinstance(x, float)
+        else types.none,
+    )
 
 
 def _pass(name: str, run: Any, kind: Any = FunctionPass) -> Any:
@@ -150,6 +172,26 @@ class _Compiler(KernelCompiler):
         return [manager]
 
 
+def read_only_error(name: str) -> ValueError:
+    return ValueError(f"{name} is read-only, but the kernel writes to it; pass a writable array, such as its copy")
+
+
+def _refuse_writes(link: Callable[[str], str], names: dict[int, str], text: str) -> str:
+    """numba refuses an assignment to a read-only array's element, but not an atomic update or a `fill`."""
+    linked = link(text)
+    for place in names.keys() & written_parameters(linked, ENTRY):
+        raise read_only_error(names[place])
+    return linked
+
+
+def _parameter(pointer: tile.Pointer) -> int:
+    """The place of the kernel's parameter that an argument's pointer is made from."""
+    parameters, register = list(emitter().code.function.args), pointer.register
+    while register not in parameters:
+        register = register.operands[0]
+    return parameters.index(register)
+
+
 def _stage(dispatcher: Any, *arguments: Any) -> None:
     if (target := emitter().target).suffix != "spv":
         raise TypeError(f"numba-dpex's kernels are SPIR-V, which {target.name} cannot run; use @tile.kernel")
@@ -159,6 +201,10 @@ def _stage(dispatcher: Any, *arguments: Any) -> None:
         _FunctionCompiler(dispatcher.py_func, dispatcher.targetdescr, options, {}, pipeline)._compile_core(
             kinds, types.void
         )
+    named = zip(inspect.signature(dispatcher.py_func).parameters, values, kinds, strict=True)
+    read_only = {_parameter(x.base): name for name, x, kind in named if isinstance(kind, _ReadOnlyArray)}
+    if read_only:
+        emitter().link = functools.partial(_refuse_writes, emitter().link, read_only)
 
 
 def launch_over_tiles(dispatcher: Any, space: TileRange, takes_item: bool, arguments: tuple[Any, ...]) -> None:
