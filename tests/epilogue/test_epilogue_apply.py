@@ -63,7 +63,7 @@ def calls_math(x):
     [
         (calls_math, "return math.sin(y)", "`math` module"),
         (endless, "while x > 1:", "branches"),
-        (lambda x: np.cos(x), "np.cos(x)", "cos is not supported"),
+        (lambda x: np.gcd(x, 2), "np.gcd(x, 2)", "gcd is not supported"),
         (lambda x: np.sum(x), "np.sum(x)", "sum is not supported"),
         (lambda x: xp.exp(x), "xp.exp(x)", "NumPy's exp"),
         (lambda x: x + xt.asarray(A), "x + xt.asarray(A)", "Pass arrays as operands"),

@@ -40,6 +40,8 @@ def ones(*shape, dtype="f4"):
         (lambda _: ep.dropout(np.nan), ValueError, "ep.dropout: probability"),
         (lambda _: ep.dropout(0.5, seed=-1), ValueError, "ep.dropout: seed"),
         (lambda _: ep.dropout(0.5, seed=1, mask=ones(4)), ValueError, "ep.dropout: a given mask"),
+        (lambda _: ep.dropout(0.5, mask=ones(4, dtype="c8")), TypeError, "ep.dropout: mask is complex64"),
+        (lambda _: ep.apply(lambda x: x * 2j), TypeError, "ep.apply: its 2j is a complex number"),
         (lambda _: ep.requantize("int16"), TypeError, "ep.requantize: dtype is int16"),
         (lambda _: [ep.relu], TypeError, r"epilogue\[0\] is a function.*call it"),
         (lambda _: "relu", TypeError, r"epilogue\[0\] is a str"),
@@ -55,7 +57,7 @@ def test_a_bad_operation(chain, error, message):
 @pytest.mark.sycl
 def test_operations_that_do_not_suit_the_call(emulate):
     a, z = ones(2, 2), ones(2, 2, dtype="c8")
-    for operation in ep.relu(), ep.bias(1.0):
+    for operation in ep.relu(), ep.maximum(1.0), ep.gelu():
         with pytest.raises(TypeError, match=f"{operation!r}, needs a real product"):
             xt.gemm(z, z, epilogue=operation)
     with pytest.raises(ValueError, match="ep.bias: vector is by row, but .* no rows"):

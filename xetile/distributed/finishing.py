@@ -25,7 +25,7 @@ Readings = dict[str, tuple[tuple[int, ...], list[set[str]]]]  # each array's sha
 def _describe(operation: Operation) -> str:
     """All of an operation that must be the same on every rank."""
     given = (x.argument if isinstance(x, Operand) else x for x in operation.arguments if not isinstance(x, Position))
-    words = [str(x if isinstance(x, str | np.uint64) else float(x)) for x in given]
+    words = [str(float(x) if isinstance(x, int | float) else x) for x in given]
     rows = " by row" * any(isinstance(x, Operand) and x.by_row for x in operation.arguments)
     return f"{operation!r}({', '.join(words)}){rows}" + f" as {operation.formula.name}" * (
         operation.formula.name != operation.label

@@ -32,6 +32,10 @@ def _has_reciprocal(x: Tile) -> bool:
     return tile.target().habits.reciprocals and x.dtype == dtypes.float32
 
 
+def _exp2(x: Tile) -> Any:
+    return elementwise("quick_exp2", x)
+
+
 def _share(ratio: Tile) -> Any:
     """`1 / (1 + ratio)`, which is 0 below 2**-126."""
     return elementwise("reciprocal", 1 + ratio)
@@ -48,7 +52,7 @@ def sigmoid(x: Tile) -> Any:
         return _gated(1.0, x)
     power = x * -_LOG2_E
     lost = tile.multiply_add(power, -math.log(2), -x)  # by the power's rounding; exp(lost) is 1 + lost
-    return _share(tile.exp2(power) * tile.fmin(tile.fmax(1 + lost, 0.5), 2))
+    return _share(_exp2(power) * tile.fmin(tile.fmax(1 + lost, 0.5), 2))
 
 
 def silu(x: Tile) -> Any:
@@ -63,7 +67,7 @@ def _gelu_argument(x: Tile) -> Any:
 def gelu(x: Tile) -> Any:
     if _has_reciprocal(x):
         slope = -2 * _SLOPE * _LOG2_E
-        return tile.fmax(x, -_FAR) * _share(tile.exp2(x * tile.multiply_add(x * x, slope * _CUBIC, slope)))
+        return tile.fmax(x, -_FAR) * _share(_exp2(x * tile.multiply_add(x * x, slope * _CUBIC, slope)))
     return _gated(finite_below(x), _gelu_argument(x))
 
 

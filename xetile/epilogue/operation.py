@@ -1,5 +1,6 @@
 """An epilogue operation: as the caller makes it, as a plan describes it, and as the kernel applies it."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,14 +11,16 @@ from xetile import tile
 from xetile.compiler.context import emitter
 from xetile.compiler.values import as_tile
 from xetile.core import View
+from xetile.epilogue.complex_ufuncs import as_pair
 from xetile.epilogue.formulas import saturate
+from xetile.group.complex import from_parts, parts
 from xetile.group.operands import Batch, Matrix, Strided, Writer
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.memory import as_surface
 
-_DEFERRED_STEPS = 8
+_DEFERRED_STEPS, _DEFERRED_COMPLEX_STEPS = 8, 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,25 @@ class Formula:
     apply: Callable[..., Any] = field(repr=False, compare=False)
     exact: bool = False  # works on integer sums as they are, given integer arguments
     ordered: bool = False  # and compares them, so a wrapped sum would be taken for another
+    complex_form: Callable[..., Any] | None = field(default=None, repr=False, compare=False)  # takes and gives pairs
+    paired: bool = field(default=False, repr=False)  # its tiles have real and imaginary parts in alternate columns
+
+    def on_pairs(self, kinds: str) -> "Formula":
+        """For a complex product. `kinds` has a letter for each argument, as `_on_pairs` reads them."""
+        apply = functools.partial(_on_pairs, self.complex_form, kinds)
+        return Formula(f"complex {self.name} of {kinds!r}", apply, paired=True)
+
+
+def _on_pairs(form: Any, kinds: str, x: Tile, *arguments: Any) -> Tile:
+    """A complex array is "z", a real one "r", a complex number "w", which comes as two, and anything else "-"."""
+    given, taken = iter(arguments), list[Any]()
+    for kind in kinds:
+        y = next(given)
+        if kind in "zr":
+            real, imaginary = parts(y.astype(x.dtype))
+            y = (real, imaginary) if kind == "z" else real
+        taken.append((y, next(given)) if kind == "w" else y)
+    return from_parts(x, *as_pair(form(parts(x), *taken)))
 
 
 def working_type(dtype: DType, formula: Formula, arguments: Iterable[DType]) -> DType:
@@ -52,6 +74,20 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class ComplexNumber:
+    """A complex number among an operation's arguments."""
+
+    argument: str
+    value: complex
+
+    def refusal(self, where: str) -> TypeError:
+        return TypeError(
+            f"{where}: {self.argument} is a complex number, but the product is real; pass a real number, or give "
+            "xt.gemm a complex operand or out_dtype"
+        )
+
+
+@dataclass(frozen=True)
 class Position:
     """Stands among the arguments for each element's index in the result, counted in C order."""
 
@@ -64,7 +100,7 @@ class Operation:
 
     label: str
     formula: Formula
-    arguments: tuple[Any, ...] = ()  # Operands, numbers and Positions
+    arguments: tuple[Any, ...] = ()  # Operands, real numbers, ComplexNumbers and Positions
     result: DType | None = None  # the type that it gives the result, if it comes last
 
     def __repr__(self) -> str:
@@ -85,12 +121,16 @@ class Operation:
                 surface = as_surface(y.array, row, col)
                 own: Any = _OwnSurface(surface.clipped(*ends) if y.written else surface.T if y.by_row else surface)
                 return Sink(own) if y.written else own
-            real = dtypes.float64 if x.dtype == dtypes.float64 else dtypes.float32
+            if isinstance(y, ComplexNumber):
+                raise y.refusal(repr(self))
             return tile.scalar(y, y.dtype if isinstance(y, np.uint64) else real if isinstance(y, float) else None)
 
-        return _applied(
-            [Step(self.label, self.formula, tuple(map(argument, self.arguments)))], row, col, as_tile(x, "x")
-        )
+        arrays = (y.array.dtype for y in self.arguments if isinstance(y, Operand) and not y.written)
+        wide = dtypes.float64 in (as_tile(x, "x").dtype, *arrays)
+        real = dtypes.float64 if wide else dtypes.float32 if dtypes.is_float(x.dtype) else emitter().real
+        if not self.formula.exact:
+            x = x.astype(working_type(x.dtype, self.formula, [real]))
+        return _applied([Step(self.label, self.formula, tuple(map(argument, self.arguments)))], row, col, x)
 
     @staticmethod
     def finished(x: Tile, dtype: DType) -> Tile:
@@ -100,11 +140,11 @@ class Operation:
     def taken_apart(self) -> tuple["_Blank", list[Any]]:
         """As a kernel's argument: what is compiled in, and the arrays and numbers that each launch passes."""
         kinds = ((x.argument, x.by_row, x.written) if isinstance(x, Operand) else type(x) for x in self.arguments)
-        parts = [
+        passed = [
             x.array if isinstance(x, Operand) else x.view(np.int64) if isinstance(x, np.uint64) else x
             for x in self.arguments
         ]
-        return _Blank(self.label, self.formula, tuple(kinds)), parts
+        return _Blank(self.label, self.formula, tuple(kinds)), passed
 
 
 @dataclass(frozen=True)
@@ -113,13 +153,13 @@ class _Blank:
     formula: Formula
     kinds: tuple[Any, ...]
 
-    def __call__(self, *parts: Any) -> Operation:
+    def __call__(self, *passed: Any) -> Operation:
         def argument(kind: Any, x: Any) -> Any:
             if isinstance(kind, tuple):
                 return Operand(kind[0], x, *kind[1:])
             return x.view(dtypes.uint64) if kind is np.uint64 else x
 
-        return Operation(self.label, self.formula, tuple(map(argument, self.kinds, parts)))
+        return Operation(self.label, self.formula, tuple(map(argument, self.kinds, passed)))
 
 
 @dataclass(frozen=True)
@@ -180,9 +220,13 @@ class Broadcast(Matrix):
 class Counting(Strided):
     """Reads each element's offset, where other loaders read memory. Its base is a number."""
 
+    paired: bool = field(default=False, kw_only=True)  # two columns hold one element
+
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         i, j = tile.indices(shape)
-        offsets: Tile = self.base + (i + row) * self.row_stride + (j + col) * self.col_stride
+        offsets: Tile = (
+            self.base + (i + row) * self.row_stride + ((j + col) >> 1 if self.paired else j + col) * self.col_stride
+        )
         return offsets.astype(dtypes.int64)
 
 
@@ -237,9 +281,10 @@ class Fused:
 
 def _applied(steps: Iterable[Step], row: Index, col: Index, x: Tile) -> Tile:
     for count, step in enumerate(steps, 1):
-        if count % _DEFERRED_STEPS == 0:
+        if count % (_DEFERRED_COMPLEX_STEPS if step.formula.paired else _DEFERRED_STEPS) == 0:
             emitter().touch(x)
-        arguments = [y if isinstance(y, tile.Scalar) else y.load(row, col, x.shape) for y in step.arguments]
+        loaders = (replace(y, paired=step.formula.paired) if isinstance(y, Counting) else y for y in step.arguments)
+        arguments = [y if isinstance(y, tile.Scalar) else y.load(row, col, x.shape) for y in loaders]
         kinds = [y.dtype for y in arguments if isinstance(y, Tile | tile.Scalar)]
         dtype = working_type(x.dtype, step.formula, kinds)
         if dtype.kind in "iu" and dtypes.uint64 in (dtype, *kinds):  # they wrap alike

@@ -1,5 +1,6 @@
 """The operations that users chain. Each checks its arguments now, and their shapes when it meets a product."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
-from xetile.epilogue import formulas, scaling, tracing
-from xetile.epilogue.operation import Formula, Operand, Operation, Position
+from xetile.epilogue import complex_math, formulas, scaling, tracing
+from xetile.epilogue.complex_ufuncs import evaluate
+from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES
 from xetile.layout import arrays
@@ -16,8 +18,14 @@ from xetile.layout.views import TensorView
 from xetile.tile.surfaces.mapped import Mapped
 
 _DEFAULT_SEED = 67280421310721  # XeTLA's
-_MULTIPLY = Formula("multiply", lambda x, y: x * y, exact=True)
-_SCALE_OFFSET = Formula("scale, offset", lambda x, scale, offset: x * scale + offset, exact=True)
+_MULTIPLY = Formula("multiply", lambda x, y: x * y, exact=True, complex_form=functools.partial(evaluate, "multiply"))
+_SCALE_OFFSET = Formula(
+    "scale, offset",
+    lambda x, scale, offset: x * scale + offset,
+    exact=True,
+    complex_form=lambda z, scale, offset: evaluate("add", evaluate("multiply", z, scale), offset),
+)
+_COMPLEX_SILU = complex_math.FUNCTIONS["swish"]
 _GELUS = {"tanh": (formulas.gelu, formulas.gelu_slope), "none": (formulas.exact_gelu, formulas.exact_gelu_slope)}
 
 
@@ -41,9 +49,21 @@ def _value(label: str, argument: str, x: Any, by: str = "column") -> Any:
         if isinstance(x, int) and x.bit_length() > 1023:
             raise ValueError(f"ep.{label}: {argument} is too large for any floating-point type; use a smaller number")
         return int(x) if isinstance(x, int | np.integer) and abs(int(x)) < 2**63 else float(x)
-    if isinstance(x, complex | np.complexfloating):
-        raise TypeError(f"ep.{label}: {argument} is a complex number; pass a real one, or an array")
+    if isinstance(x, complex | np.complexfloating) and by in ("column", "row"):
+        return ComplexNumber(argument, complex(x))
     return _array(label, argument, x, by)
+
+
+def _dropout(name: str, function: Callable[..., Any]) -> Formula:
+    """Both parts of a complex element go or stay together."""
+    return Formula(name, function, complex_form=lambda z, *rest: tuple(function(part, *rest) for part in z))
+
+
+def _mask(argument: str, x: Any, written: bool = False) -> Operand:
+    mask = _array("dropout", argument, x, written=written)
+    if mask.dtype.kind == "c":
+        raise TypeError(f"ep.dropout: {argument} is {mask.dtype}; pass an array of booleans or real numbers")
+    return mask
 
 
 def _gelu_form(label: str, approximate: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -97,22 +117,26 @@ def relu() -> Operation:
 
 def tanh() -> Operation:
     """The hyperbolic tangent of `x`."""
-    return Operation("tanh", Formula("tanh", tile.tanh))
+    return Operation("tanh", Formula("tanh", tile.tanh, complex_form=complex_math.FUNCTIONS["tanh"]))
 
 
 def sigmoid() -> Operation:
     """`1 / (1 + exp(-x))`."""
-    return Operation("sigmoid", Formula("sigmoid", formulas.sigmoid))
+    return Operation("sigmoid", Formula("sigmoid", formulas.sigmoid, complex_form=complex_math.FUNCTIONS["sigmoid"]))
 
 
 def silu() -> Operation:
     """`x * sigmoid(x)`."""
-    return Operation("silu", Formula("silu", formulas.silu))
+    return Operation("silu", Formula("silu", formulas.silu, complex_form=_COMPLEX_SILU))
 
 
 def gated_silu(up: Any) -> Operation:
     """`silu(x) * up`, where the product is the gate of a SwiGLU layer."""
-    formula = Formula("gated silu", lambda x, y: formulas.silu(x) * y)
+    formula = Formula(
+        "gated silu",
+        lambda x, y: formulas.silu(x) * y,
+        complex_form=lambda z, w: evaluate("multiply", _COMPLEX_SILU(z), w),
+    )
     return Operation("gated_silu", formula, (_array("gated_silu", "up", up),))
 
 
@@ -152,15 +176,15 @@ def dropout(probability: float, *, mask: Any = None, seed: int | None = None, ma
     if mask is not None:
         if seed is not None or mask_out is not None:
             raise ValueError("ep.dropout: a given mask needs no seed and no mask_out; pass either mask or those")
-        given = _array("dropout", "mask", mask), factor, float(probability)
-        return Operation("dropout", Formula("masked dropout", formulas.masked_dropout), given)
+        given = _mask("mask", mask), factor, float(probability)
+        return Operation("dropout", _dropout("masked dropout", formulas.masked_dropout), given)
     seed = _DEFAULT_SEED if seed is None else seed
     if not isinstance(seed, tile.Scalar) and not (isinstance(seed, int | np.integer) and 0 <= int(seed) < 2**64):
         raise ValueError(f"ep.dropout: seed is {seed!r}; use an integer from 0 to 2**64 - 1")
-    stored = () if mask_out is None else (_array("dropout", "mask_out", mask_out, written=True),)
+    stored = () if mask_out is None else (_mask("mask_out", mask_out, written=True),)
     key = seed.astype(dtypes.uint64) if isinstance(seed, tile.Scalar) else np.uint64(seed)
     arguments = Position(), key, np.uint64(float(probability) * 2**32), factor, *stored
-    return Operation("dropout", Formula("seeded dropout", formulas.seeded_dropout), arguments)
+    return Operation("dropout", _dropout("seeded dropout", formulas.seeded_dropout), arguments)
 
 
 def requantize(dtype: Any = "int8", scale: Any = 1.0, zero_point: Any = 0, *, by: str = "column") -> Operation:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.epilogue.complex_ufuncs import evaluate
 from xetile.epilogue.formulas import saturate
 from xetile.epilogue.operation import Formula
 from xetile.group.complex import times_i
@@ -19,7 +20,7 @@ def times(x: Tile, real: Any, imaginary: Any = None) -> Any:
 
 ALPHA = Formula("alpha", times, exact=True)
 BETA = Formula("beta", lambda x, c, *beta: x + times(c, *beta), exact=True)
-ADD = Formula("add", lambda x, y: x + y, exact=True)
+ADD = Formula("add", lambda x, y: x + y, exact=True, complex_form=functools.partial(evaluate, "add"))
 BLANK = Formula("blank", lambda x, blank: tile.where(blank != 0, tile.scalar(0, x.dtype), x), exact=True)
 TRUTH = Formula("truth", lambda x: (x != 0).astype(x.dtype), exact=True)
 

@@ -6,7 +6,6 @@ differ only in their numbers share a kernel, and none of the user's text reaches
 
 import functools
 import numbers
-import operator
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,62 +14,70 @@ import numpy as np
 
 from xetile import tile
 from xetile.compiler.context import emitter
-from xetile.epilogue.operation import Formula, Operand
+from xetile.epilogue.complex_ufuncs import Element, evaluate
+from xetile.epilogue.operation import ComplexNumber, Formula, Operand
+from xetile.epilogue.ufuncs import ALIASES, REAL, SHORT, TWO_RESULTS
 from xetile.hardware import dtypes
 
 _MAX_STEPS, _MAX_ARGUMENTS, _MAX_BRANCHES, _MAX_POWER = 1000, 100, 32, 16
-_DEFERRED_STEPS = 48
+_DEFERRED_STEPS = 48  # a tile's recipes are followed by recursion, so they are emitted after so many
+_LONG_STEPS = 16  # what a function counts as that is a formula of its own
 NUMBERS = numbers.Real, np.bool_, dtypes.bfloat16.type
 
 
-def _truth(x: Any) -> Any:
-    return x.astype(dtypes.bool_)
-
-
-_LOGIC: dict[str, Callable[..., Any]] = {
-    "and": lambda x, y: _truth(x) & _truth(y),
-    "or": lambda x, y: _truth(x) | _truth(y),
-    "not": lambda x: ~_truth(x),
-    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
-}
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    **_LOGIC,
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "abs")},
-    **{name: getattr(tile, name) for name in ("exp", "log", "tanh", "sqrt", "rint", "minimum", "maximum", "where")},
-    "pow": tile.power,
-}
-_UFUNCS = {
-    "subtract": "sub", "multiply": "mul", "divide": "truediv", "negative": "neg", "absolute": "abs", "fabs": "abs",
-    "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "equal": "eq", "not_equal": "ne",
-    "logical_and": "and", "logical_or": "or", "logical_not": "not",
-    "bitwise_and": "and", "bitwise_or": "or", "invert": "not",
-}  # fmt: skip
 _SUPPORTED = (
-    "It may use arithmetic, comparisons, `if`, and NumPy's exp, log, tanh, sqrt, rint, minimum, maximum, where and "
+    "It may use arithmetic, comparisons, `if`, NumPy's exp, cos and other element-wise functions of floats, where and "
     "clip. Pass arrays as operands: ep.apply(lambda x, y: x * y, array)."
 )
+
+
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for limit, bounds in (np.maximum, (a_min, min)), (np.minimum, (a_max, max)):
+        x = functools.reduce(limit, [bound for bound in bounds if bound is not None], x)
+    return x
+
+
+def _round(x: Any, decimals: int = 0) -> Any:
+    unit = 10.0 ** abs(decimals)
+    return np.rint(x * unit) / unit if decimals > 0 else np.rint(x / unit) * unit if decimals else np.rint(x)
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {np.clip: _clip, np.round: _round, np.around: _round, np.fix: np.trunc}
+_NOTED = {np.where: 3, np.real: 1, np.imag: 1, np.angle: 1}  # each with the count of its arguments
 
 
 class _Term(np.lib.mixins.NDArrayOperatorsMixin):
     """An element of the product, or something computed from one."""
 
+    real, imag = property(np.real), property(np.imag)
+    __round__ = _round
+
     def __init__(self, trace: "_Trace", place: int) -> None:
         self.trace, self.place = trace, place
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        name = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
+        name = ALIASES.get(ufunc.__name__, ufunc.__name__)
+        if method != "__call__" or options.keys() - {"out"}:
+            raise TypeError(f"{ufunc.__name__} is supported only as a plain call")
         if name in ("power", "square", "positive"):
             return self.trace.power(inputs[0], inputs[1] if name == "power" else 2 if name == "square" else 1)
-        if method != "__call__" or name not in _OPERATIONS or options.keys() - {"out"}:
+        if name in TWO_RESULTS:
+            return tuple(self.trace.note(part, *inputs) for part in TWO_RESULTS[name])
+        if name not in REAL:
             raise TypeError(f"{ufunc.__name__} is not supported")
         return self.trace.note(name, *inputs)
 
     def __array_function__(self, function: Any, _types: Any, args: Any, options: Any) -> Any:
-        if function is np.where and len(args) == 3:
-            return self.trace.note("where", *args)
-        if function is np.clip and len(args) == 3:
-            return self.trace.note("minimum", self.trace.note("maximum", *args[:2]), args[2])
+        if function in _FUNCTIONS:
+            return _FUNCTIONS[function](*args, **options)
+        if _NOTED.get(function) == len(args) and not options:
+            return self.trace.note(function.__name__, *args)
         raise TypeError(f"{function.__name__} is not supported")
+
+    def conjugate(self) -> "_Term":
+        return self.trace.note("conjugate", self)
+
+    conj = conjugate
 
     def __bool__(self) -> bool:
         return self.trace.decide(self)
@@ -96,9 +103,13 @@ class _Trace:
     def term(self, value: Any) -> _Term:
         if isinstance(value, _Term) and value.trace is self:
             return value
-        if not isinstance(value, (Operand, tile.Scalar, *NUMBERS)):
-            raise TypeError(f"a {type(value).__name__} is neither a real number nor computed from its arguments")
-        self.arguments.append(value if isinstance(value, Operand | tile.Scalar) else float(value))
+        if isinstance(value, NUMBERS):
+            value = float(value)
+        elif isinstance(value, complex | np.complexfloating):
+            value = ComplexNumber(f"its {value}", complex(value))
+        elif not isinstance(value, Operand | ComplexNumber | tile.Scalar):
+            raise TypeError(f"a {type(value).__name__} is neither a number nor computed from its arguments")
+        self.arguments.append(value)
         return self._append("argument", len(self.arguments) - 1)
 
     def note(self, name: str, *inputs: Any) -> _Term:
@@ -106,8 +117,8 @@ class _Trace:
 
     def power(self, base: Any, exponent: Any) -> _Term:
         if type(exponent) is int and 0 < exponent <= _MAX_POWER:
-            return functools.reduce(functools.partial(self.note, "mul"), [self.term(base)] * exponent)
-        return self.note("pow", base, exponent)
+            return functools.reduce(functools.partial(self.note, "multiply"), [self.term(base)] * exponent)
+        return self.note("power", base, exponent)
 
     def decide(self, condition: _Term) -> bool:
         self._questions.append(condition)
@@ -128,15 +139,19 @@ class _Trace:
         return result
 
 
-def _replay(notes: Sequence[tuple[Any, ...]], last: int, x: tile.Tile, *arguments: Any) -> Any:
+def _replay(notes: Sequence[tuple[Any, ...]], last: int, x: Element, *arguments: Element) -> Any:
     values: list[Any] = [x]
+    dtype = (x[0] if isinstance(x, tuple) else x).dtype
     depths = [0]
     for name, *inputs in notes[1:]:
-        value = arguments[inputs[0]] if name == "argument" else _OPERATIONS[name](*(values[at] for at in inputs))
-        values.append(value.astype(x.dtype))
-        depths.append(0 if name == "argument" else 1 + max(depths[at] for at in inputs))
-        if depths[-1] == _DEFERRED_STEPS:
-            emitter().touch(values[-1])
+        value = arguments[inputs[0]] if name == "argument" else evaluate(name, *(values[at] for at in inputs))
+        parts = [part.astype(dtype) for part in (value if isinstance(value, tuple) else [value])]
+        values.append(tuple(parts) if isinstance(value, tuple) else parts[0])
+        steps = 1 if name in SHORT and not isinstance(x, tuple) else _LONG_STEPS
+        depths.append(0 if name == "argument" else steps + max(depths[at] for at in inputs))
+        if depths[-1] >= _DEFERRED_STEPS:
+            for part in (part for part in parts if isinstance(part, tile.Tile)):
+                emitter().touch(part)
             depths[-1] = 0
     return values[last]
 
@@ -160,4 +175,5 @@ def trace(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Formul
     except Exception as error:
         place = _location(function, error)
         raise TypeError(f"ep.apply cannot compile this function: {error}\n{place}{_SUPPORTED}") from None
-    return Formula(f"apply {notes.notes} {last}", functools.partial(_replay, notes.notes, last)), tuple(notes.arguments)
+    replay = functools.partial(_replay, notes.notes, last)
+    return Formula(f"apply {notes.notes} {last}", replay, complex_form=replay), tuple(notes.arguments)

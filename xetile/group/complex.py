@@ -8,14 +8,30 @@ from dataclasses import dataclass
 from typing import Self
 
 from xetile import tile
+from xetile.compiler.values import Value
 from xetile.group.operands import Batch, Strided, Wrapped
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.shaping import exchange_columns, interleave_rows
 
 
+def is_imaginary(shape: Shape) -> Tile:
+    odd: Tile = tile.indices(shape)[1] & 1
+    return odd
+
+
+def parts(x: Tile) -> tuple[Tile, Tile]:
+    """The real and the imaginary parts, each in both columns of its element."""
+    other, odd = exchange_columns(x, 1), is_imaginary(x.shape)
+    return tile.where(odd, other, x), tile.where(odd, x, other)
+
+
+def from_parts(like: Tile, real: Value | float, imaginary: Value | float) -> Tile:
+    return tile.full(like.shape, tile.where(is_imaginary(like.shape), imaginary, real), like.dtype)
+
+
 def times_i(x: Tile) -> Tile:
     swapped = exchange_columns(x, 1)
-    result: Tile = tile.where(tile.indices(x.shape)[1] & 1, swapped, -swapped)
+    result: Tile = tile.where(is_imaginary(x.shape), swapped, -swapped)
     return result
 
 
@@ -45,7 +61,7 @@ class Pairs(Strided):
 
 
 def conjugate(x: Tile) -> Tile:
-    result: Tile = tile.where(tile.indices(x.shape)[1] & 1, -x, x)
+    result: Tile = tile.where(is_imaginary(x.shape), -x, x)
     return result
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from xetile.core import Number, Operands, View
 from xetile.core.tensor import is_array
 from xetile.epilogue import scaling
-from xetile.epilogue.operation import Operand, Operation, Position, Step, working_type
+from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position, Step, working_type
 from xetile.epilogue.tracing import NUMBERS
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -63,6 +63,23 @@ def number_type(dtype: DType, acc: DType, result: DType, factors: Sequence[Any],
             return acc
         return dtypes.uint64 if all(kind.kind in "bu" for kind in kinds) else dtypes.float64
     return dtypes.float64 if acc.itemsize == 8 or result == dtypes.float64 else dtypes.float32
+
+
+def _complex_formula(operation: Operation, where: str) -> Formula:
+    def kind(x: object) -> str:
+        if isinstance(x, Operand) and not x.written:
+            return "z" if x.dtype.kind == "c" else "r"
+        return "w" if isinstance(x, ComplexNumber) else "-"
+
+    if operation.formula.complex_form is None:
+        raise TypeError(
+            f"{where}, needs a real product, since it has no meaning for complex numbers; "
+            "use ep.apply with a function of x.real, x.imag or abs(x)"
+        )
+    kinds = "".join(map(kind, operation.arguments))
+    if operation.formula is scaling.ADD and kinds in "zr":  # an array is loaded as pairs, which add column by column
+        return operation.formula
+    return operation.formula.on_pairs(kinds)
 
 
 class Steps:
@@ -143,8 +160,7 @@ class Steps:
     def append(self, index: int, operation: Operation, has_columns: bool) -> None:
         """A product with a vector as `b` has no columns, so its rows are its last axis."""
         where = f"epilogue[{index}], {operation!r}"
-        if self.is_complex and not (operation.formula is scaling.ADD and isinstance(operation.arguments[0], Operand)):
-            raise TypeError(f"{where}, needs a real product; a complex one takes only arrays as bias and residual")
+        formula = _complex_formula(operation, where) if self.is_complex else operation.formula
         arguments: list[Any] = []
         written = []
         for place, x in enumerate(operation.arguments):
@@ -157,9 +173,13 @@ class Steps:
             elif isinstance(x, Position):
                 dense = View.dense(POSITIONS, dtypes.int64, self.shape)
                 arguments.append(dense._replace(strides=x.strides or dense.strides))
+            elif isinstance(x, ComplexNumber):
+                if not self.is_complex:
+                    raise x.refusal(where)
+                arguments += self._number(name, x.value.real), self._number(f"{name} i", x.value.imag)
             else:
                 arguments.append(self._number(name, x))
-        self._add(Step(operation.label, operation.formula, tuple(arguments), tuple(written)))
+        self._add(Step(operation.label, formula, tuple(arguments), tuple(written)))
 
     def _add(self, step: Step) -> None:
         read = (x for x in step.arguments if x.name not in step.written)

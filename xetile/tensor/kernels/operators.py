@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from xetile import tile
-from xetile.epilogue import formulas
+from xetile.epilogue import complex_math, formulas
+from xetile.group.complex import from_parts, is_imaginary, parts
 from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import reduce_op
 from xetile.tensor.enums import Operator
-from xetile.tensor.kernels import complex_math
-from xetile.tensor.kernels.complex_math import Pair
 from xetile.tile import Shape, Tile, shaping
 
 
@@ -48,15 +47,6 @@ _REDUCTIONS = {
 }
 
 
-def _odd(shape: Shape) -> Any:
-    return tile.indices(shape)[1] & 1
-
-
-def _parts(x: Tile) -> Pair:
-    other = shaping.exchange_columns(x, 1)
-    return tile.where(_odd(x.shape), other, x), tile.where(_odd(x.shape), x, other)
-
-
 def apply(op: Operator, is_complex: bool, x: Tile, *more: Tile) -> Tile:
     result: Tile = x
     if op is Operator.IDENTITY:
@@ -64,13 +54,12 @@ def apply(op: Operator, is_complex: bool, x: Tile, *more: Tile) -> Tile:
     if not is_complex or op in (Operator.ADD, Operator.NEG):
         result = _REAL[op.name.lower()](x, *more)
     else:
-        real, imaginary = complex_math.FUNCTIONS[op.name.lower()](*map(_parts, (x, *more)))
-        result = tile.full(x.shape, tile.where(_odd(x.shape), imaginary, real), x.dtype)
+        result = from_parts(x, *complex_math.FUNCTIONS[op.name.lower()](*map(parts, (x, *more))))
     return result
 
 
 def identity(op: Operator, is_complex: bool, shape: Shape, dtype: DType) -> Tile:
     """What a reduction starts from."""
     start = tile.full(shape, shaping.identity(_REDUCTIONS[op], dtype), dtype)
-    result: Tile = tile.where(_odd(shape), 0, start) if is_complex and op is Operator.MUL else start
+    result: Tile = tile.where(is_imaginary(shape), 0, start) if is_complex and op is Operator.MUL else start
     return result
