@@ -55,7 +55,7 @@ def _inner_state(x: Any) -> list[object]:
     if isinstance(x, np.ndarray):
         if x.dtype.hasobject:
             return list(x.flat)
-        return [*x.shape, x.base, x.flags.writeable and zlib.crc32(np.ravel(np.asarray(x), "K").view(np.uint8))]
+        return [*x.shape, x.base, x.flags.writeable and zlib.crc32(np.ravel(np.asarray(x), "K").view(np.uint8).data)]
     if hasattr(type(x), "__dlpack__"):
         with contextlib.suppress(AttributeError, RuntimeError):
             return [x._version]  # PyTorch counts the writes to a tensor

@@ -29,6 +29,7 @@ from xetile.dpex.compat import typing_arguments
 from xetile.dpex.tile_kernels import TileRange, launch_over_tiles, read_only_error
 from xetile.runtime.adoption import adopt
 from xetile.runtime.sycl.device import built_kernel, usm_array
+from xetile.runtime.sycl.waits import wait_for
 
 _MOST_ITEMS = 2**31  # along an axis, as numba-dpex tells the compiler
 
@@ -127,7 +128,7 @@ def _submit(kernel: Any, space: Any, after: Sequence[Any], arguments: tuple[Any,
     if (items := len(names) - len(arguments)) not in (0, 1):
         raise TypeError(f"kernel {kernel.__name__} has the parameters {names}; pass a value for each but its item")
     if isinstance(space, TileRange):
-        dpctl.SyclEvent.wait_for(list(after))
+        wait_for(*after)
         return launch_over_tiles(kernel, space, bool(items), arguments)
     if isinstance(space, Range) and any(isinstance(x, LocalAccessor) for x in arguments):
         raise TypeError("a kernel with a LocalAccessor needs work-groups; launch it over an NdRange")
@@ -169,7 +170,7 @@ def _submit(kernel: Any, space: Any, after: Sequence[Any], arguments: tuple[Any,
 def call_kernel(kernel_fn: Any, index_space: Any, *kernel_args: Any) -> None:
     """Runs a kernel over a `Range`, an `NdRange` or a `tile_range`, and waits for it."""
     if (event := _submit(kernel_fn, index_space, (), kernel_args)) is not None:
-        event.wait()
+        wait_for(event)
 
 
 def call_kernel_async(kernel_fn: Any, index_space: Any, dependent_events: Any, *kernel_args: Any) -> tuple[Any, Any]:
