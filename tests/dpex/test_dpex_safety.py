@@ -137,7 +137,8 @@ def through_flat(item, x, out):
 def only_reads(item, x, out):
     source, target = rows_of(x, out)
     target[::2][1] = source[::2][1] + first(x) + kapi.AtomicRef(x[1], 0).load()
-    kapi.AtomicRef(target, 0).fetch_add(x[1, 1])
+    either = x if out[1, 0] == 0 else out
+    kapi.AtomicRef(target, 0).fetch_add(either[1, 1])
 
 
 def read_only():

@@ -141,6 +141,10 @@ def _patched() -> Any:
     version = importlib.import_module("numba_dpex._version").get_versions()["version"]
     vars(dpex).update({name: getattr(types, name) for name in types.__all__})
     vars(dpex).update(types=types, config=config, dpjit=dpjit, prange=numba.prange, __version__=version)
+
+    # A device function's signature cannot say that it only reads an array. Each launch checks what is written.
+    convert = types.USMNdArray.can_convert_to
+    types.USMNdArray.can_convert_to = lambda x, *rest: convert(x if x.mutable else x.copy(readonly=False), *rest)
     return dpex
 
 

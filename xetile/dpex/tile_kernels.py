@@ -17,7 +17,6 @@ from numba.core.dispatcher import _FunctionCompiler
 from numba.core.target_extension import target_override
 from numba.core.typed_passes import IRLegalization
 from numba.core.untyped_passes import LiteralUnroll, ReconstructSSA
-from numba_dpex.core.datamodel.models import USMArrayDeviceModel
 from numba_dpex.core.pipelines.kernel_compiler import KernelCompiler
 from numba_dpex.core.types import DpnpNdArray
 from numba_dpex.core.types.kernel_api.index_space_ids import NdItemType
@@ -31,7 +30,7 @@ from xetile.core import ENTRY, View
 from xetile.core.tensor import is_array
 from xetile.dpex.constants import bind_constants, inline_device_functions
 from xetile.dpex.lowering import lower
-from xetile.dpex.symbols import CONTEXT, number_type
+from xetile.dpex.symbols import number_type
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.runtime.adoption import adopt
@@ -64,24 +63,13 @@ class _Item:
         return _Typed(self, NdItemType(1))
 
 
-class _ReadOnlyArray(DpnpNdArray):
-    """A device function's signature cannot say that it only reads, so it takes these too. `_refuse_writes` looks."""
-
-    def can_convert_to(self, context: Any, other: Any) -> Any:
-        return DpnpNdArray.can_convert_to(self.copy(readonly=False), context, other)
-
-
-CONTEXT.data_model_manager.register(_ReadOnlyArray, USMArrayDeviceModel)
-
-
 @dataclass(frozen=True)
 class _Array:
     ndim: int
     layout: str
 
     def __call__(self, x: tile.Descriptor) -> _Typed:
-        kind = _ReadOnlyArray if x.base.read_only else DpnpNdArray
-        return _Typed(x, kind(self.ndim, self.layout, number_type(x.dtype), readonly=x.base.read_only))
+        return _Typed(x, DpnpNdArray(self.ndim, self.layout, number_type(x.dtype), readonly=x.base.read_only))
 
 
 @dataclass(frozen=True)
@@ -177,7 +165,7 @@ def read_only_error(name: str) -> ValueError:
 
 
 def _refuse_writes(link: Callable[[str], str], names: dict[int, str], text: str) -> str:
-    """numba refuses an assignment to a read-only array's element, but not an atomic update or a `fill`."""
+    """numba refuses an assignment to a read-only array's element, but not a write by an atomic or a device function."""
     linked = link(text)
     for place in names.keys() & written_parameters(linked, ENTRY):
         raise read_only_error(names[place])
@@ -202,7 +190,9 @@ def _stage(dispatcher: Any, *arguments: Any) -> None:
             kinds, types.void
         )
     named = zip(inspect.signature(dispatcher.py_func).parameters, values, kinds, strict=True)
-    read_only = {_parameter(x.base): name for name, x, kind in named if isinstance(kind, _ReadOnlyArray)}
+    read_only = {
+        _parameter(x.base): name for name, x, kind in named if isinstance(kind, DpnpNdArray) and not kind.mutable
+    }
     if read_only:
         emitter().link = functools.partial(_refuse_writes, emitter().link, read_only)
 
