@@ -213,6 +213,14 @@ def function_of_a_branch(x, _):
     tile.store(x, row(), 0, tile.zeros((1, 1)))
 
 
+def list_of_either(x, _):
+    rows = alias = [0]
+    if x.rows > 5:
+        rows = [1]
+    rows[0] += 1
+    tile.store(x, alias[0], 0, tile.zeros((1, 1)))
+
+
 def assert_refused(function, helper, words="holds has changed"):
     x = column()
     with pytest.raises(tile.KernelError, match=f'(?s){words}.*test_state.py", line'):
@@ -244,6 +252,7 @@ def test_a_change_in_any_place(function):
 def test_names_that_cannot_leave():
     assert_refused(nonlocal_of_the_kernel, len, "nonlocal")
     assert_refused(function_of_a_branch, len, "'row' is not defined")
+    assert_refused(list_of_either, len, "`rows` may be another variable's list")
 
 
 def test_code_that_depends_on_how_often_it_is_staged():

@@ -13,7 +13,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import CellType, CodeType, FunctionType
+from types import CodeType
 from typing import Any, ParamSpec, TypeVar, cast
 
 from xetile.compiler import choices, jumps
@@ -31,6 +31,7 @@ from xetile.compiler.carrying import (
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.ranges import BUILTINS, Range
+from xetile.compiler.scopes import Scope, assigned_in, indexed_in, words_in
 from xetile.compiler.snapshots import Snapshot, refusal
 from xetile.compiler.sources import statements
 from xetile.compiler.values import Index, Scalar, Tile, Value, joined, scalar
@@ -43,28 +44,6 @@ _PACKAGE = str(Path(__file__).parents[1])
 _MOST_UNROLLED, _MOST_GUARDED, _LAZY_TRIPS = 128, 1024, 17
 _IMPORTS = ast.Import, ast.ImportFrom
 _BUILTINS = vars(builtins) | BUILTINS | choices.HELPERS
-
-
-class _Scope(dict[str, Any]):
-    """A function's variables. Behind them are its closure and its globals, which its helpers may change meanwhile."""
-
-    def __init__(self, fn: FunctionType, arguments: dict[str, Any]) -> None:
-        module = {name: fn.__globals__.get(name) for name in ("__name__", "__package__", "__spec__")}
-        super().__init__(arguments, __builtins__=_BUILTINS, **module)
-        code, self._globals = fn.__code__, fn.__globals__
-        self._cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
-        self._locals = code.co_varnames + code.co_cellvars
-
-    def __missing__(self, name: str) -> Any:
-        if name in self._locals or (name in self._cells and self._cells[name] == CellType()):
-            raise KeyError(name)
-        return self._cells[name].cell_contents if name in self._cells else self._globals[name]
-
-    def visible(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            return None
 
 
 def at_least_once(start: Index, stop: Index, step: Index = 1) -> Any:
@@ -88,43 +67,11 @@ def _compile(node: ast.stmt | ast.expr, code: CodeType) -> CodeType:
     )
 
 
-def _rebound(node: ast.AST) -> Iterator[str]:
-    """The variables that `node` assigns as a whole."""
-    for part in ast.walk(node):
-        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-            yield part.id
-        elif isinstance(part, ast.FunctionDef):
-            yield part.name
-        elif isinstance(part, ast.alias):
-            yield part.asname or part.name.partition(".")[0]
-
-
-@functools.cache
-def _assigned(node: ast.AST) -> list[str]:
-    """The variables that `node` assigns, or whose items it assigns."""
-    names = []
-    for part in (part for part in ast.walk(node) if isinstance(getattr(part, "ctx", None), ast.Store)):
-        while isinstance(part, ast.Subscript):
-            part = part.value
-        names += [part.id] if isinstance(part, ast.Name) else []
-    return list(dict.fromkeys([*names, *_rebound(node)]))
-
-
-@functools.cache
-def _indexed(node: ast.AST) -> set[str]:
-    return set(_assigned(node)) - set(_rebound(node))
-
-
-@functools.cache
-def _words(node: ast.AST) -> set[str]:
-    """The variables and attributes that `node` may name, in quotes too."""
-    fields = (field for part in ast.walk(node) for _, field in ast.iter_fields(part))
-    return {field for field in fields if isinstance(field, str) and field.isidentifier()} - {jumps.ITEM}
-
-
 class _Frame:
-    def __init__(self, code: CodeType, scope: _Scope) -> None:
+    def __init__(self, code: CodeType, scope: Scope) -> None:
         self.code, self.scope = code, scope
+        self.shared: dict[tuple[ast.stmt, str], list[Any]] = {}  # the lists that a variable has in common with others
+        self.forks: list[tuple[ast.stmt, str, Snapshot]] = []  # those and their copies, which must not change
 
     def evaluate(self, node: ast.stmt | ast.expr) -> Any:
         return eval(_compile(node, self.code), self.scope)
@@ -170,8 +117,8 @@ class _Frame:
         if self.code.co_filename.startswith(_PACKAGE):
             yield
             return
-        lists = [x for name in _indexed(part) for x in lists_in(self.scope.get(name))]
-        snapshot = Snapshot({}, _words(part), self.scope, _assigned(part), lists)
+        lists = [x for name in indexed_in(part) for x in lists_in(self.scope.get(name))]
+        snapshot = Snapshot({}, words_in(part), self.scope, assigned_in(part), lists)
         yield
         if name := snapshot.changed():
             raise self.refuse(node, refusal(name, "its run-time loop or `if`"))
@@ -180,13 +127,40 @@ class _Frame:
         with self.watching(node, node):
             if self.run(body) is not None:
                 raise self.refuse(node, "cannot return from run-time control flow; set a variable and return after it")
+        self.note_forks(node)
+
+    def note_forks(self, node: ast.stmt) -> None:
+        """A list that `node` assigns as a whole comes out as a copy. That shows if another variable has it too."""
+        if self.code.co_filename.startswith(_PACKAGE):
+            return
+        assigned = assigned_in(node)
+        for name in (name for name in assigned if name not in indexed_in(node) and type(self.scope.get(name)) is list):
+            others = (y for other, x in self.scope.items() if other not in assigned for y in lists_in(x))
+            if shared := [x for x in others if any(x is y for y in lists_in(self.scope[name]))]:
+                self.shared.setdefault((node, name), []).extend(shared)
+
+    def leave(self, node: ast.stmt, values: dict[str, Any]) -> None:
+        self.settle(node, values)
+        for name in values:
+            if shared := self.shared.pop((node, name), None):
+                self.forks.append((node, name, Snapshot({name: (shared, self.scope[name])})))
+
+    def call(self, body: list[ast.stmt]) -> Any:
+        returned = self.run(body)
+        for node, name, snapshot in self.forks:
+            if snapshot.changed():
+                raise self.refuse(
+                    node, f"after this, `{name}` may be another variable's list, and one of them changes; copy the list"
+                )
+        return None if returned is None else returned.value
 
     def borrow(self, node: ast.stmt) -> None:
         """Makes variables of the outer lists whose items `node` assigns. They get their items back after staging."""
-        for name in _indexed(node):
+        for name in indexed_in(node):
             if (x := self.scope.visible(name)) is not None:
                 self.scope[name] = x
                 emitter().borrowed += [(items, list(items)) for items in lists_in(x)]
+        self.note_forks(node)
 
     def settle(self, node: ast.stmt, values: dict[str, Any]) -> None:
         """Gives the variables that `node` assigns these values, and leaves the others undefined.
@@ -194,12 +168,12 @@ class _Frame:
         A list whose items it assigns stays the same list, since a caller or another variable may have it too.
         """
         self.scope.update({name: x for name, x in values.items() if not name.isidentifier()})
-        for name in _assigned(node):
+        for name in assigned_in(node):
             old = self.scope.pop(name, None)
-            if name in _indexed(node) and not carriable(old):
+            if name in indexed_in(node) and not carriable(old):
                 self.scope[name] = old  # it must not change, which `nested` sees to
             elif name in values:
-                self.scope[name] = copied(values[name], old if name in _indexed(node) else None)
+                self.scope[name] = copied(values[name], old if name in indexed_in(node) else None)
 
     def check_agreement(self, node: ast.stmt, name: str, value: Any, other: Any) -> None:
         if reason := disagreement(value, other):
@@ -207,7 +181,7 @@ class _Frame:
 
     def unroll(self, node: ast.For, items: Any) -> _Returned | None:
         """Tiles are lazy, so those that build up over many trips are emitted now and then."""
-        growing = [name for name in _assigned(node) if isinstance(self.scope.get(name), Tile)]
+        growing = [name for name in assigned_in(node) if isinstance(self.scope.get(name), Tile)]
         for trip, item in enumerate(items, 1):
             if isinstance(node, jumps.Breakable):
                 if trip > _MOST_GUARDED and isinstance(self.scope[node.flag], Scalar):
@@ -260,7 +234,7 @@ class _Frame:
 
     def loop(self, node: ast.stmt, condition: Callable[[], Any], step: Callable[[], None], *hidden: str) -> None:
         self.borrow(node)
-        names = [name for name in (*hidden, *_assigned(node)) if carriable(self.scope.get(name))]
+        names = [name for name in (*hidden, *assigned_in(node)) if carriable(self.scope.get(name))]
         before = [copied(self.scope[name]) for name in names]
         carried = Carried(node, leaves_of(before))
         tested: dict[str, Any] = {}  # the variables as the condition leaves them, which is how the loop ends
@@ -282,17 +256,19 @@ class _Frame:
             return carried.following(values, leaves_of([self.scope[name] for name in names]))
 
         emitter().loop(carried.start, test, body)
-        self.settle(node, tested)
+        self.leave(node, tested)
 
     def branch(self, node: ast.If, condition: Scalar) -> None:
         self.borrow(node)
-        before = {name: copied(self.scope[name]) for name in _assigned(node) if name in self.scope}
+        before = {name: copied(self.scope[name]) for name in assigned_in(node) if name in self.scope}
         arms: list[dict[str, Any]] = []
 
         def arm(body: list[ast.stmt]) -> None:
             self.settle(node, before)
             self.nested(node, body)
-            arms.append({name: copied(self.scope[name]) for name in _assigned(node) if carriable(self.scope.get(name))})
+            arms.append(
+                {name: copied(self.scope[name]) for name in assigned_in(node) if carriable(self.scope.get(name))}
+            )
 
         def alike(name: str) -> bool:
             return not (disagreement(arms[0][name], arms[1][name]) or disagreement(arms[1][name], arms[0][name]))
@@ -313,7 +289,7 @@ class _Frame:
             return list(map(joined, own, other))
 
         merged = branched(condition, lambda side: arm((node.body, node.orelse)[side]), results)
-        self.settle(node, {name: rebuild(arms[0][name], merged) for name in shared()})
+        self.leave(node, {name: rebuild(arms[0][name], merged) for name in shared()})
 
 
 def function(fn: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -334,7 +310,6 @@ def function(fn: Callable[_P, _R]) -> Callable[_P, _R]:
             return fn(*args, **kwargs)
         bound = inspect.signature(fn).bind(*args, **kwargs)
         bound.apply_defaults()
-        returned = _Frame(code, _Scope(fn, bound.arguments)).run(nodes)
-        return None if returned is None else returned.value
+        return _Frame(code, Scope(fn, bound.arguments, _BUILTINS)).call(nodes)
 
     return staged
