@@ -20,7 +20,7 @@ SHARED = (
     "tensor",
     "tile",
     "layout/test_views_on_device.py",
-    "interop/test_torch.py",
+    "interop/test_torch",
 )
 OTHER_TARGETS = "pvc", "bmg", "dg2", "mtl", "avx512", "cpu, own kernels"
 SYCL_ONLY = "test_bad_input.py", "test_gemm_cpu.py", "test_matmul_repeats.py", "test_tensor_kernels_on_xe.py"

@@ -83,19 +83,20 @@ def _connect(room: Any, name: str, home: str) -> None:
 
 
 _connect(arrays, "adopt", "runtime.adoption")
-_connect(hardware_links, "adopt", "runtime.adoption")
+_connect(arrays, "adopt_in_place", "runtime.adoption")
+_connect(hardware_links, "adopt_in_place", "runtime.adoption")
 _connect(hardware_links, "blank_descriptor", "tile.surfaces.live")
 _connect(hardware_links, "descriptor_of", "tile.surfaces.live")
 _connect(links, "machine_named", "targets")
 _connect(links, "matmul", "linalg.matmul")
 _connect(links, "convert", "interop.conversions")
 _connect(links, "arithmetic", "interop.arithmetic")
-_connect(links, "without_gradient", "torch.operators")
+_connect(links, "without_gradient", "torch.calls")
 
 
 def _as_operator(*arguments: Any) -> Any:
     """With an import that `torch.compile` can trace."""
-    from xetile.torch.operators import as_operator
+    from xetile.torch.calls import as_operator
 
     return as_operator(*arguments)
 

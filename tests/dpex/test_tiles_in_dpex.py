@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernels import clean_reports
+from sample_kernels import clean_reports
 from support import GPUS, Guarded, bf16, random
 
 import xetile as xt

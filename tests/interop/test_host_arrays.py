@@ -89,8 +89,6 @@ def read_only(x):
         (lambda: xt.gemm(A.astype(">f4"), B), "a is >f4.+byte order"),
         (lambda: xt.gemm(A.astype(object), B), "a is object"),
         (lambda: xt.gemm(np.ma.masked_less(A, 0), B), "a is a masked array"),
-        (lambda: xt.gemm(np.zeros((37, 50), "f4,u1")["f0"], B), "not whole elements"),
-        (lambda: xt.gemm(np.zeros(201, "u1")[1:].view("f4"), B), "does not start at a multiple"),
         (lambda: xt.gemm(Old(read_only(A.copy())), B), "a cannot be exported"),
         (lambda: xt.gemm(type("Far", (Bare,), {"__dlpack_device__": lambda _: (8, 0)})(A), B), "device type 8"),
         (lambda: xt.gemm(type("Odd", (Bare,), {"__dlpack__": lambda *_, **__: 3})(A), B), "no unused capsule"),

@@ -1,31 +1,17 @@
-"""PyTorch's tensors, operators and models: on the CPU, or with `--card` on the card."""
+"""PyTorch's tensors and operators: on the CPU, or with `--card` on the card."""
 
-import copy
-import io
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import random
+from torch_support import DEVICE, close, network, normal, torch
 
 import xetile as xt
 from xetile import epilogue as ep
+from xetile import tile
 
-torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
-DEVICE = "cuda" if os.environ.get("XETILE_DEVICE") == "cuda" else "cpu"
-close = torch.testing.assert_close
-
-
-def normal(*shape, dtype=torch.float32, grad=False):
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator, dtype=dtype).to(DEVICE).requires_grad_(grad)
-
-
-def network():
-    torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(200, 64), torch.nn.ReLU(), torch.nn.Linear(64, 9, bias=False)).to(DEVICE)
 
 
 def test_tensors_of_any_strides_and_bfloat16():
@@ -84,7 +70,6 @@ def test_the_operators_pass_pytorchs_own_checks():
         lambda x: xt.nn.layer_norm(x.detach(), x[0], return_stats=True)[0],
         lambda x: xt.gemm(x.detach(), x.detach(), epilogue=[ep.bias(x[0])]),
         lambda x: xt.einsum("ij,jk", x, x),
-        lambda x: xt.torch.optimize(torch.nn.Linear(8, 8, device=DEVICE), 8)(x),
     ],
 )
 def test_what_has_no_gradient_raises_when_asked_for_one(call):
@@ -105,55 +90,61 @@ def test_compile_has_no_break():
     close(*(torch.autograd.grad(y, w) for y in (product(x, w), (x @ w).sum())), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("options", [{"window": 3}, {"softcap": 2.0}, {"causal": "lower_right"}], ids=str)
+def test_compile_has_no_break_at_attentions_options(options):
+    def block(q, k, lengths):
+        return xt.nn.attention(q, k, k, lengths=lengths, k_scale=0.5, **{"causal": True} | options) + 1
+
+    arguments = normal(2, 2, 4, 16), normal(2, 2, 9, 16), torch.tensor([9, 6], device=DEVICE)
+    torch.compiler.reset()
+    close(torch.compile(block, fullgraph=True, backend="aot_eager")(*arguments), block(*arguments))
+
+
+@tile.kernel
+def double(x, out):
+    tile.store(out, 0, 0, tile.load(x, 0, 0, (8, 16)) * 2)
+
+
+def permuted(x, out):
+    operation = xt.tensor.OperationDescriptor.permutation(out, "ij", out, "ji")
+    xt.tensor.Plan(xt.tensor.Context(out), operation).permute(1, x, out)
+
+
+def cached(x, out):
+    xt.nn.write_cache(*[x[None, None]] * 2, out[None, None], torch.zeros_like(out)[None, None], [[*range(8)]])
+
+
+WRITERS = {
+    "out": lambda x, out: xt.gemm(x, x, out=out),
+    "a layer's out": lambda x, out: xt.nn.softmax(x, out=out),
+    "an epilogue": lambda x, out: xt.gemm(x, x, epilogue=[ep.gelu(derivative=out)]),
+    "a cache": cached,
+    "a kernel": lambda x, out: double[1](x, out),
+    "a tensor plan": permuted,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_autograd_hears_of_each_write(name):
+    x, saved, leaf = normal(8, 8), normal(8, 8) + 1, normal(8, 8, grad=True)
+    for _ in range(2):  # the second call is a repeat
+        untouched, overwritten = (leaf * x).sum(), (leaf * saved).sum()
+        WRITERS[name](x, saved)
+        untouched.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            overwritten.backward()
+    out = torch.zeros_like(x)
+    for _ in range(2):
+        WRITERS[name](leaf, out)
+    with pytest.raises(RuntimeError, match="xetile has no gradient for"):
+        (out.sum() + leaf.sum()).backward()
+
+
 def test_compile_runs_the_other_calls_as_they_are():
     def block(x):
         return xt.nn.softmax(xt.gemm(x * 2, x, epilogue=[ep.bias(x[0]), ep.relu()])) + 1
 
     close(torch.compile(block, backend="eager")(x := normal(8, 8)), block(x))
-
-
-@pytest.mark.parametrize(("bits", "error"), [(None, 1e-5), (8, 0.01), (4, 0.2)])
-def test_an_optimised_model(bits, error):
-    plain, x = network(), normal(2, 3, 200)
-    model = network()
-    assert xt.torch.optimize(model, bits) is model
-    close(result := model(x), plain(x), atol=error, rtol=0)
-    assert bits is None or (result - plain(x)).abs().max() > error / 30
-    close(model.state_dict(), plain.state_dict(), atol=0, rtol=0)
-    torch.save(model, file := io.BytesIO())
-    for twin in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
-        with torch.inference_mode():
-            assert torch.equal(twin(x), result)
-    model.load_state_dict({name: -x for name, x in plain.state_dict().items()} | {"0.bias": plain[0].bias})
-    with torch.no_grad():
-        model[0].weight.neg_()
-        close(model(x), -result, atol=error, rtol=0)
-        close(model.to("cpu").to(DEVICE).to(torch.bfloat16)(x.bfloat16()).float(), -result, atol=error + 0.02, rtol=0)
-    assert model.to("meta")(x.to("meta")).shape == result.shape
-
-
-def test_a_packed_model_trains():
-    models, x = (network(), xt.torch.optimize(network())), normal(2, 3, 200)
-    for model in models:
-        optimiser = torch.optim.SGD(model.parameters(), 0.01)
-        for _ in range(3):
-            optimiser.zero_grad()
-            model(x).square().sum().backward()
-            optimiser.step()
-    close(*(model(x) for model in models), atol=1e-4, rtol=0)
-
-
-def test_a_refused_model_is_left_as_it_was():
-    model = network()
-    model[2].double()
-    for options, words in (
-        ({"bits": 3}, "bits is 3"),
-        ({"bits": 4}, "layer '2'.+float64"),
-        ({"bits": 4, "group_size": 0}, "group_size"),
-    ):
-        with pytest.raises((TypeError, ValueError), match=words):
-            xt.torch.optimize(model, **options)
-    assert type(model[0]) is torch.nn.Linear
 
 
 @pytest.mark.sycl

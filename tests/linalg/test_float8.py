@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import clean_reports
+from sample_kernels import clean_reports
 from support import GPUS, ON_CARD, Guarded, assert_product, bf16, random, wide
 
 import xetile as xt

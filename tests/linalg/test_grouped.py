@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import clean_reports
+from sample_kernels import clean_reports
 from support import GPUS, Guarded, Launcher, assert_product, assert_quantised_product, bf16, random, wide
 
 import xetile as xt

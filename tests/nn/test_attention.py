@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import clean_reports
 from nn_support import assert_close, on_device
+from sample_kernels import clean_reports
 from support import bf16, random
 
 import xetile as xt

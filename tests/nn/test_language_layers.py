@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from kernels import clean_reports
 from nn_support import assert_close, on_device
+from sample_kernels import clean_reports
 from support import GPUS, Guarded, bf16, random, wide
 
 import xetile as xt

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import clean_reports
 from nn_support import on_device
+from sample_kernels import clean_reports
 from serving import check, exact
 from support import GPUS, bf16, random, wide
 

@@ -7,7 +7,7 @@ import pytest
 from box_model import BYTES, CASES, PRESET, SIZES, model, moves, overhang, recorded, source_bytes, tensor_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import assert_clean, compile_kernel, disassemble
+from sample_kernels import assert_clean, compile_kernel, disassemble
 from support import GPUS as ARCHES
 from support import Launcher, dpctl, xp
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from kernels import assert_clean, disassemble
 from plan_model import plan_of, tensors
+from sample_kernels import assert_clean, disassemble
 from support import bf16
 from viewing import Viewed, folded, padded
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import assert_clean
+from sample_kernels import assert_clean
 from support import Guarded, assert_product, bf16, random, xp
 
 import xetile as xt

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import run
+from sample_kernels import run
 from support import bf16, random
 
 from xetile import tile

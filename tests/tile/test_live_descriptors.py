@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from kernels import clean_reports
+from sample_kernels import clean_reports
 from support import Guarded, assert_product, bf16, random
 
 import xetile as xt

@@ -4,7 +4,7 @@ import traceback
 
 import numpy as np
 import pytest
-from kernels import run
+from sample_kernels import run
 
 from xetile import tile
 from xetile.core import Size

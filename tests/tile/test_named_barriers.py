@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from kernels import clean_reports
+from sample_kernels import clean_reports
 from support import ON_CARD, random
 
 import xetile as xt

@@ -69,6 +69,8 @@ class Emitter(ABC):
         self.loop_facts: dict[Any, Any] = {}  # what a loop's body has shown of its variables, for the next staging
         self.visits: collections.Counter[object] = collections.Counter()  # of each loop's statement
         self.borrowed: list[tuple[list[Any], list[Any]]] = []  # the lists that loops write to, and what they held
+        self.arrays: dict[str, Register] = {}  # the address of each of the launch's, by name
+        self.written: list[Register] = []  # the pointers that the tile language has stored through
         self.writes_by_address = False  # through a pointer that belongs to none of the launch's arrays
 
     # Lazy evaluation

@@ -51,6 +51,7 @@ def _run(kernel: Callable[..., None], arguments: tuple[Any, ...], parameters: Pa
     scalars = (Scalar(kind, code.read(emitter.retype(code.at(slots, at), kind))) for at, kind in enumerate(types))
     arrays = {name: code.at(x, next(scalars).register) for name, x in zip(parameters.arrays, entry.args, strict=False)}
 
+    emitter.arrays = arrays
     maps = itertools.count()
 
     def receive(leaf: Leaf) -> Any:

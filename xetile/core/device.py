@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from xetile.core.backend import Machine
+from xetile.core.calls import PlainCopy
 from xetile.core.launch import Launch
 from xetile.core.tensor import Tensor
 from xetile.core.views import View
@@ -167,6 +168,17 @@ class Device(ABC):
     def facts(self) -> dict[str, object]:
         """For `xetile check`."""
         return {"device": self.name}
+
+    def plain_copy(self, x: Tensor, argument: str) -> PlainCopy:
+        """Of a caller's array that has marks."""
+        raise ValueError(f"{argument} does not start at a multiple of its elements' size; pass a copy")
+
+    def source(self, tensor: Tensor) -> Any:
+        """PyTorch's tensor in whose storage this one lies, if there is one."""
+        return None
+
+    def was_written(self, x: Tensor) -> None:  # noqa: B027
+        """Tells the library of a caller's array that a call has written to it."""
 
     def returned(self, out: Any) -> Any:
         """What a call gives back that was given this `out`."""

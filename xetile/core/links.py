@@ -11,4 +11,4 @@ matmul: Callable[..., Any]  # for `Array.__matmul__`
 convert: Callable[[Any, DType], Any]  # for `Array.astype`
 arithmetic: Callable[..., Any]  # for `Array`'s operators
 as_operator: Callable[[str, Any, dict[str, Any]], Any]  # a call as one of PyTorch's operators; None if there is none
-without_gradient: Callable[[str, Any, list[Any]], Any]  # a result, tied to its inputs, that refuses a gradient
+without_gradient: Callable[[str, Any, list[Any], list[Any]], Any]  # ties a result and written tensors to the inputs

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from xetile.core.calls import note_write
 from xetile.core.device import Device
 from xetile.core.tensor import Tensor
 from xetile.core.views import View
@@ -44,14 +45,15 @@ class Operands:
         argument = argument or name
         if isinstance(x, TensorMap):
             return self._tensor_of(name, x, argument, action)
-        array: Tensor = arrays.adopt(x.buffer if isinstance(x, TensorView) else x, argument)
+        is_view = isinstance(x, TensorView)
+        array: Tensor = arrays.adopt_in_place(x.buffer, argument) if is_view else arrays.adopt(x, argument)
         if self.device is None:
             self.device = array.device
         elif array.device is not self.device:
             self.device.check_beside(array.device, argument, next(iter(self.arrays)), action == "store")
         self.values[name] = self.arrays[name] = array
         view = array.view(name)
-        return self._viewed(view, x, argument, action) if isinstance(x, TensorView) else view
+        return self._viewed(view, x, argument, action) if is_view else view
 
     def _tensor_of(self, name: str, x: TensorMap, argument: str, action: str) -> View:
         shape, strides, dtype = x._tensor(argument)
@@ -91,6 +93,7 @@ class Operands:
             raise ValueError(f"the elements of {argument} share memory, as a broadcast's do; pass a copy")
         if isinstance(x, TensorView) and not view.operation.startswith("atomic") and x.descriptor._collides:
             raise ValueError(f"the elements of {argument} share memory; give the view an atomic operation")
+        note_write(self.arrays[name])
         return view
 
     def _place(self, name: str) -> Any:

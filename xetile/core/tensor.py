@@ -13,6 +13,11 @@ from xetile.hardware.dtypes import DType
 
 _EFFORT = 10_000  # candidates that a search for a shared byte tries
 
+# The marks of a tensor whose values are not plainly its memory. Only code that asks `adopt` for such a one gets it.
+CONJUGATED, NEGATED = 1, 2
+MISFIT = 4  # No kernel can take it as it lies, and its strides are in bytes.
+SIGNS, ALL_MARKS = CONJUGATED | NEGATED, CONJUGATED | NEGATED | MISFIT
+
 
 @dataclass(slots=True, eq=False)
 class Tensor:
@@ -26,6 +31,7 @@ class Tensor:
     owner: Any  # keeps the memory alive
     writable: bool = True
     space: str = "device"  # SYCL also has "shared" and "host" memory
+    marks: int = 0
 
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
@@ -36,12 +42,14 @@ class Tensor:
     is_dense = property(lambda self: self.addresses().flags.forc)
 
     def view(self, name: str) -> View:
-        return View(name, self.dtype, self.shape, self.strides, self.pointer % ALIGNMENT)
+        view = View(name, self.dtype, self.shape, self.strides, self.pointer % ALIGNMENT)
+        return view._replace(conjugate=True) if self.marks & CONJUGATED else view
 
     def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any = None, skip: int = 0) -> "Tensor":
         """The memory from `skip` bytes on, seen in another way. Nothing checks its reach."""
         dtype = self.dtype if dtype is None else dtype
-        return Tensor(self.pointer + skip, shape, strides, dtype, self.device, self.owner, self.writable, self.space)
+        pointer = self.pointer + skip
+        return Tensor(pointer, shape, strides, dtype, self.device, self.owner, self.writable, self.space, self.marks)
 
     def addresses(self) -> np.ndarray[Any, Any]:
         """A NumPy array at the same addresses, which must never be read."""
@@ -88,3 +96,8 @@ class Tensor:
 def is_array(x: Any) -> bool:
     """Of any library."""
     return type(x) is Tensor or hasattr(type(x), "__dlpack__")
+
+
+def sign_of(*factors: object) -> int:
+    """Gives -1 if an odd number of these are tensors that are marked as negated, and otherwise 1."""
+    return -1 if sum(isinstance(x, Tensor) and bool(x.marks & NEGATED) for x in factors) % 2 else 1

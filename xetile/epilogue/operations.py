@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.core.tensor import ALL_MARKS
 from xetile.epilogue import complex_math, formulas, scaling, tracing
 from xetile.epilogue.complex_ufuncs import evaluate
 from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position
@@ -35,7 +36,7 @@ def _array(label: str, argument: str, x: Any, by: str = "column", written: bool 
     if isinstance(x, tile.Descriptor | Mapped):
         return Operand(argument, x, by == "row", written, x.dtype)
     try:  # a distributed matrix has its array as `local`
-        tensor = arrays.adopt(x.buffer if isinstance(x, TensorView) else getattr(x, "local", x), argument)
+        tensor = arrays.adopt(x.buffer if isinstance(x, TensorView) else getattr(x, "local", x), argument, ALL_MARKS)
     except TypeError as error:
         raise TypeError(f"ep.{label}: {error}") from None
     return Operand(argument, x, by == "row", written, tensor.dtype)

@@ -59,7 +59,7 @@ def tdesc_of(array: Any, block_width: int, block_height: int, *, array_len: int 
     if is_run_time(getattr(array, "base", None)):
         live: TDescriptor = links.descriptor_of(array, block_word(block_width, block_height, array_len))
         return live
-    x = links.adopt(array, "array")
+    x = links.adopt_in_place(array, "array")
     if x.ndim not in (1, 2) or not x.size:
         raise ValueError(f"array has shape {x.shape}; pass a matrix or a vector that is not empty")
     if x.dtype.kind not in "iufV":

@@ -3,6 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-adopt: Callable[[Any, str], Any]  # a caller's array as a `Tensor`
+adopt_in_place: Callable[[Any, str], Any]  # a caller's array as a `Tensor`
 blank_descriptor: Callable[[Any, Any], Any]  # in a kernel, for an element type and a pointer
 descriptor_of: Callable[[Any, int], Any]  # in a kernel, for a matrix and a block's word

@@ -3,5 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-# `adopt(array, argument)` gives the array's `core.Tensor`. It is the runtime's, and `xetile/__init__.py` connects it.
-adopt: Callable[[Any, str], Any]
+# Each gives an array's `core.Tensor`. They are `runtime/adoption.py`'s, and `xetile/__init__.py` connects them.
+adopt: Callable[..., Any]
+adopt_in_place: Callable[[Any, str], Any]

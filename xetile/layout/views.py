@@ -89,7 +89,8 @@ def _is_pointer(buffer: Any) -> bool:
 
 def _described(buffer: Any) -> Any:
     """A device array as its `Tensor`. A pointer and a NumPy array describe themselves."""
-    return buffer if _is_pointer(buffer) or isinstance(buffer, np.ndarray) else arrays.adopt(buffer, "buffer")
+    is_described = _is_pointer(buffer) or isinstance(buffer, np.ndarray)
+    return buffer if is_described else arrays.adopt_in_place(buffer, "buffer")
 
 
 def _own_descriptor(array: Any) -> ViewDescriptor:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from xetile.core import COL_MAJOR, Operands, View
+from xetile.core.public import public_operation
+from xetile.core.tensor import CONJUGATED, SIGNS, sign_of
 from xetile.epilogue.operation import Operation
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES, DType, accumulator
@@ -12,8 +14,10 @@ from xetile.linalg import execution, repeats
 from xetile.linalg.problem import Problem, result_shape
 from xetile.linalg.steps import Steps, number_type, operations
 from xetile.linalg.weights.classes import add_operands
-from xetile.runtime.pytorch import known_to_torch
+from xetile.runtime.adoption import adopt_factor
 from xetile.tuning.keys import normalize
+
+_NUMBERS = int, float, complex  # those that can take an operand's sign
 
 
 def natural_type(a: DType, b: DType, chain: Sequence[Operation] = ()) -> DType:
@@ -76,6 +80,11 @@ def describe(
         if chain:
             raise ValueError("epilogue and tune['epilogue_policy'] are both given; put all operations in one of them")
         chain = operations(policy)
+    marks = SIGNS if type(alpha) in _NUMBERS and not keys else CONJUGATED  # A tune key may look at an element's sign.
+    a, b = adopt_factor(a, "a", marks), adopt_factor(b, "b", marks)
+    c = adopt_factor(c, "c", SIGNS if type(beta) in _NUMBERS else CONJUGATED)
+    alpha = -alpha if sign_of(a, b) < 0 else alpha
+    beta = -beta if sign_of(c) < 0 else beta
     left, right, weights, promoted = add_operands(data, ("a", "b"), a, b)
     groups = None if group_sizes is None else _groups(data, left, right, group_sizes)
     shape = result_shape(left, right)[groups is not None :]
@@ -107,7 +116,7 @@ def describe(
     )
 
 
-@known_to_torch
+@public_operation
 def gemm(
     a: Any,
     b: Any,

@@ -6,6 +6,7 @@ from typing import Any
 
 from xetile import epilogue as ep
 from xetile.core import ALIGNMENT, Tensor, View
+from xetile.core.public import public_operation
 from xetile.epilogue.operation import Operation, Step
 from xetile.epilogue.scaling import ADD
 from xetile.group.groups import FEW_GROUPS, running_totals
@@ -16,7 +17,6 @@ from xetile.linalg.integers import integers
 from xetile.linalg.problem import NOTHING
 from xetile.linalg.weights.classes import Weights, add_operands
 from xetile.runtime.adoption import adopt
-from xetile.runtime.pytorch import known_to_torch
 
 
 def group_table(a: Any, group_sizes: Any) -> Tensor:
@@ -47,7 +47,7 @@ def multiply_groups(
     )
 
 
-@known_to_torch
+@public_operation
 def grouped_gemm(
     a: Any, b: Any, group_sizes: Any, epilogue: Any = (), out: Any = None, out_dtype: Any = None, tune: Any = None
 ) -> Any:

@@ -8,6 +8,8 @@ from numpy.exceptions import AxisError
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from xetile.core import Operands, View
+from xetile.core.public import public_operation
+from xetile.core.tensor import SIGNS, sign_of
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag
 from xetile.hardware.dtypes import DType, accumulator
@@ -15,7 +17,7 @@ from xetile.linalg import execution, repeats
 from xetile.linalg.problem import Problem, result_shape
 from xetile.linalg.steps import Steps
 from xetile.linalg.weights.classes import add_operands
-from xetile.runtime.pytorch import known_to_torch
+from xetile.runtime.adoption import adopt_factor
 
 _CASTINGS = "no", "equiv", "safe", "same_kind", "unsafe"
 _DEFAULTS = "same_kind", "K", None, True, None, None, None
@@ -69,6 +71,11 @@ def _types(
     return dtypes.promote(asked, result), result
 
 
+def marks_for(casting: object) -> int:
+    """Those that a product can leave on its operands. An unsafe cast would not commute with them."""
+    return 0 if isinstance(casting, str) and casting == "unsafe" else SIGNS
+
+
 def check_casting_and_order(casting: Any, order: Any) -> None:
     if not isinstance(casting, str) or casting not in _CASTINGS:
         raise ValueError(f"casting is {casting!r}; use one of {', '.join(_CASTINGS)}")
@@ -92,6 +99,7 @@ def _describe(
     x1: Any, x2: Any, out: Any, casting: Any, order: Any, dtype: Any, subok: Any, signature: Any, axes: Any, axis: Any
 ) -> execution.Call:
     data, order = Operands(), "K" if order is None else order
+    x1, x2 = adopt_factor(x1, "x1", marks_for(casting)), adopt_factor(x2, "x2", marks_for(casting))
     a, b, weights, promoted = add_operands(data, ("x1", "x2"), x1, x2)
     given = None if out is None else data.add_output("out", out, None)
     _check_options(casting, order, subok, signature, axes, axis)
@@ -112,7 +120,7 @@ def _describe(
         fortran = order in "Ff" or (order in "Aa" and all(x.is_column_major for x in data.arrays.values()))
         given = View.dense("out", result, wanted, "F" if fortran else "C")
     steps = Steps(data, shape, compute, accumulator(compute))
-    steps.scale(1, None, 0)
+    steps.scale(sign_of(x1, x2), None, 0)
     view = given if axes is None or cores == [1, 1] else given.take(moved)
     cast = _rank(result) < _rank(compute) or (result.kind == "c" and compute.kind != "c")
     problem = Problem(a, b, view, tuple(steps.steps), compute, accumulator(compute), weights=weights, cast=cast)
@@ -122,7 +130,7 @@ def _describe(
     return problem, {}, data
 
 
-@known_to_torch
+@public_operation
 def matmul(
     x1: Any,
     x2: Any,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from xetile.core.public import public_operation, without_writes
 from xetile.linalg import execution, repeats
 from xetile.linalg.gemm import describe
 from xetile.linalg.steps import operations
-from xetile.runtime.pytorch import known_to_torch
 from xetile.tuning.keys import normalize
 
 
@@ -13,7 +13,7 @@ class Plan:
     """Made by `plan_gemm`. Printing it shows the problem, the configuration and the reason for it."""
 
     def __init__(self, a: Any, b: Any, options: dict[str, Any]) -> None:
-        self._problem, self._asked, data = describe(a, b, **options)
+        self._problem, self._asked, data = without_writes(describe, a, b, **options)
         self._schedule = execution.prepare(self._problem, self._asked, data.device).schedule
         tune = normalize(options["tune"])
         self._keys, self._token = dict(tune), object()  # which stands for the plan in a call's signature
@@ -35,7 +35,7 @@ class Plan:
         """What the kernel was lowered for: "cpu", "pvc", "bmg", "dg2", "mtl" or "sm_90"."""
         return self._schedule.machine.target.name
 
-    @known_to_torch
+    @public_operation
     def __call__(
         self,
         a: Any,

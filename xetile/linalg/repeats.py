@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from xetile.core import ALIGNMENT, Launcher, Number, Operands, Tensor, View
+from xetile.core.calls import note_write
+from xetile.core.tensor import ALL_MARKS, CONJUGATED
 from xetile.epilogue.operation import Operand, Operation, Position
 from xetile.layout.maps import IndexMap
 from xetile.layout.views import TensorView
 from xetile.linalg import execution
 from xetile.linalg.problem import Problem
 from xetile.linalg.weights.classes import Weights
-from xetile.runtime.adoption import adopt, adopters
+from xetile.runtime.adoption import adopt, adopt_in_place, adopters
 from xetile.tuning import store
 
 _OPERANDS = "a", "b", "x1", "x2"
@@ -36,15 +38,17 @@ def _traits(name: str, x: Any, values: dict[str, Any]) -> Any:
         if kind is Position:
             return x
         if kind is TensorView and name in _OPERANDS and _is_launched_as_its_buffer(x.descriptor._map):
-            return x.descriptor, x.coherence, _traits(name, x.buffer, values)
+            return x.descriptor, x.coherence, _traits(name, adopt_in_place(x.buffer, name), values)
         if kind is Operand and not x.written:
             return x.by_row, _traits(name, x.array, values)
         if isinstance(x, Weights):
             values |= x._named(name)
             return x._traits
-    array: Any = (adopter or adopt)(x, name)
+    array: Any = adopter(x, name) if adopter else adopt(x, name, ALL_MARKS)
+    if array.marks and (array.marks != CONJUGATED or name not in _OPERANDS):
+        raise ValueError("only the long way copies an array, or gives its sign to a number")
     values[name] = array
-    return array.shape, array.strides, array.dtype, array.pointer % ALIGNMENT, array.device, array.space
+    return array.shape, array.strides, array.dtype, array.pointer % ALIGNMENT, array.device, array.space, array.marks
 
 
 def _signature(arguments: dict[str, Any], epilogue: Any, options: Any, values: dict[str, Any]) -> Any:
@@ -91,6 +95,7 @@ def either(arguments: dict[str, Any], epilogue: Any, options: Any, long_way: Cal
             values["out"], out = device.new(found.out, found.space)
             found.launcher(values)
             return out
+        note_write(values["out"])
         found.launcher(values)
         return device.returned(out)
     result, found = long_way()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Number, Operands, View
-from xetile.core.tensor import is_array
+from xetile.core.tensor import ALL_MARKS, CONJUGATED, is_array
 from xetile.epilogue import scaling
 from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position, Step, working_type
 from xetile.epilogue.tracing import NUMBERS
@@ -16,7 +16,7 @@ from xetile.hardware.dtypes import DType
 from xetile.layout.tensor_map.handle import TensorMap
 from xetile.layout.views import TensorView
 from xetile.linalg.problem import POSITIONS
-from xetile.runtime.adoption import adopt
+from xetile.runtime.adoption import adopt, adopt_factor
 
 
 def operations(epilogue: Any) -> tuple[Operation, ...]:
@@ -39,14 +39,14 @@ def _is_integral(x: Any, acc: DType) -> bool:
         return bool(abs(number) < 2 ** (8 * acc.itemsize - 1) and number == int(number))
     if isinstance(x, Operand | TensorView | TensorMap):
         return bool(x.dtype.kind in "biu")
-    return is_array(x) and adopt(x, "c").dtype.kind in "biu"
+    return is_array(x) and adopt(x, "c", ALL_MARKS).dtype.kind in "biu"
 
 
 def _integer_type(x: Any) -> DType:
     """Of an integral argument. A number that is not negative suits any other."""
     if isinstance(x, NUMBERS):
         return dtypes.int8 if float(x) < 0 else dtypes.uint8
-    dtype: DType = x.dtype if isinstance(x, Operand | TensorView | TensorMap) else adopt(x, "c").dtype
+    dtype: DType = x.dtype if isinstance(x, Operand | TensorView | TensorMap) else adopt(x, "c", ALL_MARKS).dtype
     return dtype
 
 
@@ -124,7 +124,7 @@ class Steps:
         if operand.written:
             view = self.data.add_output(name, operand.array, self.shape, argument)
         else:
-            view = self.data.add(name, operand.array, argument)
+            view = self.data.add(name, adopt_factor(operand.array, argument, CONJUGATED), argument)
         given = view.shape
         if by_row:
             view = view.take([*range(len(given)), None])

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from xetile.core import SIZE_LIMIT, Tensor
+from xetile.core.public import public_operation
 from xetile.core.tensor import is_array
 from xetile.group.attention import Attention, Form
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag, in_range
 from xetile.nn import pages
 from xetile.nn.arrays import Arrays, common_type, real
-from xetile.runtime.pytorch import known_to_torch
 
 _DEEPEST = 1024
 
@@ -51,7 +51,7 @@ def _mask(arrays: Arrays, mask: Any, shape: tuple[int, ...]) -> Any:
     return _broadcast(mask, shape, "mask", "the scores'")
 
 
-@known_to_torch
+@public_operation
 def attention(
     q: Any,
     k: Any,

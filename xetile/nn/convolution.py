@@ -7,6 +7,7 @@ from typing import Any
 
 from xetile import layout
 from xetile.core import SIZE_LIMIT, Backend, Launcher, Tensor, round_up
+from xetile.core.public import public_operation
 from xetile.epilogue.operation import Operand, Operation, Position
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
@@ -26,7 +27,6 @@ from xetile.linalg.steps import operations
 from xetile.nn import sliding
 from xetile.nn.arrays import Arrays
 from xetile.runtime.adoption import adopt
-from xetile.runtime.pytorch import known_to_torch
 
 _FULL_RUN = 16  # channels that fill registers by themselves
 _RUN_BYTES = 16
@@ -251,7 +251,7 @@ def _convolve(
     return arrays.wrap(result), in_place and repeats.known(problem, launcher, result.view("out"), result.space)
 
 
-@known_to_torch
+@public_operation
 def conv2d(
     x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, epilogue: Any = (),
     *, out_dtype: Any = None, out: Any = None,

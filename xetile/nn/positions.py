@@ -7,6 +7,7 @@ import numpy as np
 
 from xetile import tile
 from xetile.core import cdiv
+from xetile.core.public import public_operation
 from xetile.epilogue.formulas import saturate
 from xetile.group.scores import sum_type
 from xetile.hardware import dtypes
@@ -14,7 +15,6 @@ from xetile.hardware.arguments import as_flag
 from xetile.nn import pages
 from xetile.nn.arrays import Arrays
 from xetile.nn.attention import add_cache, add_scale
-from xetile.runtime.pytorch import known_to_torch
 from xetile.tile import Index
 
 
@@ -46,7 +46,7 @@ def _rope(first: Any, second: Any, cos: Any, sin: Any, positions: Any, left: Any
             tile.store(right[own], token, col, y * c + x * s)
 
 
-@known_to_torch
+@public_operation
 def rope(x: Any, cos: Any, sin: Any, interleaved: bool = False, *, positions: Any = None, out: Any = None) -> Any:
     """Turns each pair of the last axis of `x`, which is (batch, heads, sequence, depth), by its token's angle.
 
@@ -118,7 +118,7 @@ def _write(
                 _put(x[own], token, cache[place], row, factor, None if scales is None else scales[place])
 
 
-@known_to_torch
+@public_operation
 def write_cache(
     k: Any,
     v: Any,
@@ -163,5 +163,3 @@ def write_cache(
     if k.size and v.size and all(sides):
         grid, share = _grid(k, arrays)
         _write[grid](k, v, *caches, positions, table, *factors, *scales, share)
-        for cache, given in zip(caches, (k_cache, v_cache), strict=True):
-            cache.device.returned(given)

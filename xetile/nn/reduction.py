@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from xetile import tile
+from xetile.core.public import public_operation
 from xetile.group.scores import sum_type
 from xetile.group.sums import add_to
 from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import as_member, reduce_op
 from xetile.nn.arrays import Arrays, as_rows
-from xetile.runtime.pytorch import known_to_torch
 from xetile.tile import Index, Tile
 
 _IGNORED = {reduce_op.sum: 0, reduce_op.prod: 1, reduce_op.min: math.inf, reduce_op.max: -math.inf}
@@ -57,7 +57,7 @@ def join(partials: Any, out: Any, op: reduce_op, arrays: Arrays) -> None:
     _reduce[1, tile.cdiv(partials.shape[1], arrays.target.habits.reduced_columns)](partials, out, partials.shape[0], op)
 
 
-@known_to_torch
+@public_operation
 def reduce_rows(x: Any, op: Any = "sum", *, out: Any = None) -> Any:
     """The sum, prod, min or max over all axes but the last."""
     arrays, op = Arrays(x=x), as_member(reduce_op, op, "op")

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Device, Machine, Tensor
-from xetile.core.device import compiling
-from xetile.core.tensor import is_array
+from xetile.core.calls import current_call
+from xetile.core.device import check_not_recording, compiling
+from xetile.core.tensor import MISFIT, is_array
 from xetile.hardware import dtypes
 from xetile.runtime.compiling import NO_DEVICE, NoDevice
 
@@ -36,7 +37,7 @@ def _runtime(name: str) -> Any:
 
 def _adopt_torch(x: Any, argument: str) -> Tensor | None:
     """One on another kind of device is refused later, so that the message can name the other operands' device too."""
-    if (torch := sys.modules["torch"]).compiler.is_compiling():  # its tensors have no memory
+    if (torch := sys.modules["torch"]).compiler.is_dynamo_compiling():  # its tensors have no memory
         untraced: Adopter = torch.compiler.disable(_adopt_torch)
         return untraced(x, argument)
     if x.is_cuda:
@@ -63,13 +64,54 @@ def _adopter(kind: type) -> Adopter:
     return adopters.setdefault(kind, getattr(_runtime(home[0]), home[1]))
 
 
-def adopt(x: Any, argument: str) -> Tensor:
+def _as_it_lies(x: Any, argument: str) -> Tensor:
     tensor = (adopters.get(type(x)) or _adopter(type(x)))(x, argument)
     if tensor is None:
         kind = f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
         mend = "pass one" if x is None or isinstance(x, str | bytes | dict | set) else f"pass xt.asarray({argument})"
         raise TypeError(f"{argument} is a {kind}, not an array; {mend}")
     return tensor
+
+
+def _cause(x: Tensor) -> str:
+    if x.marks & MISFIT:
+        return "has elements that are not aligned, or that are not a whole number of elements apart"
+    return "is only marked as conjugated or negated"
+
+
+def _plain_copy(x: Tensor, argument: str) -> Tensor:
+    """A public call makes one copy of an array, and writes it back if it must. Any other copy is read-only."""
+    check_not_recording(f"{argument} {_cause(x)}, so it is copied for the call", "pass a plain copy")
+    notes = current_call.get()
+    copies = {} if notes is None else notes.copies
+    place = x.pointer, x.shape, x.strides, x.dtype, x.marks, x.writable
+    if place not in copies:
+        copies[place] = x, x.device.plain_copy(x, argument)
+    tensor: Tensor = copies[place][1].tensor
+    tensor.writable = x.writable and notes is not None
+    return tensor
+
+
+def adopt(x: Any, argument: str, marks: int = 0) -> Tensor:
+    """The array's `Tensor`, or that of a copy if it has other marks than these. A `Tensor` stays as it is."""
+    tensor = _as_it_lies(x, argument)
+    return _plain_copy(tensor, argument) if tensor.marks & ~marks and tensor is not x else tensor
+
+
+def adopt_in_place(x: Any, argument: str) -> Tensor:
+    """For a view, a tensor map or a descriptor, each of which describes the array's own memory."""
+    tensor = _as_it_lies(x, argument)
+    if tensor.marks:
+        raise ValueError(f"{argument} {_cause(tensor)}, so its memory cannot be described; pass a plain copy")
+    return tensor
+
+
+def adopt_factor(x: Any, argument: str, marks: int) -> Any:
+    """For an operand whose product takes care of these marks. What is no array, such as a view, stays as it is."""
+    if not is_array(x):
+        return x
+    tensor = adopt(x, argument, marks)
+    return _plain_copy(tensor, argument) if tensor.marks and tensor.dtype.kind in "biu" else tensor  # Integers wrap.
 
 
 def card_named(name: Any) -> int | None:

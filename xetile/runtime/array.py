@@ -162,14 +162,15 @@ class Array:
     ) -> Any:
         """It waits for the array's queue, so the consumer's `stream` need not."""
         place: Any = tuple(dl_device or self.__dlpack_device__())
-        if place == (dlpack.CPU, 0) and copy is not False and (copy or not self._is_on_cpu):
+        is_downloaded = place == (dlpack.CPU, 0) and copy is not False and (copy or not self._is_on_cpu)
+        if is_downloaded:
             tensor = adopt(self._host().view(self._bits.dtype), "x")
         elif place in (self.__dlpack_device__(), self._bits.__dlpack_device__()):
             (tensor := adopt(self._bits.copy() if copy else self._bits, "x")).device.wait()
         else:
             raise BufferError(f"the array is on DLPack's device {self.__dlpack_device__()}, not on {place}")
-        exported = dlpack.Exported(tensor.restrided(tensor.shape, tensor.strides, self._dtype), place)
-        return exported.__dlpack__(max_version=max_version)
+        tensor = tensor.restrided(tensor.shape, tensor.strides, self._dtype)
+        return dlpack.Exported(tensor, place, bool(copy or is_downloaded)).__dlpack__(max_version=max_version)
 
     __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _operator("add", in_place=True)
     __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", True), _operator("sub", in_place=True)

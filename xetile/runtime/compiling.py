@@ -67,6 +67,8 @@ def _address(owner: np.ndarray[Any, Any]) -> int:
 
 
 def adopt(x: np.ndarray[Any, Any], argument: str) -> Tensor:
+    if not x.flags.aligned or any(stride % x.itemsize for stride in x.strides):
+        x = x.copy("K")  # as a real call would
     owner: Any = x
     while isinstance(owner.base, np.ndarray | SimpleNamespace):
         owner = owner.base

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Device, Tensor, View
+from xetile.core.tensor import MISFIT
 from xetile.hardware import dtypes
 from xetile.runtime.capsules import capsule_contents, capsule_name
 
@@ -55,10 +56,14 @@ def tensor_of(capsule: Any, device: Device, owner: Any, argument: str) -> Tensor
 
 
 def checked(x: Tensor, argument: str) -> Tensor:
-    """Of another library's memory."""
-    if (not x.pointer or x.pointer % (x.dtype.itemsize >> (x.dtype.kind == "c"))) and all(x.shape):
-        fault = "does not start at a multiple of its elements' size" if x.pointer else "has no memory of its own"
-        raise ValueError(f"{argument} {fault}; pass a plain copy")
+    """Of another library's memory. It marks a tensor that is not aligned."""
+    if not all(x.shape):
+        return x
+    if not x.pointer:
+        raise ValueError(f"{argument} has no memory of its own; pass a plain copy")
+    if x.pointer % (x.itemsize >> (x.dtype.kind == "c")):
+        x.marks |= MISFIT
+        x.strides = tuple(stride * x.itemsize for stride in x.strides)
     return x
 
 
@@ -70,15 +75,15 @@ def as_numpy(x: Tensor) -> np.ndarray[Any, Any]:
         "shape": x.shape,
         "typestr": f"|V{x.itemsize}",
     }
-    interface["strides"] = tuple(stride * x.itemsize for stride in x.strides)
+    interface["strides"] = x.strides if x.marks & MISFIT else tuple(stride * x.itemsize for stride in x.strides)
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x.owner)).view(x.dtype)
 
 
 class Exported:
     """A tensor whose work has ended, for any library's `from_dlpack`."""
 
-    def __init__(self, tensor: Tensor, place: tuple[int, int]) -> None:
-        self._tensor, self._place = tensor, place
+    def __init__(self, tensor: Tensor, place: tuple[int, int], is_copy: bool = False) -> None:
+        self._tensor, self._place, self._is_copy = tensor, place, is_copy
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._place
@@ -94,7 +99,10 @@ class Exported:
             raise BufferError(f"the array is on DLPack's device {self._place}; take it there with no copy")
         carrier = x.dtype if x.dtype.kind == "c" else np.dtype(f"u{x.itemsize}")
         array = as_numpy(x.restrided(x.shape, x.strides, carrier))
-        capsule = array.copy().__dlpack__() if copy else array.__dlpack__(max_version=max_version)
+        capsule = (array.copy() if copy else array).__dlpack__(max_version=max_version)
+        if (copy or self._is_copy) and capsule_name(capsule) == b"dltensor_versioned":
+            flags = ctypes.c_uint64.from_address(capsule_contents(capsule) + _PREFIX.size - 8)
+            flags.value |= _COPIED
         head = (ctypes.c_char * _HEAD.size).from_address(_opened(capsule, "x")[0])
         data, _, _, rank, _, *rest = _HEAD.unpack(bytes(head))
         _HEAD.pack_into(head, 0, data, *self._place, rank, _CODES[x.dtype], *rest)

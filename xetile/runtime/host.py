@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from xetile.core import ALIGNMENT, Device, Launch, Launcher, Machine, Tensor
+from xetile.core.calls import PlainCopy
 from xetile.core.device import compiling
+from xetile.core.tensor import MISFIT
 from xetile.hardware import dtypes
 from xetile.runtime import compiling as stand_ins
 from xetile.runtime import dlpack
@@ -59,6 +61,13 @@ class HostDevice(Device):
     def read(self, tensor: Tensor) -> np.ndarray[Any, Any]:
         return dlpack.as_numpy(tensor).copy("K")
 
+    def plain_copy(self, x: Tensor, argument: str) -> PlainCopy:
+        original = dlpack.as_numpy(x)
+        copy = original.copy("K")
+        strides = tuple(stride // x.itemsize for stride in copy.strides)
+        tensor = Tensor(copy.ctypes.data, x.shape, strides, x.dtype, self, copy)
+        return PlainCopy(tensor, lambda: np.copyto(original, copy))
+
     def load(self, launch: Launch) -> Launcher:
         launcher: Launcher = _cpu().load(launch)
         return launcher
@@ -96,6 +105,6 @@ def adopt_numpy(x: Any, argument: str) -> Tensor | None:
     if not (
         flags.forc or all(stride % size == 0 for stride, extent in zip(x.strides, x.shape, strict=True) if extent > 1)
     ):
-        raise ValueError(f"{argument} has strides {x.strides}, which are not whole elements; pass a copy")
+        return Tensor(x.ctypes.data, x.shape, x.strides, dtype, HOST, x, flags.writeable, marks=MISFIT)
     strides = tuple([stride // size for stride in x.strides])
     return dlpack.checked(Tensor(x.ctypes.data, x.shape, strides, dtype, HOST, x, flags.writeable), argument)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xetile.core import Launch
@@ -53,14 +53,16 @@ class PoolLauncher(Loaded):
         with self._pool.lock:
             run()
 
-    def bound(self, values: Mapping[str, Any], first: str, second: str) -> Callable[[int, int], None]:
-        """The same launch for other addresses of two arrays. The caller keeps the rest alive."""
+    def bound(self, values: Mapping[str, Any], names: Sequence[str]) -> Callable[[Sequence[int]], None]:
+        """The same launch for other addresses of these arrays, which must be all that it has."""
         (words, run), lock = self._start(values), self._pool.lock
-        i, j = (2 + self._kernel.names.index(x) for x in (first, second))
+        places = [2 + self._kernel.names.index(name) for name in names]
 
-        def launch(x: int, y: int) -> None:
+        def launch(addresses: Sequence[int]) -> None:
             with lock:
-                words[0], words[i], words[j] = 0, x, y
+                words[0] = 0
+                for place, address in zip(places, addresses, strict=True):
+                    words[place] = address
                 run()
 
         return launch

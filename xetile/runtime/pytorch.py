@@ -1,19 +1,19 @@
 """What PyTorch's tensors need on any device. PyTorch is imported only once the caller has done so."""
 
-import functools
 import importlib
-import sys
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
-from xetile.core import Device, Tensor, View, links
+from xetile.core import Device, Tensor, View
+from xetile.core.calls import PlainCopy, current_call
+from xetile.core.tensor import CONJUGATED, NEGATED
+from xetile.core.torch_state import active_transform, is_in_forward_mode
 from xetile.hardware import dtypes
 from xetile.runtime import dlpack
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_wanting: ContextVar[list[Any] | None] = ContextVar("wanting", default=None)  # a call's tensors that want a gradient
+
+def refuses_gradients(x: Any) -> bool:
+    """Whether an earlier call has written the tensor, and tied it to a backward pass that raises."""
+    return hasattr((x if x._base is None else x._base).grad_fn, "refused")
 
 
 class TorchArrays(Device):
@@ -23,6 +23,7 @@ class TorchArrays(Device):
         self._torch = torch = importlib.import_module("torch")
         self._place, self._types = torch.device(place), {x: getattr(torch, x.name) for x in dtypes.ALL}
         self._ours = {theirs: ours for ours, theirs in self._types.items()}
+        self._plain = torch.Tensor, torch.nn.Parameter
 
     def _array(self, view: View) -> Any:
         return self._torch.empty_strided(view.shape, view.strides, dtype=self._types[view.dtype], device=self._place)
@@ -36,64 +37,68 @@ class TorchArrays(Device):
     def allocate(self, size: int, space: str) -> tuple[int, Any]:
         return (x := self.empty(View("", dtypes.uint8, (size,), (1,)))).pointer, x.owner
 
-    def seen_as(self, x: Any, tensor: Tensor) -> Any:
-        """`tensor` lies in the storage of `x`."""
-        dtype = self._types[tensor.dtype]
+    def source(self, tensor: Tensor) -> Any:
+        return tensor.owner
+
+    def wrap(self, tensor: Tensor) -> Any:
+        x, dtype = self.source(tensor), self._types[tensor.dtype]
         if (x.data_ptr(), x.shape, x.stride(), x.dtype) == (tensor.pointer, tensor.shape, tensor.strides, dtype):
             return x
         offset = (tensor.pointer - x.untyped_storage().data_ptr()) // tensor.itemsize if tensor.size else 0
-        return x.new_empty(0, dtype=dtype).set_(x.untyped_storage(), offset, tensor.shape, tensor.strides)
+        view = x.new_empty(0, dtype=dtype).set_(x.untyped_storage(), offset, tensor.shape, tensor.strides)
+        view = view.conj() if tensor.marks & CONJUGATED else view
+        return view._neg_view() if tensor.marks & NEGATED else view
 
-    def wrap(self, tensor: Tensor) -> Any:
-        return self.seen_as(tensor.owner, tensor)
+    def plain_copy(self, x: Tensor, argument: str) -> PlainCopy:
+        original = self.source(x).detach()
+        copy = original.clone()
+        return PlainCopy(self.adopt(copy, argument), lambda: original.copy_(copy))
 
-    def returned(self, out: Any) -> Any:
-        """Autograd, and the packed weights of `optimize`, tell by a tensor's version that it has been written."""
-        if isinstance(out, self._torch.Tensor) and not out.is_inference():
-            self._torch.autograd.graph.increment_version(out)
-        return out
+    def was_written(self, x: Tensor) -> None:
+        """Autograd tells by a tensor's version that a value which it saved has changed."""
+        source = self.source(x)
+        if source is not None and not source.is_inference():
+            self._torch.autograd.graph.increment_version(source)
+
+    def _check_subclass(self, kind: type[Any], argument: str) -> None:
+        """One that takes part in PyTorch's operations may mean something else than its memory holds."""
+        base = self._torch.Tensor
+        function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+        defaults = base.__torch_function__.__func__, self._torch._C._disabled_torch_function_impl
+        if function not in defaults or kind.__torch_dispatch__ is not base.__torch_dispatch__:
+            raise TypeError(
+                f"{argument} is a {kind.__name__}, a subclass of torch.Tensor with operations of its own, whose values "
+                "may not be in its memory; pass a plain tensor of those values"
+            )
+
+    def _check_unfollowed(self, x: Any, argument: str) -> None:
+        torch = self._torch
+        transform = active_transform(torch)
+        if transform is None and is_in_forward_mode(torch):
+            transform = None if torch.autograd.forward_ad.unpack_dual(x).tangent is None else "forward-mode autograd"
+        if transform is not None:
+            raise RuntimeError(
+                f"{argument} is a tensor, and {transform} is active, which would not see this call; make the call "
+                "outside it, or use one of those that it follows: xt.gemm and xt.matmul of plain tensors with no "
+                "epilogue, out or tune, and the layers of xetile.torch.optimize"
+            )
 
     def adopt(self, x: Any, argument: str) -> Tensor:
         """One that autograd follows is read-only, since it would not see the write."""
-        if x.layout is not self._torch.strided or x.is_nested or x.is_conj() or x.is_neg():
-            raise ValueError(
-                f"{argument} is sparse, nested, or only marked as conjugated or negated; pass a dense clone of it"
-            )
-        if (dtype := self._ours.get(x.dtype)) is None:
+        self._check_unfollowed(x, argument)
+        if type(x) not in self._plain:
+            self._check_subclass(type(x), argument)
+        if x.layout is not self._torch.strided or x.is_nested:
+            raise ValueError(f"{argument} is sparse or nested; pass a dense tensor")
+        dtype = self._ours.get(x.dtype)
+        if dtype is None:
             raise TypeError(f"{argument} is {x.dtype}, which xetile lacks; convert it to a type such as float32")
-        followed = x.requires_grad and self._torch.is_grad_enabled()
-        if followed and (found := _wanting.get()) is not None:
-            found.append(x)
-        tensor = Tensor(pointer := x.data_ptr(), tuple(x.shape), x.stride(), dtype, self, x, not followed)
+        pointer = x.data_ptr()
+        tensor = Tensor(pointer, tuple(x.shape), x.stride(), dtype, self, x)
+        if x.requires_grad and self._torch.is_grad_enabled():
+            tensor.writable, notes = refuses_gradients(x), current_call.get()
+            if notes is not None:
+                notes.differentiable.append(x)
+        if x.is_conj() or x.is_neg():
+            tensor.marks = CONJUGATED * x.is_conj() | NEGATED * x.is_neg()
         return tensor if pointer and not pointer % 16 else dlpack.checked(tensor, argument)
-
-
-def known_to_torch(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Marks a public operation. Where autograd or `torch.compile` follows a call, it becomes one of our operators.
-
-    If there is none for these arguments, its result raises when it is asked for a gradient.
-    """
-
-    @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> Any:
-        if (torch := sys.modules.get("torch")) is None:
-            return function(*args, **options)
-        if torch.compiler.is_compiling():
-            result = links.as_operator(function.__name__, args, options)
-            return torch.compiler.disable(call)(*args, **options) if result is None else result
-        if not torch.is_grad_enabled() or _wanting.get() is not None:
-            return function(*args, **options)
-        for x in (*args, *options.values()) if options else args:
-            if getattr(x, "requires_grad", False) and isinstance(x, torch.Tensor):
-                if (result := links.as_operator(function.__name__, args, options)) is not None:
-                    return result
-                break
-        found: list[Any] = []
-        try:
-            _wanting.set(found)
-            result = function(*args, **options)
-        finally:
-            _wanting.set(None)
-        return links.without_gradient(function.__name__, result, found) if found else result
-
-    return call

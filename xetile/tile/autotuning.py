@@ -14,6 +14,7 @@ from typing import Any
 from xetile.compiler.sources import digest, with_callees
 from xetile.core import Operands
 from xetile.core.device import compiling
+from xetile.core.public import public_operation
 from xetile.tile import binding
 from xetile.tile.errors import KernelError
 from xetile.tile.jit import Kernel, as_grid
@@ -112,7 +113,7 @@ class TunedKernel:
         if not checked:
             raise faults[0][1]
         for label, fault in faults:
-            warnings.warn(f"autotune leaves out {label}: {fault}", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"autotune leaves out {label}: {fault}", RuntimeWarning, stacklevel=6)
         return found
 
     def _choose(self, grid: Any, args: tuple[Any, ...], options: Config, data: Operands, call: str) -> Config:
@@ -122,7 +123,7 @@ class TunedKernel:
         if not compiling.get() and not known.keys() >= set(self._labels):
             if self._writes_by_address(grid, args, options):
                 message = "autotune takes the first configuration, since it cannot undo a write to a bare address"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                warnings.warn(message, RuntimeWarning, stacklevel=5)
                 return self._configs[0]
             found = self._timed(functools.partial(self._launch, grid, args, options), data, known)
             known |= found
@@ -131,6 +132,7 @@ class TunedKernel:
         timed = [(seconds, at) for at, label in enumerate(self._labels) if (seconds := known.get(label)) is not None]
         return self._configs[min(timed, default=(0, 0))[1]]
 
+    @public_operation
     def _run(self, grid: Any, /, *args: Any, **options: Any) -> None:
         data, call = self._kind_of_call(self._bound(args, options, self._configs[0]))
         if (config := self._chosen.get(place := (data.device.machine, call))) is None:

@@ -24,6 +24,7 @@ def writable(base: Any) -> Pointer:
     if _pointer(base).read_only:
         raise ValueError("this array is read-only; pass a writable one")
     emitter().writes_by_address |= base.bare
+    emitter().written.append(base.register)
     return _pointer(base)
 
 

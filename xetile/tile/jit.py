@@ -9,11 +9,14 @@ from typing import Annotated, Any, overload
 
 from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.facts import NATURAL
+from xetile.compiler.origins import origins
 from xetile.compiler.snapshots import Snapshot
 from xetile.compiler.sources import is_library, outer_names
 from xetile.compiler.staging import function
 from xetile.core import SIZE_LIMIT, Backend, Buffer, Device, Launch, Launcher, Operands, Size, flatten, links
+from xetile.core.calls import note_write
 from xetile.core.device import compiling
+from xetile.core.public import public_operation
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.hardware.array_descriptors import ArrayDescriptor
@@ -62,6 +65,7 @@ class Kernel:
         self._logged: set[tuple[str, Backend]] = set()  # the forms that print or check
         self._sites: dict[reports.Site, int] = {}
         self._captures: list[str] | None = None
+        self._written: set[str] = set()  # the arrays that some form so far stores to
         self._writes_by_address = False  # in some form so far
         functools.update_wrapper(self, fn, updated=())
 
@@ -104,7 +108,9 @@ class Kernel:
         emitter().math.full_range = not is_library(self._fn.__module__)
         emitter().snapshot = Snapshot({"": self._fn, **bound.arguments})
         try:
-            return self._staged(*bound.args, **bound.kwargs)
+            result = self._staged(*bound.args, **bound.kwargs)
+            self._written = self._written | origins(emitter().code.function, emitter().written, emitter().arrays)
+            return result
         finally:
             self._writes_by_address |= emitter().writes_by_address
             captured.reset(token)
@@ -144,11 +150,14 @@ class Kernel:
             return launcher
         return reports.Reporting(launcher, device, work.name, grid, self._sites)
 
+    @public_operation
     def _run(self, grid: tuple[int, ...], /, *args: Any, sub_groups: int | None = None, **options: Any) -> None:
         described, data = self._describe(args, options)
         launcher = data.device.cached(self._prepare, described, grid, sub_groups)
         if all(grid):
             launcher(data.values)
+            for name in self._written & data.arrays.keys():
+                note_write(data.arrays[name])
 
     def compile(self, arch: str, grid: Any, /, *args: Any, sub_groups: int | None = None, **options: Any) -> Any:
         """What the vendor's offline compiler makes of such a launch for the GPU `arch`. Nothing runs."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import run
+from sample_kernels import run
 from support import bf16, random
 
 from xetile import tile

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import dpnp
 import pytest
-from kernels import assert_clean, compile_kernel, disassemble
+from sample_kernels import assert_clean, compile_kernel, disassemble
 from support import GPUS as ARCHES
 
 import xetile as xt

@@ -38,7 +38,7 @@ class Memory(NamedTuple):
 
 def memory_of(x: Any, argument: str, wanted: str = "an array") -> Memory:
     try:
-        tensor = arrays.adopt(x, argument)
+        tensor = arrays.adopt_in_place(x, argument)
     except TypeError:
         kind = f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
         raise TypeError(f"{argument} is a {kind}, not {wanted}; pass xt.asarray({argument})") from None

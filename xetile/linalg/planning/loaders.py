@@ -92,7 +92,8 @@ class Loaders:
         if view.name in step.written:
             return Sink(self._plain(view, self.m, self.n, view.dtype))
         if self.problem.is_complex or view.mapping is not None or (row_stride and col_stride):
-            return self._plain(view, self.m, self.n, view.dtype if view.dtype.kind != "c" else self.work.acc)
+            loader = self._plain(view, self.m, self.n, view.dtype if view.dtype.kind != "c" else self.work.acc)
+            return Conjugated(loader) if view.conjugate else loader
         row_stride, col_stride = (stride if stride in (0, 1) else Stride(stride) for stride in (row_stride, col_stride))
         pairs = self.target.copies_boxes and self.target.takes_blocks(view, self.m, self.n)
         return Broadcast(

@@ -35,6 +35,13 @@ class Weights:
         views = (View.dense(part, dtype, (count, rows * cols)) for part, (dtype, rows, cols) in layout.parts.items())
         self._parts = {view.name: device.empty(view, space) for view in views}
 
+    @classmethod
+    def _over(cls, layout: Format, parts: dict[str, Tensor]) -> Self:
+        """Weights in memory that already holds them."""
+        weights = object.__new__(cls)
+        weights._format, weights._device, weights._parts = layout, parts[WORDS].device, parts
+        return weights
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self._format.shape)
@@ -64,10 +71,7 @@ class Weights:
             raise TypeError("an index of weights is one integer, for a matrix of 3-D ones; use .rows() or .columns()")
         if not -self.shape[0] <= index < self.shape[0]:
             raise IndexError(f"index is {index}, but there are {self.shape[0]} matrices; use a smaller one")
-        one = object.__new__(type(self))
-        one._format, one._device = replace(self._format, batch=()), self._device
-        one._parts = {part: x[index, None] for part, x in self._parts.items()}
-        return one
+        return self._over(replace(self._format, batch=()), {part: x[index, None] for part, x in self._parts.items()})
 
     def rows(self, indices: Any, dtype: Any = None) -> Any:
         """The rows at these integers, each as a vector of N along a new last axis."""
@@ -83,9 +87,9 @@ class Weights:
 
     @functools.cached_property
     def _traits(self) -> Any:
-        """All that a plan sees of them. Text keeps its hash."""
+        """All that a plan sees of them."""
         return (
-            repr(self._format),
+            self._format.text,
             self._device,
             *(x.pointer % ALIGNMENT for x in self._parts.values()),
             self._parts[WORDS].space,

@@ -1,5 +1,6 @@
 """How packed and quantised weights lie in memory, and the loaders that read them."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -40,6 +41,11 @@ class Format:
         floats = dtypes.as_stored(facts["floats"], "floats") if facts.get("floats") else None
         levels = facts["bits"], facts["group_size"], facts["zero"], floats, facts.get("scattered", 0)
         return cls(target, dtypes.as_dtype(facts["dtype"], "dtype"), k, n, *levels, tuple(batch))
+
+    @functools.cached_property
+    def text(self) -> str:
+        """It stands for the format in a key, since text keeps its hash."""
+        return repr(self)
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from xetile.linalg.weights.formats import WORDS, ZEROS, Format
 from xetile.runtime.adoption import adopt
 from xetile.tuning.keys import as_count
 
-_LIMIT = 1 << 22  # of K and N, so that the one panel of Xe is a legal surface
+LIMIT = 1 << 22  # of K and N, so that the one panel of Xe is a legal surface
 
 
 class _Default(int):
@@ -33,8 +33,8 @@ def _matrices(data: Operands, x: Any, most: int = 3) -> View:
 
 
 def _within_limit(layout: Format) -> Format:
-    if max(layout.shape) >= _LIMIT:
-        raise ValueError(f"w has shape {layout.shape}, beyond the limit of {_LIMIT:,} a side; split it")
+    if max(layout.shape) >= LIMIT:
+        raise ValueError(f"w has shape {layout.shape}, beyond the limit of {LIMIT:,} a side; split it")
     return layout
 
 

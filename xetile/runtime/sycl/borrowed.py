@@ -9,6 +9,7 @@ import dpctl
 import dpctl.memory
 
 from xetile.core import Tensor, View
+from xetile.core.tensor import MISFIT
 from xetile.runtime.capsules import new_capsule
 from xetile.runtime.pytorch import TorchArrays
 from xetile.runtime.sycl.device import SyclDevice, device_of
@@ -32,6 +33,8 @@ def numbered(index: int, argument: str) -> SyclDevice:
 
 def with_usm_owner(x: Tensor, argument: str) -> Tensor:
     """Its owner becomes the memory object that a launch takes, which keeps the old owner alive."""
+    if x.marks & MISFIT:
+        raise ValueError(f"{argument} does not start at a multiple of its elements' size; pass a copy")
     (low, high), queue = x.byte_bounds, x.device.queue
     if low == high:
         x.owner = dpctl.memory.MemoryUSMDevice(16, queue=queue)
@@ -68,10 +71,13 @@ class TorchXpu(TorchArrays, SyclDevice):
     def wrap(self, tensor: Tensor) -> Any:
         if not tensor.size:
             return self._array(tensor.view(""))
+        return super().wrap(tensor)
+
+    def source(self, tensor: Tensor) -> Any:
         holder = tensor.owner
-        while not isinstance(holder, _Loan):
+        while not isinstance(holder, _Loan | None):
             holder = holder.reference_obj
-        return self.seen_as(holder.memory, tensor)
+        return holder and holder.memory
 
 
 @functools.cache

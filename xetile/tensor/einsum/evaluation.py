@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from xetile.core import Operands, View
+from xetile.core.tensor import sign_of
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType, partial_type
 from xetile.linalg.matmul import can_cast
@@ -54,6 +55,7 @@ class _Evaluation:
 
     def __init__(self, data: Operands, extents: dict[Mode, int], dtype: DType) -> None:
         self.data, self.extents, self.dtype, self._count = data, extents, dtype, 0
+        self._sign = sign_of(*data.arrays.values())  # The last launch applies it.
 
     def new(self, modes: Sequence[Mode], dtype: DType | None = None) -> Labelled:
         self._count += 1
@@ -81,12 +83,13 @@ class _Evaluation:
         work = math.prod((a.extents | b.extents).values())
         a = self._summed(a, needed | set(b.modes), work)
         b = self._summed(b, needed | set(a.modes), work)
+        sign = 1 if out is None else self._sign
         if out is None:
             modes = dict.fromkeys(mode for x in (a, b) for mode in x.by_speed()[::-1] if mode in needed)
             out = self.new(
                 sorted(modes, key=lambda mode: mode not in a.modes or mode not in b.modes), partial_type(self.dtype)
             )
-        launches.contract(self.data, a, b, out, self.dtype)
+        launches.contract(self.data, a, b, out, self.dtype, sign)
         for name in (x.view.name for x in (a, b) if x.view.name.startswith("partial")):
             del self.data.values[name], self.data.arrays[name]
         return out
@@ -95,7 +98,7 @@ class _Evaluation:
         if len(operands) > 1 or not set(operands[0].by_speed()) <= set(out.modes):
             operands = list(map(self._converted, operands))
         if len(operands) == 1:
-            launches.reduce(self.data, operands[0], out)
+            launches.reduce(self.data, operands[0], out, self._sign)
             return
         path: Path = [(0, 1)] if isinstance(strategy, str) else strategy
         if isinstance(strategy, str) and len(operands) > 2:

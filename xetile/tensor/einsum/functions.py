@@ -9,10 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from xetile.core import Operands, View
+from xetile.core.public import public_operation
+from xetile.core.tensor import SIGNS
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.linalg.matmul import can_cast, check_casting_and_order
-from xetile.runtime.pytorch import known_to_torch
+from xetile.linalg.matmul import can_cast, check_casting_and_order, marks_for
+from xetile.runtime.adoption import adopt_factor
 from xetile.tensor.einsum import subscripts
 from xetile.tensor.einsum.evaluation import evaluate, strategy_of
 from xetile.tensor.modes import Labelled, Mode
@@ -23,12 +25,12 @@ def _without_broadcasts(view: View, labels: Sequence[Mode], extents: dict[Mode, 
     return Labelled(view if len(axes) == len(labels) else view.take(axes), tuple(labels[axis] for axis in axes))
 
 
-def _add(data: Operands, named: dict[str, Any]) -> list[View]:
+def _add(data: Operands, named: dict[str, Any], marks: int = SIGNS) -> list[View]:
     """Numbers join the arrays as 0-dimensional ones."""
     numbers = {name: x for name, x in named.items() if isinstance(x, int | float | complex | np.generic)}
     if len(numbers) == len(named):
         raise TypeError("no operand is an array; pass at least one")
-    views = {name: data.add(name, x) for name, x in named.items() if name not in numbers}
+    views = {name: data.add(name, adopt_factor(x, name, marks)) for name, x in named.items() if name not in numbers}
     for name, x in numbers.items():
         host = np.asarray(x)
         if host.dtype.kind in "fc" and not (data.device.has_fp64 or isinstance(x, np.generic)):
@@ -51,7 +53,7 @@ def _relabelled(data: Operands, x: Labelled, output: Sequence[Mode], extents: di
     return data.device.wrap(data.arrays[x.view.name].restrided(shape, strides))
 
 
-@known_to_torch
+@public_operation
 def einsum(
     *operands: Any,
     out: Any = None,
@@ -66,7 +68,7 @@ def einsum(
     """
     text, operands_ = subscripts.split(operands)
     data, order = Operands(), "K" if order is None else order
-    views = _add(data, {f"operand {place}": x for place, x in enumerate(operands_)})
+    views = _add(data, {f"operand {place}": x for place, x in enumerate(operands_)}, marks_for(casting))
     check_casting_and_order(casting, order)
     terms, output, extents = subscripts.parse(text, tuple(view.shape for view in views))
     strategy, shape = strategy_of(optimize, len(views)), tuple(extents[label] for label in output)
@@ -103,7 +105,7 @@ def _paired_axes(axes: Any, a: View, b: View) -> tuple[Sequence[int], Sequence[i
     return left, right
 
 
-@known_to_torch
+@public_operation
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     """Sums products over pairs of axes, as `dpnp.tensordot`. It also takes bfloat16 arrays and views."""
     data = Operands()
@@ -122,11 +124,11 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return data.result()
 
 
-@known_to_torch
+@public_operation
 def permute(x: Any, axes: Sequence[int] | None = None, *, out: Any = None) -> Any:
     """A C-ordered copy of an array or a view, with its axes in the order `axes`, or reversed. `out` may convert it."""
     data = Operands()
-    view = data.add("x", x)
+    view = data.add("x", adopt_factor(x, "x", SIGNS))
     rank = len(view.shape)
     order = tuple(reversed(range(rank))) if axes is None else normalize_axis_tuple(axes, rank, "axes")
     if len(order) != rank:

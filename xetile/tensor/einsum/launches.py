@@ -7,6 +7,7 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType, accumulator
 from xetile.linalg import copies, execution
 from xetile.linalg.steps import Steps
+from xetile.tensor.enums import Operator
 from xetile.tensor.kernels import elementwise, rearranging
 from xetile.tensor.kernels.contraction import Contraction
 from xetile.tensor.kernels.reduction import Reduction
@@ -26,9 +27,9 @@ def _product(device: Device, contraction: Contraction, _tuning_file: Any) -> Lau
     return launcher
 
 
-def contract(data: Operands, a: Labelled, b: Labelled, out: Labelled, dtype: DType) -> None:
+def contract(data: Operands, a: Labelled, b: Labelled, out: Labelled, dtype: DType, sign: int) -> None:
     steps = Steps(data, out.view.shape, dtype, accumulator(dtype))
-    steps.scale(1, None, 0)
+    steps.scale(sign, None, 0)
     data.device.cached(_product, Contraction(a, b, out, tuple(steps.steps), dtype), store.stamp())(data.values)
 
 
@@ -37,25 +38,30 @@ def _sums(device: Device, reduction: Reduction) -> tuple[list[Launcher], View | 
     return list(map(device.prepare, launches)), partials
 
 
-def reduce(data: Operands, a: Labelled, out: Labelled) -> None:
-    """Sums over the modes that `out` lacks. With none, it copies."""
-    if set(a.by_speed()) <= set(out.modes):
-        copies.copy(a.over(out.modes, extents_of(a, out)), out.view, data.values, data.device)
-        return
+def _copy(device: Device, term: elementwise.Term, out: View, dtype: DType) -> Launcher:
+    return device.prepare(elementwise.launch_of([term], [], out, dtype, device.machine.target))
+
+
+def reduce(data: Operands, a: Labelled, out: Labelled, sign: int = 1) -> None:
+    """Sums `sign * a` over the modes that `out` lacks. With none, it copies."""
     dtype = _sum_type(dtypes.promote(a.view.dtype, out.view.dtype))
-    launchers, partials = data.device.cached(_sums, Reduction(a, out, dtype))
+    operator = Operator.CONJ if a.view.conjugate else Operator.IDENTITY
+    scale = elementwise.scalar_parts(0, sign < 0, dtype)
+    data.values |= {number.name: sign for number in scale}
+    if set(a.by_speed()) <= set(out.modes):
+        source = a.over(out.modes, extents_of(a, out))
+        if scale or source.conjugate:
+            data.device.cached(_copy, elementwise.Term(source, operator, scale), out.view, dtype)(data.values)
+        else:
+            copies.copy(source, out.view, data.values, data.device)
+        return
+    launchers, partials = data.device.cached(_sums, Reduction(a, out, dtype, operator, alpha=scale))
     if partials is not None:
         data.allocate(partials)
     for launcher in launchers:
         launcher(data.values)
 
 
-def _zeros(device: Device, out: View) -> Launcher:
-    return device.prepare(
-        elementwise.launch_of([elementwise.Term()], [], out, _sum_type(out.dtype), device.machine.target)
-    )
-
-
 def clear(data: Operands, out: View) -> None:
     if all(out.shape):
-        data.device.cached(_zeros, out)(data.values)
+        data.device.cached(_copy, elementwise.Term(), out, _sum_type(out.dtype))(data.values)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from xetile.core.public import public_operation
 from xetile.hardware.arguments import in_range
 from xetile.layout.views import NullTensorView
 from xetile.tensor.enums import WorkspacePreference, member
@@ -92,6 +93,7 @@ class Plan:
     def required_workspace_size(self) -> int:
         return self._executor.size
 
+    @public_operation
     def _execute(self, kind: str, scalars: dict[str, Any], tensors: dict[str, Any], workspace: Any = None) -> Any:
         if kind != self._operation.kind:
             raise TypeError(f"this plan is for {self._operation.kind}, not {kind}; call that, or make another plan")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xetile.core import Device, Tensor
+from xetile.core.calls import note_write
 from xetile.runtime.adoption import adopt
 from xetile.tensor.plans.descriptors import BlockSparseTensorDescriptor, same_strides
 
@@ -54,6 +55,8 @@ def checked(name: str, x: Any, descriptor: BlockSparseTensorDescriptor, device: 
         device.check_beside(array.device, f"{name}[{block}]", "context")
         if written and not array.writable:
             raise ValueError(f"{name}[{block}] is read-only; pass a writable array")
+        if written:
+            note_write(array)
         if not stacked and (array.shape, array.strides) != geometries[block]:
             _check(f"{name}[{block}]", (array.shape, array.strides), geometries[block])
     if not stacked:
