@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+import types
 from pathlib import Path
 
 import hypothesis
@@ -58,6 +59,20 @@ def pytest_addoption(parser):
         action="store_true",
         help="also run the cases that only `make sweep` has time for",
     )
+    parser.addoption("--in-order", action="store_true", help="make the default SYCL queue an in-order one")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_queue(request):
+    """With `--in-order`, it is like one of PyTorch's XPU streams."""
+    if request.config.getoption("--in-order"):
+        import dpctl
+        import dpnp
+
+        queue = dpctl.SyclQueue(property="in_order")
+        cache = types.SimpleNamespace(get_or_create=lambda _: (queue, False))
+        dpctl._sycl_queue_manager._global_device_queue_cache.set(cache)
+        assert dpnp.ones(1).sycl_queue.is_in_order
 
 
 def pytest_configure(config):
