@@ -86,6 +86,12 @@ class Card:
             )
         if self.version < _LEAST_DRIVER:
             raise RuntimeError(f"NVIDIA's driver is {self.facts()['driver']}; install one for CUDA 12.4 or later")
+        driver_major, bindings_major = self.version // 1000, driver.CUDA_VERSION // 1000
+        if driver_major < bindings_major:
+            raise RuntimeError(
+                f"NVIDIA's driver is {self.facts()['driver']}, but cuda-bindings needs one for CUDA {bindings_major}; "
+                f"run pip install 'cuda-bindings<{driver_major + 1}', or update the driver"
+            )
         bandwidth = self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") * 250  # from kHz
         identity = f"{self.name}, {self.cores} cores, driver {self.version}, {SM_90}"
         return Machine(SM_90, self.cores, self.cache_bytes, identity, memory_speed=bandwidth / _H100_BANDWIDTH)
