@@ -32,8 +32,8 @@ xt.record(lambda: xt.nn.rms_norm(x, out=y))()
 np.testing.assert_allclose(xt.asnumpy(y), 1, rtol=1e-5)
 for arch in "pvc", "sm_90":
     with xt.compiling_for(arch) as kernels:
-        roots("f4")
-    assert kernels[0].code
+        roots("f4"), roots("f8")
+    assert len(kernels) == 2
 """
 CALLS = """
 declare void @llvm.memcpy.p0i8.p0i8.i64(i8*, i8*, i64, i1)

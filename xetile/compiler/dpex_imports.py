@@ -1,4 +1,4 @@
-"""Undoing what an import of numba-dpex's modules leaves in the process. Both its front end and its back end need it."""
+"""Undoing what an import of numba-dpex's modules leaves in the process."""
 
 import contextlib
 import sys

@@ -104,6 +104,7 @@ def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
     """Empty if there is no source, or if its code calls a function that the system's libraries lack."""
     from llvmlite import binding
 
+    from xetile.compiler.passes import optimise
     from xetile.targets.cpu import symbols
 
     def is_loadable(code: bytes) -> bool:
@@ -114,12 +115,8 @@ def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
             return b""
         machine = _host_machine()
         with binding.parse_assembly(text, binding.create_context()) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            options = binding.create_pipeline_tuning_options(speed_level=2)
-            options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-            passes = binding.create_pass_builder(machine, options)
-            passes.getModulePassManager().run(module, passes)
+            module.triple = machine.triple
+            optimise(module, machine)
             code = bytes(machine.emit_object(module))
         return code if is_loadable(code) else b""
 

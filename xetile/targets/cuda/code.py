@@ -11,6 +11,7 @@ from typing import Any, Self
 from llvmlite import binding, ir
 
 from xetile.compiler.code import F32, F64, GLOBAL, I1, I8, I16, I32, I64, VOID, Code, size_of
+from xetile.compiler.passes import optimise
 from xetile.core import ENTRY, Parameters
 
 _TRIPLE = "nvptx64-nvidia-cuda"
@@ -61,7 +62,11 @@ class PtxCode(Code):
         return self.ptx(text, args, [result], "readnone")[0]
 
     def intrinsic(self, name: str, *args: Any) -> Any:
-        return self.external(f"llvm.{name}.f{8 * size_of(args[0].type)}", args[0].type, *args, attributes=["readnone"])
+        kind = args[0].type
+        suffix = f"f{8 * size_of(kind)}"
+        if name == "sqrt":  # Importing numba can make LLVM declare SVML's functions beside each `llvm.sqrt`.
+            return self.pure(f"sqrt.rn.{suffix} $0, $1;", kind, *args)
+        return self.external(f"llvm.{name}.{suffix}", kind, *args, attributes=["readnone"])
 
 
 def to_ptx(source: str, directives: str, local_bytes: int) -> bytes:
@@ -71,12 +76,7 @@ def to_ptx(source: str, directives: str, local_bytes: int) -> bytes:
     machine = binding.Target.from_triple(_TRIPLE).create_target_machine("sm_80", "+ptx70", opt=2)
     context = binding.create_context()
     with binding.parse_assembly(source, context) as module:
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        options = binding.create_pipeline_tuning_options(speed_level=2)
-        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-        passes = binding.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
+        optimise(module, machine)
         text = machine.emit_assembly(module)
     text = re.sub(r"\.version \S+\s+\.target \S+", ".version 8.4\n.target sm_90a", text)
     text = re.sub(rf"(\.entry {ENTRY}\([^)]*\))", rf"\1\n{directives}", text)
