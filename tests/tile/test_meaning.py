@@ -116,6 +116,7 @@ COUNTERS = {
     "closure": counting_closure,
     "dict": counting_dict,
     "iterator": lambda: (lambda rows: lambda: next(rows))(itertools.count()),
+    "cycle": lambda: (lambda rows: [next(rows) for _ in range(4)] and rows.__next__)(itertools.cycle((0, 1, 2))),
     "generator": lambda: (lambda rows: lambda: next(rows))(row for row in range(9)),
 }
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
 import gc
 import logging
@@ -65,6 +66,8 @@ def _inner_state(x: Any) -> list[object]:
             return [zlib.crc32(memoryview(x).tobytes())]
         with warnings.catch_warnings(action="ignore"):  # Python 3.12 deprecates the pickling of itertools
             return list(_numbers(x.__reduce_ex__(2)[1:]))
+    if type(x).__module__ == "itertools":  # Python 3.14 cannot pickle these, so their fields are read from memory
+        return [ctypes.string_at(id(x), type(x).__basicsize__)[object.__basicsize__ :]]
     return []
 
 
