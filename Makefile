@@ -1,7 +1,9 @@
-# Every target sets up what it needs in .venv. PYTHON names the interpreter that creates it: 3.11, 3.12 or 3.13.
-IS_SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null
-PYTHON ?= $(shell for x in python3 python3.13 python3.12 python3.11; do $$x $(IS_SUPPORTED) && break; done; echo $$x)
+# Every target sets up what it needs in .venv. PYTHON names the interpreter that creates it: 3.11 or later.
+IS_SUPPORTED := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+PYTHON ?= $(shell for x in python3 python3.14 python3.13 python3.12 python3.11; do $$x $(IS_SUPPORTED) && break; done; echo $$x)
 BIN := .venv/bin
+NEWEST := 3.14
+NEWEST_BIN := .venv-newest/bin
 WITH_OCLOC := PATH="$(CURDIR)/.venv/ocloc:$$PATH"
 
 # Not empty if the first NVIDIA card is an H100 or an H200.
@@ -27,9 +29,11 @@ test: .venv/.dev
 test-slow: .venv/.dev ocloc driver
 	$(WITH_OCLOC) $(BIN)/python -m pytest -m slow -n 2 --dist worksteal
 
-# A covering set on the newest Python, where kernels are compiled without numba-dpex.
-test-newest: .venv-313/.dev
-	.venv-313/bin/python -m pytest -m "not slow" -n 2 --dist worksteal $(COVERING)
+# A covering set, the installs and Xe's loops, on the newest Python, numba and LLVM, and on Intel's oldest runtime.
+test-newest: .venv-newest/.dev ocloc
+	$(NEWEST_BIN)/python -m pytest -m "not slow" -n 2 --dist worksteal $(COVERING)
+	$(WITH_OCLOC) $(NEWEST_BIN)/python -m pytest -n 2 --dist worksteal \
+	  tests/test_install.py tests/targets/xe/test_loop_lengths.py
 
 # CARD_PYTHON needs the packages that docs/nvidia.md lists.
 test-card:
@@ -82,7 +86,7 @@ driver: .venv/.base
 
 $(BIN)/pip:
 	@$(PYTHON) $(IS_SUPPORTED) || { \
-	  echo "xetile needs Python 3.11, 3.12 or 3.13. Install one, and run: make $(MAKECMDGOALS) PYTHON=/path/to/it" >&2; exit 1; }
+	  echo "xetile needs Python 3.11 or later. Install one, and run: make $(MAKECMDGOALS) PYTHON=/path/to/it" >&2; exit 1; }
 	@$(PYTHON) -m venv .venv || { echo "Could not create .venv; on Debian or Ubuntu, install python3-venv." >&2; exit 1; }
 
 .venv/.base: pyproject.toml $(wildcard startup/*.p*) | $(BIN)/pip
@@ -90,11 +94,14 @@ $(BIN)/pip:
 	$(BIN)/python -m pip install -e .
 	@touch $@
 
-# conda-forge supplies Python 3.13 where the machine has none.
-.venv-313/.dev: pyproject.toml
-	test -e .venv-313/bin/pip || python3.13 -m venv .venv-313 2>/dev/null || \
-	  micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-313" --channel conda-forge python=3.13 pip
-	.venv-313/bin/python -m pip install --no-compile -e ".[test]"
+# conda-forge supplies that Python where the machine has none. The newest numba and its kin go in first, and the
+# install of xetile fails if it would change one. The oldest PyTorch for XPU names the oldest runtime.
+.venv-newest/.dev: pyproject.toml tests/xpu/torch-2.13.txt
+	test -e $(NEWEST_BIN)/pip || python$(NEWEST) -m venv .venv-newest 2>/dev/null || \
+	  micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-newest" --channel conda-forge python=$(NEWEST) pip
+	$(NEWEST_BIN)/python -m pip install --no-compile --upgrade numba scipy scikit-learn
+	$(NEWEST_BIN)/python -m pip list --format freeze | grep -E '^(llvmlite|numba|numpy|scikit-learn|scipy)==' >.venv-newest/kept.txt
+	$(NEWEST_BIN)/python -m pip install --no-compile -r .venv-newest/kept.txt -r tests/xpu/torch-2.13.txt -e ".[test]"
 	@touch $@
 
 .venv-cuda/.base: pyproject.toml
@@ -106,6 +113,7 @@ $(BIN)/pip:
 	$(BIN)/python -m pip install -e ".[dev]"
 	@touch $@
 
+# The tests and the figures use one PyTorch, since oneDNN's int8 product is reached through operators that may change.
 .venv/.peers: .venv/.base
-	$(BIN)/python -m pip install -e ".[models,peers,plot]"
+	$(BIN)/python -m pip install -e ".[models,peers,plot]" torch==2.13.0
 	@touch $@

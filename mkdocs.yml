@@ -43,6 +43,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - Installing: install.md
   - Tutorials:
       - kernels.md
       - gpt2.md

@@ -1,4 +1,4 @@
-"""A built wheel works outside the checkout, with no environment variable to set."""
+"""A built wheel and a git URL install, and work outside the checkout, with no environment variable to set."""
 
 import os
 import subprocess
@@ -15,6 +15,31 @@ ROOT = Path(__file__).parents[1]
 SITE = Path("lib/python{}.{}/site-packages".format(*sys.version_info))
 SHOW = "import os; print(os.environ.get('OCL_ICD_FILENAMES'))"
 
+JOB = """
+import sys
+import numpy as np
+import xetile as xt
+from xetile import tile
+
+@tile.kernel
+def doubled(x, out):
+    tile.store(out, 0, 0, tile.load(x, 0, 0, (4, 16)) * 2)
+
+def job(dtype):
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 600, 600)).astype(dtype)
+    np.testing.assert_array_equal(xt.gemm(a, b), a.astype("f8") @ b.astype("f8"))
+    out = np.zeros((4, 16), dtype)
+    doubled[1](a, out)
+    np.testing.assert_array_equal(out, 2 * a[:4, :16])
+
+job("f4")
+assert "numba" not in sys.modules
+import numba
+assert numba.njit(lambda x: x + 1)(1) == 2
+job("f8")
+print(xt.__file__)
+"""
+
 
 def run(*command, cwd, **variables):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("OCL_ICD_", "PYTHONPATH"))}
@@ -27,10 +52,36 @@ def python(prefix, code, **variables):
     return run(prefix / "bin/python", "-c", code, cwd=prefix, XETILE_HOME=str(prefix / "home"), **variables)
 
 
-def install(wheel, prefix):
+def pip_install(prefix, *arguments):
+    return run(sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", *arguments, cwd=prefix)
+
+
+def environment(prefix):
     run(sys.executable, "-m", "venv", "--without-pip", prefix, cwd=prefix)
-    pip = (sys.executable, "-m", "pip", "--python", prefix / "bin/python")
-    run(*pip, "install", "--no-deps", "--no-index", wheel, cwd=prefix)
+    return prefix
+
+
+def install(wheel, prefix):
+    """With none of its dependencies."""
+    pip_install(environment(prefix), "--no-deps", "--no-index", wheel)
+    return prefix
+
+
+def install_beside_our_packages(source, prefix):
+    """In a new environment with links to this one's 3 GB of packages. With no index, pip can change none of them.
+
+    Intel's libraries are found relative to the prefix, so `lib` and `bin` are linked as well as site-packages.
+    No `.pth` file is, and nothing of this environment's own xetile.
+    """
+    environment(prefix)
+    ours = Path(sys.prefix)
+    for folder, place in ((ours / "lib", "lib"), (ours / "bin", "bin"), (Path(sysconfig.get_path("purelib")), SITE)):
+        for entry in folder.iterdir():
+            link = prefix / place / entry.name
+            if not (link.exists() or entry.suffix == ".pth" or "xetile" in entry.name or entry.name == "__pycache__"):
+                link.symlink_to(entry)
+    output = pip_install(prefix, "--no-index", "--no-build-isolation", source)
+    assert f"Successfully installed xetile-{metadata.version('xetile')}" in output.splitlines()
     return prefix
 
 
@@ -44,19 +95,25 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prefix(wheel, tmp_path_factory):
-    """A new environment with the wheel in it, and links to this one's 3 GB of dependencies.
+    return install_beside_our_packages(wheel, tmp_path_factory.mktemp("env"))
 
-    Intel's libraries are found relative to the prefix, so `lib` and `bin` are linked as well as site-packages.
-    No `.pth` file is, and nothing of this environment's own xetile.
-    """
-    prefix = install(wheel, tmp_path_factory.mktemp("env"))
-    ours = Path(sys.prefix)
-    for source, folder in ((ours / "lib", "lib"), (ours / "bin", "bin"), (Path(sysconfig.get_path("purelib")), SITE)):
-        for entry in source.iterdir():
-            link = prefix / folder / entry.name
-            if not (link.exists() or entry.suffix == ".pth" or "xetile" in entry.name or entry.name == "__pycache__"):
-                link.symlink_to(entry)
-    return prefix
+
+@pytest.fixture
+def prefix_from_git(wheel, tmp_path, tmp_path_factory):
+    """The repository is made of the source distribution, so that it has the changes that are not yet committed."""
+    run("tar", "--extract", "--strip-components=1", "--file", next(wheel.parent.glob("*.tar.gz")), cwd=tmp_path)
+    git = "git", "-c", "user.name=xetile", "-c", "user.email=xetile@example.com", "-c", "commit.gpgsign=false"
+    for command in ["init"], ["add", "."], ["commit", "--no-verify", "--message", "Add xetile"]:
+        run(*git, *command, cwd=tmp_path)
+    return install_beside_our_packages(f"git+{tmp_path.as_uri()}", tmp_path_factory.mktemp("env"))
+
+
+@pytest.mark.parametrize("installed", ["prefix", "prefix_from_git"])
+def test_a_product_and_a_tile_kernel_before_and_after_numba(request, installed):
+    prefix = request.getfixturevalue(installed)
+    (prefix / "job.py").write_text(JOB)
+    location = run(prefix / "bin/python", "job.py", cwd=prefix, XETILE_HOME=str(prefix / "home"))
+    assert Path(location).resolve().is_relative_to(prefix.resolve())
 
 
 def test_dpctl_sees_the_cpu_without_importing_xetile(prefix):
@@ -104,4 +161,7 @@ print([b"wgmma" in kernel.code for kernel in kernels])
 
 
 def test_a_missing_runtime_is_harmless(wheel, tmp_path):
-    assert python(install(wheel, tmp_path), SHOW, OCL_ICD_FILENAMES="gpu.so") == "gpu.so"
+    """The Python under the environment may have a runtime, as in conda, so it is hidden before the `.pth` file runs."""
+    code = f"import site, sys; sys.base_prefix = 'elsewhere'; site.main(); assert '_xetile_icd' in sys.modules; {SHOW}"
+    command = install(wheel, tmp_path) / "bin/python", "-S", "-c", code
+    assert run(*command, cwd=tmp_path, OCL_ICD_FILENAMES="gpu.so") == "gpu.so"
