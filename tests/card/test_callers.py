@@ -111,10 +111,9 @@ def test_two_devices_are_both_named(order):
         xt.gemm(*(a, a.cpu())[::order])
 
 
-def test_what_dlpack_would_lose_is_refused():
+def test_what_dlpack_would_lose_is_kept_or_refused():
     a = whole(8, 8, dtype=torch.float32)
-    with pytest.raises(ValueError, match="a is .* conjugated"):
-        xt.gemm(a.cfloat().conj(), a)
+    assert torch.equal(xt.gemm((a * 1j).conj(), a), product(a, a) * -1j)
     with pytest.raises(TypeError, match="a is torch.float8_e4m3fnuz"):
         xt.gemm(a.to(torch.float8_e4m3fnuz), a)
     with torch.no_grad():

@@ -117,7 +117,7 @@ def adopt_factor(x: Any, argument: str, marks: int) -> Any:
 def card_named(name: Any) -> int | None:
     """The number in "cuda" or "cuda:1". None stands for the default device, which XETILE_DEVICE may name."""
     if name is None:
-        name = os.environ.get("XETILE_DEVICE") or ("sycl" if _has_sycl() else "cuda")
+        name = os.environ.get("XETILE_DEVICE") or ("sycl" if has_sycl() else "cuda")
         if not re.fullmatch(r"sycl|cuda(:\d+)?", name):
             raise ValueError(f"XETILE_DEVICE or --device is {name!r}; use sycl, cuda or cuda:NUMBER")
     found = re.fullmatch(r"cuda(?::(\d+))?", name) if isinstance(name, str) else None
@@ -125,7 +125,7 @@ def card_named(name: Any) -> int | None:
 
 
 @functools.cache
-def _has_sycl() -> bool:
+def has_sycl() -> bool:
     return find_spec("dpnp") is not None
 
 
@@ -151,7 +151,7 @@ def device_of_kind(kind: str) -> Device:
 
 def survey() -> Iterator[tuple[dict[str, object], Machine | None]]:
     """The devices of each runtime that is installed, with nothing run on them."""
-    if _has_sycl():
+    if has_sycl():
         yield from _runtime("sycl.discovery").survey()
     with contextlib.suppress(ImportError):
         yield from _runtime("cuda.cards").survey()
@@ -161,7 +161,7 @@ def device_at(place: Any, argument: str) -> Device:
     """The device of an array or of a SYCL queue. None stands for the default one."""
     device: Device
     if place is None:
-        device = NO_DEVICE if compiling.get() and not _has_sycl() else default_device()
+        device = NO_DEVICE if compiling.get() and not has_sycl() else default_device()
     elif type(queue := getattr(place, "sycl_queue", place)).__name__ == "SyclQueue":
         device = _runtime("sycl.device").device_of(queue)
     elif is_array(place):

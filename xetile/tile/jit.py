@@ -22,7 +22,7 @@ from xetile.hardware.arguments import in_range
 from xetile.hardware.array_descriptors import ArrayDescriptor
 from xetile.hardware.tdescriptor import captured
 from xetile.tile import binding, reports
-from xetile.tile.errors import explained
+from xetile.tile.errors import KernelError, explained
 
 Constant = Annotated[Any, "tile.Constant"]
 MOST_SUB_GROUPS = 64  # on any target
@@ -153,7 +153,10 @@ class Kernel:
     @public_operation
     def _run(self, grid: tuple[int, ...], /, *args: Any, sub_groups: int | None = None, **options: Any) -> None:
         described, data = self._describe(args, options)
-        launcher = data.device.cached(self._prepare, described, grid, sub_groups)
+        try:
+            launcher = data.device.cached(self._prepare, described, grid, sub_groups)
+        except KernelError as error:
+            raise error.with_traceback(None) from None  # The message has the user's lines, and ours say nothing.
         if all(grid):
             launcher(data.values)
             for name in self._written & data.arrays.keys():

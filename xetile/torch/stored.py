@@ -14,7 +14,7 @@ from xetile.core import Backend
 from xetile.linalg.weights.classes import QuantizedWeights
 from xetile.linalg.weights.formats import SCALES, WORDS, Format
 from xetile.linalg.weights.packing import quantize
-from xetile.runtime.adoption import adopt
+from xetile.runtime.adoption import adopt, has_sycl
 from xetile.torch.library import define
 from xetile.torch.operators import our_type
 
@@ -45,7 +45,11 @@ def _format(layout: str, target: Backend) -> Format:
 
 
 class Stored(NamedTuple):
-    """The K by N transpose of a layer's weight. On the meta device, the tensors are empty and there is no target."""
+    """The K by N transpose of a layer's weight.
+
+    Where no kernel can run there is no target, and the tensors hold the bytes of the form that is the same for every
+    device. That is so on the meta device, and on the host of a program that has only a card.
+    """
 
     words: Tensor
     scales: Tensor
@@ -74,6 +78,8 @@ class Stored(NamedTuple):
         """The inverse of `taken_apart`."""
         if device.type == "meta":
             return cls._empty(facts)
+        if device.type == "cpu" and not has_sycl():
+            return cls(parts["elements"].cpu(), parts["scales"].cpu(), json.dumps(facts))
         weights = object.__new__(QuantizedWeights)
         hosts = {name: x.cpu().numpy() for name, x in parts.items()}
         weights._assemble(facts, hosts, adopt(torch.empty(1, device=device), "weight").device, "device")
@@ -90,8 +96,8 @@ class Stored(NamedTuple):
     @_at_once
     def taken_apart(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The facts, and the bytes of the parts on the host, in the form that is the same for every device."""
-        if self.words.is_meta:
-            return self.facts, {}
+        if self.facts == json.loads(self.layout):  # There is no target.
+            return self.facts, {"elements": self.words, "scales": self.scales}
         hosts = self.weights()._taken_apart()[1]
         return self.facts, {name: torch.from_numpy(x.ravel().view(np.uint8)) for name, x in hosts.items()}
 
