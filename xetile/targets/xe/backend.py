@@ -28,6 +28,7 @@ from xetile.targets.xe import costs, offline, registers, staging
 from xetile.targets.xe.observer import Observer
 from xetile.tuning.config import Config
 
+_EXACT_OPTION = "-cl-fp32-correctly-rounded-divide-sqrt"  # Without it, a quotient may be off by 2.5 in the last place.
 _FAR_OPTION = "-cl-intel-greater-than-4GB-buffer-required"
 
 
@@ -39,7 +40,7 @@ class XeBackend(SpirvBackend, GpuBackend):
     inspector = "ocloc, Intel's offline compiler,"
     has_blocks = property(lambda self: self.block_2d or self.block_1d)
     observer = property(lambda self: Observer() if self.emulated else None)
-    habits = GpuBackend.habits._replace(repacks=True, least_side=256)
+    habits = GpuBackend.habits._replace(repacks=True, least_side=256, reciprocals=True)
     build_options = property(lambda self: registers.LARGE_OPTION if self.intel and not self.emulated else "")
     near_bytes = 1 << 31  # most families address an array by 32 bits, which the compiler may take as signed
     longest_launch = 2.0  # The i915 driver resets a GPU after a kernel of 14 to 20 seconds.
@@ -64,7 +65,7 @@ class XeBackend(SpirvBackend, GpuBackend):
     def options(self, code: bytes, far: bool = False) -> str:
         if self.emulated:  # only with that setting does the CPU's driver keep the lanes of an unoptimised kernel
             return "-cl-opt-disable" * (os.environ.get("CL_CONFIG_CPU_O0_VECTORIZATION") == "1")
-        return " ".join(registers.options(code) + [_FAR_OPTION] * far)
+        return " ".join([_EXACT_OPTION, *registers.options(code), *[_FAR_OPTION] * far])
 
     def find_inspector(self) -> str | None:
         return offline.find_ocloc()

@@ -15,7 +15,7 @@ from xetile.hardware.lookups import get_fence_op, get_fence_scope
 from xetile.hardware.surfaces import BLOCK_SHAPES
 from xetile.targets.spirv.builtins import ACQUIRE, ATOMICS, RELEASE, WORK_GROUP, SpirvBuiltins
 from xetile.targets.spirv.code import SpirvArithmetic, letters, mangle
-from xetile.targets.xe.boolean_phis import without_boolean_phis
+from xetile.targets.xe.workarounds import worked_round
 
 _DPAS_TYPES = {
     dtypes.bfloat16: "bf16",
@@ -70,6 +70,16 @@ def _block_name(action: str, unit: Any, count: int) -> str:
 
 
 class XeArithmetic(SpirvArithmetic):
+    is_emulated = False
+
+    def function(self, name: str, x: Any, *more: Any) -> Any:
+        if name == "quick_exp2":
+            return self._exp2(x)
+        if name != "reciprocal":
+            return super().function(name, x, *more)
+        # On a GPU this is one instruction. The CPU's has only 12 good bits.
+        return self.code.fdiv(F32(1), x) if self.is_emulated else super().function("native_recip", x)
+
     def _exp2(self, x: Any) -> Any:
         return self.code.pure("exp2", F32, x)
 
@@ -85,7 +95,7 @@ class XeArithmetic(SpirvArithmetic):
         def high(p: Any, q: Any) -> Any:
             return code.external(mangle("mul_hi", "j", "j"), I32, p, q, attributes=["readnone"])
 
-        inverse = code.fptoui(code.fdiv(F32(2.0**32 - 2048), code.uitofp(y, F32)), I32)
+        inverse = code.fptoui(code.fmul(F32(2.0**32 - 2048), self.function("reciprocal", code.uitofp(y, F32))), I32)
         result = high(x, code.add(inverse, high(inverse, code.mul(code.neg(y), inverse))))
         for _ in range(2):
             result = code.add(result, code.zext(code.icmp_unsigned(">=", code.sub(x, code.mul(result, y)), y), I32))
@@ -107,8 +117,10 @@ class Tf32Arithmetic(XmxArithmetic):
 class PlainBuiltins(SpirvBuiltins):
     """For any Intel GPU."""
 
+    is_before_max = True  # or it may be, for all that is known
+
     def finish(self, text: str) -> str:
-        return without_boolean_phis(super().finish(text))
+        return worked_round(super().finish(text), self.is_before_max)
 
 
 class XeBuiltins(PlainBuiltins):

@@ -23,13 +23,13 @@ from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS
 from xetile.hardware.enums import reduce_op
 from xetile.targets.gpu.emitter import Lanes, Recipe
-from xetile.targets.spirv.builtins import SpirvBuiltins
-from xetile.targets.spirv.code import SpirvCode, mangle
+from xetile.targets.spirv.code import SpirvCode
 from xetile.targets.xe.backend import XeBackend
 from xetile.targets.xe.builtins import PlainBuiltins, Tf32Arithmetic, XeArithmetic, XeBuiltins, XmxArithmetic
 from xetile.targets.xe.memory import XeMemory
 from xetile.targets.xe.model import XeModel
 from xetile.targets.xe.registers import fits_small_file
+from xetile.targets.xe.workarounds import GROUP_ID, UNUSED_AXIS
 from xetile.tile.products import from_vnni, per_word, to_vnni
 
 _LARGE_REGISTER_FILE = 2
@@ -44,7 +44,7 @@ def _differs_by_lane(instruction: Any) -> bool | None:
 
 
 class Xe(Lanes):
-    builtins: SpirvBuiltins
+    builtins: PlainBuiltins
 
     def __init__(self, target: XeBackend, parameters: Parameters) -> None:
         code = SpirvCode.of(parameters, target.emulated, intel_reqd_sub_group_size=[I32(target.lanes)])
@@ -52,8 +52,10 @@ class Xe(Lanes):
         self._chooses_registers = target.intel and not target.emulated
         native = target.xmx and not target.emulated
         self.math = (XeArithmetic if not native else Tf32Arithmetic if target.tf32 else XmxArithmetic)(code)
+        self.math.is_emulated = target.emulated
         builtins = PlainBuiltins if not target.intel else XeModel if target.emulated else XeBuiltins
         self.builtins = builtins(code, target.lanes)
+        self.builtins.is_before_max = not target.block_2d
         self.memory = XeMemory(self, target, self.builtins)
 
     def close(self) -> None:
@@ -85,16 +87,16 @@ class Xe(Lanes):
         return Tile(like.shape, like.dtype, lambda row, block: self.code.part(*places[row, block]))
 
     def permute(self, x: Register, first: int, step: int) -> Register:
-        """Hides from Intel's compiler that an integer comes from another lane than the first.
+        """Hides from Intel's compiler that an integer is a broadcast, by an exclusive or with zero.
 
-        Where a GPU has no 64-bit integers, that compiler folds such a broadcast into the multiplication of the low
-        words, and then by mistake into the copy of their product too (`EmitPass::EmitMulPair`). The product is then
-        shifted by so many lanes. Any integer may later be widened and multiplied, if only to form an address.
+        For the GPUs before Max, that compiler folds a broadcast into the multiplication of two low words, and then by
+        mistake into the copy of their product too (`EmitPass::EmitMulPair`). Any integer may later be widened and
+        multiplied, if only to form an address. Version 1.0.12504 loses the broadcast of a 64-bit factor on Max as well.
         """
         code, moved = self.code, super().permute(x, first, step)
-        if step or first % self.lanes == 0 or self.target.block_2d or not isinstance(x.type, ir.IntType):
+        if step or not isinstance(x.type, ir.IntType) or not (self.builtins.is_before_max or x.type == I64):
             return moved
-        zero = code.external(mangle("get_group_id", "j"), I64, I32(2), attributes=["readnone"])  # Grids have one axis.
+        zero = code.external(GROUP_ID, I64, I32(UNUSED_AXIS), attributes=["readnone"])
         return code.xor(moved, code.trunc(code.or_(zero, code.shl(zero, I64(32))), x.type))
 
     def transposed(self, x: Tile) -> Tile:

@@ -1,0 +1,86 @@
+"""Rewrites of LLVM's optimised text that keep it clear of faults of Intel's compiler."""
+
+import re
+
+_NAME = r'%(?:[\w.$-]+|"[^"]*")'
+_FUNCTION = re.compile(r"^define .*?^}", re.MULTILINE | re.DOTALL)
+_PHI = re.compile(rf"^ +({_NAME}) = phi i1 ", re.MULTILINE)
+_INCOMING = re.compile(rf"\[ ({_NAME}|\w+),")
+_DEFINITION = re.compile(rf" +({_NAME}) = (phi )?")
+_WIDENING = re.compile(rf"^ +({_NAME}) = ([sz]ext (?:nneg )?i(\d+) {_NAME} to i64)$", re.MULTILINE)
+_SUM = re.compile(rf"= (?:add|sub) [a-z ]*i64 ({_NAME}), ({_NAME}|-?\d+)$", re.MULTILINE)
+# Our grids have one axis, so this gives zero for the third, but no compiler can know that.
+GROUP_ID, UNUSED_AXIS = "_Z12get_group_idj", 2
+_CONSTANTS = {"true": "1", "false": "0", "undef": "0", "poison": "0"}
+
+
+def _derived(name: str, suffix: str) -> str:
+    return '%"' + name[1:].strip('"') + f' {suffix}"'
+
+
+def _without_boolean_phis(function: str) -> str:
+    """Each becomes a phi of 32-bit words, which the compiler narrows again later.
+
+    Its pass `PromoteSubByte` widens comparisons as it meets them. Through a phi of booleans it may reach one early, and
+    then widens it twice. The comparison's other users are left with `poison`, which makes a loop wrong or endless.
+
+    A phi keeps its name, because LLVM wants numbered values in order. Its users get a new one.
+    """
+    phis = set(_PHI.findall(function))
+    if not phis:
+        return function
+    header, *lines = function.splitlines()
+    incoming = {x for line in lines if _PHI.match(line) for x in _INCOMING.findall(line)} - phis
+
+    def word(found: re.Match[str]) -> str:
+        return f"[ {found[1] if found[1] in phis else _CONSTANTS.get(found[1]) or _derived(found[1], 'word')},"
+
+    def widening(name: str) -> str:
+        return f"  {_derived(name, 'word')} = zext i1 {name} to i32"
+
+    result = [header]
+    pending = [widening(name) for name in re.findall(_NAME, header) if name in incoming]  # These follow any phis.
+    for line in lines:
+        defined = _DEFINITION.match(line)
+        if line.startswith(" ") and not (defined and defined[2]):
+            result += pending
+            pending = []
+        if defined and defined[1] in phis:
+            result.append(_INCOMING.sub(word, line.replace("= phi i1 ", "= phi i32 ", 1)))
+            pending.append(f"  {_derived(defined[1], 'bit')} = icmp ne i32 {defined[1]}, 0")
+            continue
+        result.append(re.sub(_NAME, lambda x: _derived(x[0], "bit") if x[0] in phis else x[0], line))
+        if defined and defined[1] in incoming:
+            pending.append(widening(defined[1]))
+    return "\n".join(result)
+
+
+def _without_widened_sums(function: str) -> str:
+    """Hides that an integer was widened, by an exclusive or with zero.
+
+    For the GPUs before Max, `MemOpt::optimizeGEP64` adds the two terms of an index before it widens them, where their
+    sum may wrap. It may come by such a sum through its own simplifications, so no narrow term is left for it to see.
+    """
+    widened = {name for name, _, _ in _WIDENING.findall(function)}
+    terms = {x for x, y in _SUM.findall(function) if y in widened or not y.startswith("%")}
+
+    def hidden(found: re.Match[str]) -> str:
+        name, widening, bits = found.groups()
+        if int(bits) >= 32 and name not in terms:
+            return found[0]
+        wide, zero = _derived(name, "wide"), _derived(name, "zero")
+        return (
+            f"  {wide} = {widening}\n"
+            f"  {zero} = call spir_func i64 @{GROUP_ID}(i32 {UNUSED_AXIS})\n"
+            f"  {name} = xor i64 {wide}, {zero}"
+        )
+
+    return _WIDENING.sub(hidden, function)
+
+
+def worked_round(module: str, is_before_max: bool = True) -> str:
+    module = _FUNCTION.sub(lambda function: _without_boolean_phis(function[0]), module)
+    if not is_before_max:
+        return module
+    declaration = f"\ndeclare spir_func i64 @{GROUP_ID}(i32)\n" * (f"@{GROUP_ID}(" not in module)
+    return _FUNCTION.sub(lambda function: _without_widened_sums(function[0]), module) + declaration
