@@ -28,6 +28,7 @@ from xetile.core.device import CompiledKernel, compiling
 from xetile.dpex.compat import typing_arguments
 from xetile.dpex.tile_kernels import TileRange, launch_over_tiles, read_only_error
 from xetile.runtime.adoption import adopt
+from xetile.runtime.sycl import interpreted
 from xetile.runtime.sycl.device import built_kernel, usm_array
 from xetile.runtime.sycl.waits import wait_for
 
@@ -49,23 +50,26 @@ def _type_of(name: str, x: Any) -> Any:
     return kind
 
 
-def _flattened(x: Any, kind: Any) -> Iterator[Any]:
-    """The kernel's parameters for one argument."""
+def _flattened(x: Any, kind: Any) -> Iterator[bytes | Tensor | int]:
+    """The kernel's parameters for one argument. An int asks for so many bytes of local memory."""
     if not isinstance(kind, USMNdArray):
         number = np.asarray(x, as_dtype(kind))
-        yield from (
-            dpctl.RawKernelArg(part.tobytes())
-            for part in ([number.real, number.imag] if number.dtype.kind == "c" else [number])
-        )
+        yield from (part.tobytes() for part in ([number.real, number.imag] if number.dtype.kind == "c" else [number]))
         return
     if isinstance(x, LocalAccessor):
-        view = View.dense("", np.dtype(x._dtype), tuple(map(int, x._shape)))
-        memory = dpctl.WorkGroupMemory(x._data.nbytes)
+        view, memory = View.dense("", np.dtype(x._dtype), tuple(map(int, x._shape))), x._data.nbytes
     else:
-        view, memory = x.view(""), dpctl.memory.as_usm_memory(usm_array(x.restrided((1,), (1,)))) if x.size else x.owner
+        view, memory = x.view(""), x
     size = view.dtype.itemsize
-    for part in math.prod(view.shape), size, memory, *view.shape, *(stride * size for stride in view.strides):
-        yield part if part is memory else dpctl.RawKernelArg(np.int64(part).tobytes())
+    yield from (np.int64(part).tobytes() for part in (math.prod(view.shape), size))
+    yield memory
+    yield from (np.int64(part).tobytes() for part in (*view.shape, *(stride * size for stride in view.strides)))
+
+
+def _for_dpctl(x: bytes | Tensor | int) -> Any:
+    if isinstance(x, Tensor):
+        return dpctl.memory.as_usm_memory(usm_array(x.restrided((1,), (1,)))) if x.size else x.owner
+    return dpctl.RawKernelArg(x) if isinstance(x, bytes) else dpctl.WorkGroupMemory(x)
 
 
 def _ranges(space: Any, arguments: Sequence[Any], device: dpctl.SyclDevice) -> list[list[int]]:
@@ -155,10 +159,12 @@ def _submit(kernel: Any, space: Any, after: Sequence[Any], arguments: tuple[Any,
     if not all(ranges[0]):
         return None
     options = f"{config.BUILD_KERNEL_OPTIONS} {target.options(code, far=True) * (not target.emulated)}"
-    built, given = (
-        _built(device.queue, name, code, options),
-        [y for pair in zip(values, kinds, strict=True) for y in _flattened(*pair)],
-    )
+    parameters = [y for pair in zip(values, kinds, strict=True) for y in _flattened(*pair)]
+    if target.interpreted:
+        wait_for(*after)
+        machine_code = interpreted.kernel_for(code, name, target.interpreted, options, kernel.__name__)
+        return interpreted.run_over_items(device.stream, machine_code, parameters, ranges)
+    built, given = _built(device.queue, name, code, options), list(map(_for_dpctl, parameters))
     local = ranges[1] if ranges[1:] else None
     with device.stream.lock:
         return device.stream.submit(

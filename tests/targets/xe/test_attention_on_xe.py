@@ -1,4 +1,4 @@
-"""Each of Xe's attention kernels on the emulator, and what decoding reads."""
+"""Each of Xe's attention kernels as machine code, and what decoding reads."""
 
 import sys
 from pathlib import Path
@@ -34,8 +34,8 @@ def check(q, k, v, mask=None, **options):
         ("dg2", 64, 101, "f2", False), ("dg2", 128, 70, bf16, True),
     ],
 )  # fmt: skip
-def test_scores_that_rise_fall_and_are_huge(emulate, target, depth, keys, dtype, causal):
-    emulate(target)
+def test_scores_that_rise_fall_and_are_huge(interpret, target, depth, keys, dtype, causal):
+    interpret(target)
     q, k, v = operands(75, keys, depth, dtype)
     rising = (k * np.linspace(0.1, 6, keys)[:, None]).astype(dtype)
     for x, scale in (k, None), (rising, None), (rising[:, :, ::-1].copy(), 1.0), (k, 1e4):
@@ -43,14 +43,14 @@ def test_scores_that_rise_fall_and_are_huge(emulate, target, depth, keys, dtype,
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.5])
-def test_scales_that_are_not_positive(emulate, scale):
-    emulate("pvc")
+def test_scales_that_are_not_positive(interpret, scale):
+    interpret("pvc")
     check(*operands(20, 40, 32), causal=True, scale=scale)
 
 
 @pytest.mark.parametrize(("target", "queries"), [("pvc", 20), ("dg2", 20), ("pvc", 1), ("dg2", 1), ("mtl", 1)])
-def test_masks_hide_whole_blocks_and_what_is_in_them(emulate, target, queries):
-    emulate(target)
+def test_masks_hide_whole_blocks_and_what_is_in_them(interpret, target, queries):
+    interpret(target)
     q, k, v = operands(queries, 301, 32)
     mask = random((2, 1, 301), "f4") - 1000
     mask[..., :70] = mask[..., 280:] = mask[1, :, 100:200] = -np.inf

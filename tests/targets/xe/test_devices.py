@@ -37,6 +37,7 @@ def gpu(pci_id, **facts):
         (0xE20B, "bmg", "xmx tf32 block_2d intel"),
         (0x64A0, "bmg", "xmx tf32 block_2d intel"),
         (0xB080, "bmg", "xmx tf32 block_2d intel"),
+        *((x, "bmg", "xmx tf32 block_2d intel") for x in (0xD740, 0xD74B, 0xD757, 0xD75F, 0x674C, 0x6750)),
         (0x56A0, "dg2", "xmx block_1d intel"),
         (0x7D51, "dg2", "xmx block_1d intel"),
         (0x7D55, "mtl", "intel"),
@@ -56,6 +57,26 @@ def test_a_driver_gets_only_built_ins_that_its_device_has(pci_id, name, features
     assert (b"matrix_mad" in spirv) == (target.xmx and pci_id != 0x0BD0)
     assert (b"2d_block" in spirv, b"split_barrier" in spirv) == (target.block_2d, target.block_2d)  # or it is staged
     assert ("256-GRF" in target.build_options) == target.intel
+
+
+@pytest.mark.parametrize(("lanes", "warnings"), [(16, 1), (8, 0)])
+def test_an_unknown_gpu_with_a_matrix_engine_gets_one_warning(stand_in, monkeypatch, recwarn, lanes, warnings):
+    monkeypatch.setattr(discovery, "describe", lambda _: gpu(0xABCD, fewest_lanes=lanes))
+    monkeypatch.setattr(discovery, "target_for", target_for)
+    for queue in stand_in, dpctl.SyclQueue(stand_in.sycl_context, stand_in.sycl_device):
+        assert not device_of(queue).machine.target.xmx
+    assert ["PCI ID 0xabcd" in str(x.message) for x in recwarn] == [True] * warnings
+
+
+@pytest.mark.parametrize("tune", [{}, {"global_kslicing_ratio": 3}, {"dispatch_policy": "stream_k"}], ids=str)
+def test_a_long_product_is_planned_in_pieces_of_two_seconds(tune):
+    assert not schedule_for("mtl", "fp32", 4096, 4096, 4096, tune=tune).launch.pieces
+    assert not schedule_for("sm_90", "fp32", 1 << 16, 1 << 16, 1 << 16).launch.pieces
+    schedule = schedule_for("mtl", "fp32", 30_000, 30_000, 30_000, tune=tune)
+    whole, pieces = schedule.launch, schedule.launch.pieces
+    assert whole.seconds > 14 and all(x.seconds <= 2 and x.key == whole.key for x in pieces)
+    assert [x.arguments[1].first for x in pieces] + [whole.groups] == [0, *np.cumsum([x.groups for x in pieces])]
+    assert f"in {len(pieces)} pieces" in schedule.summary({})
 
 
 def test_a_gpus_own_limits_count():

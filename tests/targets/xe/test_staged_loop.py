@@ -37,13 +37,23 @@ def is_staged(m, n, k, dtype, layouts, **options):
         pytest.param("dg2", "i1", "CFC", (41, 70, 160), TILES | {"global_kslicing_ratio": 3}, marks=slow),
         pytest.param("dg2", "f2", "rfC", (41, 70, 7), {}, marks=slow),
         pytest.param("mtl", "f4", "FCC", (70, 72, 900), TILES | {"dispatch_policy": "stream_k"}, marks=slow),
+        pytest.param("mtl", bf16, "CCC", (40, 64, 200), TILES | {"global_kslicing_ratio": 3}, marks=slow),
+        pytest.param(
+            "mtl",
+            "f4",
+            "CFC",
+            (40, 64, 208),
+            TILES | {"global_kslicing_ratio": 4},
+            marks=slow,
+        ),
         pytest.param("mtl", "c8", "CCC", (45, 37, 33), {}, marks=slow),
         pytest.param("mtl", "?", "CFC", (45, 37, 33), {}, marks=slow),
     ],
     ids=str,
 )
-def test_staged_products(emulate, target, dtype, layouts, sizes, tune):
-    emulate(target)
+def test_staged_products(request, target, dtype, layouts, sizes, tune):
+    """The slow cases run as machine code."""
+    request.getfixturevalue("interpret" if request.node.get_closest_marker("slow") else "emulate")(target)
     check_gemm(*sizes, dtype, layouts, tune=tune)
     assert is_staged(*sizes, dtype, layouts, tune=tune)
 
@@ -59,8 +69,8 @@ def test_tf32_from_local_memory(emulate, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "dtype", "layouts", "sizes"), [("pvc", bf16, "cc", (45, 77, 99)), ("dg2", "i1", "fs", (45, 80, 100))]
 )
-def test_repacked_products(emulate, monkeypatch, target, dtype, layouts, sizes):
-    emulate(target)
+def test_repacked_products(interpret, monkeypatch, target, dtype, layouts, sizes):
+    interpret(target)
     monkeypatch.setattr(repacking, "_is_cheaper", lambda *_: True)
     (m, n, k), out = sizes, "i4" if dtype == "i1" else "f4"
     a, b = random((2, 1, m, k), dtype), random((3, k, n), dtype, 1)

@@ -1,6 +1,6 @@
 """XeTLA's own GEMM cases, with its tiles and layouts but signed data and tight bounds.
 
-All of them run on the CPU. On the emulated GPUs a covering few run, and `make sweep` runs the rest.
+All of them run on the CPU. As the GPUs' machine code a covering few run, and `make sweep` runs the rest.
 """
 
 import json
@@ -59,8 +59,9 @@ def tune_of(case):
     return tune
 
 
-def test_case(emulate, target, name):
-    emulate(target)
+def test_case(request, target, name):
+    if target != "cpu":
+        request.getfixturevalue("interpret")(target)
     case = CASES[name]
     tf32 = case["dtype_a"] == "tf32" or (case["dtype_a"], case.get("engine")) == ("fp32", "xmx")
     a_type, b_type, c_type = (as_dtype(case[f"dtype_{x}"].replace("tf32", "fp32"), x) for x in "abc")

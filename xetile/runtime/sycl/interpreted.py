@@ -1,7 +1,8 @@
 """XETILE_EMULATE=pvc:binary and its kin: launches whose machine code is interpreted, in the CPU device's memory."""
 
 import gc
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dpctl.memory
@@ -12,13 +13,14 @@ from xetile.core.arguments import ScalarBlock
 from xetile.core.device import Loaded
 from xetile.runtime.sycl.device import check_process
 from xetile.runtime.sycl.stream import Stream
-from xetile.targets.interpreter.dispatch import Argument, Pointer
+from xetile.targets.interpreter.dispatch import Argument, LocalMemory, Pointer
 from xetile.targets.interpreter.errors import KernelFaultError
 from xetile.targets.interpreter.kernel import Kernel
 from xetile.targets.interpreter.memory import Allocation
-from xetile.targets.xe.machine_code import kernel_for
+from xetile.targets.xe.machine_code import kernel_for as kernel_for
 
 _BLOCKS = dpctl.memory.MemoryUSMDevice, dpctl.memory.MemoryUSMShared, dpctl.memory.MemoryUSMHost
+_ITEMS = 256  # The most in a work-group whose size is left to the driver.
 _MAKES_POINTER = (4 << 16 | 120).to_bytes(4, "little")  # SPIR-V's OpConvertUToPtr
 
 
@@ -75,3 +77,24 @@ class InterpretedLauncher(Loaded):
             kernel.run(arguments, (launch.groups, 1, 1), (items, 1, 1), self._reachable(values))
         if COUNTERS in workspaces and workspaces[COUNTERS].any():
             raise KernelFaultError(f"the kernel {launch.name} has not put its counters back to zero")
+
+
+def _argument(x: bytes | Tensor | int) -> Argument:
+    if isinstance(x, Tensor):
+        return Pointer(x.pointer, allocation_of(x))
+    return x if isinstance(x, bytes) else LocalMemory(x)
+
+
+def run_over_items(
+    stream: Stream, kernel: Kernel, parameters: Sequence[bytes | Tensor | int], ranges: list[list[int]]
+) -> None:
+    """For numba-dpex's kernels. `ranges` are as dpctl's `submit` takes them, with the fastest axis last.
+
+    An int among the `parameters` asks for so many bytes of local memory.
+    """
+    (x, y, z), *given = ((*extents[::-1], 1, 1)[:3] for extents in ranges)
+    width, height, depth = given[0] if given else (math.gcd(x, _ITEMS), 1, 1)
+    with stream.lock:
+        stream.wait()
+        stream.launches += 1
+        kernel.run(list(map(_argument, parameters)), (x // width, y // height, z // depth), (width, height, depth))

@@ -1,7 +1,5 @@
 """Some work-groups that run together: their threads, with the memory and the barriers that those reach."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from xetile.targets.interpreter.barriers import Barriers
@@ -35,16 +33,14 @@ class Batch(Threads):
                 shadows[chosen] = found
         return rows, shadows
 
-    def write(
-        self, threads: Array, addresses: Array, rows: Array, shadows: Array | None, refuse: Callable[[], None]
-    ) -> None:
-        """Only the kernel's own memory keeps shadows. For any other, `refuse` raises the error."""
+    def write(self, threads: Array, addresses: Array, rows: Array, shadows: Array | None) -> bool:
+        """Only the kernel's own memory keeps shadows. This gives False, and stops, if any would go to other memory."""
         for space, chosen in self.memory.parts(addresses, rows.shape[1], True) if len(addresses) else ():
             places, data = space.places(threads[chosen], addresses[chosen]), rows[chosen]
             if space.unwritten is not None:
                 scatter(space.unwritten, places, np.zeros_like(data) if shadows is None else shadows[chosen])
             elif shadows is not None and shadows[chosen].any():
-                refuse()
+                return False
             if space is self.local:
                 pieces = self.races.before_write(threads[chosen], places, data)
                 scatter(space.data, places, data)
@@ -52,3 +48,4 @@ class Batch(Threads):
             else:
                 scatter(space.data, places, data)
             self.changes += space.sharers != 1 or space is self.local
+        return True

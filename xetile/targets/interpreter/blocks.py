@@ -13,7 +13,15 @@ from xetile.targets.interpreter.assembly import Instruction
 from xetile.targets.interpreter.batch import Batch
 from xetile.targets.interpreter.errors import KernelFaultError, NotModelledError
 from xetile.targets.interpreter.messages import HINTS
-from xetile.targets.interpreter.operands import BITS, UNSIGNED, Geometry, Guard, general, require_written
+from xetile.targets.interpreter.operands import (
+    BITS,
+    UNSIGNED,
+    Geometry,
+    Guard,
+    UnwrittenError,
+    general,
+    require_written,
+)
 from xetile.targets.interpreter.threads import Array
 
 _MESSAGE = re.compile(
@@ -150,5 +158,5 @@ class BlockMessage:
             return chosen
 
         shadow = source.shadow(t)
-        refuse = functools.partial(require_written, t, source, None, "a value that is stored")
-        t.write(*accesses, rows(source.get(t)), None if shadow is None else rows(shadow), refuse)
+        if not t.write(*accesses, rows(source.get(t)), None if shadow is None else rows(shadow)):
+            raise UnwrittenError(t, source, "a value that is stored")

@@ -1,5 +1,6 @@
 """From an instruction to the function that executes it."""
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,8 +17,9 @@ from xetile.targets.interpreter.division import MACROS, Macro
 from xetile.targets.interpreter.dpas import Dpas, is_dummy
 from xetile.targets.interpreter.errors import KernelFaultError, NotModelledError
 from xetile.targets.interpreter.flow import Next
-from xetile.targets.interpreter.messages import Message, PayloadRead
-from xetile.targets.interpreter.operands import Geometry, Guard, general, operand, require_written
+from xetile.targets.interpreter.messages import Message, OlderBlockMessage
+from xetile.targets.interpreter.operands import Geometry, Guard, general, operand, require_written, span
+from xetile.targets.interpreter.threads import SCALAR
 
 Step = Callable[[Batch], Next]
 
@@ -45,7 +47,7 @@ def _signal(instruction: Instruction, geometry: Geometry) -> Step:
     header = general("ub", geometry.start(instruction.operands[1]) + 8, 4, geometry)
     guard = Guard(instruction)
     # This form is given the thread's first register as it is, and has in its descriptor what others put in a header.
-    is_bare = instruction.opcode == "sendg" and instruction.message == "signal barrier"
+    is_bare = instruction.opcode == "sendg" and "named" not in instruction.message
     only_active = ONLY_ACTIVE * (int(instruction.operands[-1], 0) >> 7 & 1)
 
     def step(t: Batch) -> Next:
@@ -77,23 +79,48 @@ def _wait(instruction: Instruction, geometry: Geometry) -> Step:
     return step
 
 
+def _gathered(instruction: Instruction, geometry: Geometry) -> Step:
+    """From Xe3 on, the bytes of s0 may list the registers of a message's addresses and data, which can lie apart."""
+    source = instruction.operands[1]
+    found = re.fullmatch(r"r\[s0\.(\d+)\](?::| wr:)(\d+)\b.*", f"{source} {instruction.lengths}")
+    if found is None:
+        raise NotModelledError(f"the operand {source} is not modelled")
+    numbers = span("ub", SCALAR + int(found[1]), int(found[2]))
+
+    @functools.cache
+    def message(registers: tuple[int, ...]) -> Step:
+        return Message(instruction, geometry, registers)
+
+    def step(t: Batch) -> Next:
+        require_written(t, numbers, None, "the list of a message's registers")
+        lists = numbers.get(t)
+        if (lists != lists[0]).any():
+            raise NotModelledError("lists of registers that differ between threads are not modelled")
+        return message(tuple(lists[0].tolist()))(t)
+
+    return step
+
+
 def _send(instruction: Instruction, geometry: Geometry) -> Step:
     if "EOT" in instruction.options and instruction.message == "end of thread" and not instruction.predicate:
         return _end
-    if re.fullmatch(r"signal (named )?barrier", instruction.message):
+    if re.fullmatch(r"signal (named )?barrier( \(include exited\))?", instruction.message):
         return _signal(instruction, geometry)
     if instruction.message.startswith("fence"):  # Memory is always coherent here.
         return _nothing
     if instruction.mnemonic == "send.dc0":
-        return PayloadRead(instruction, geometry)
+        return OlderBlockMessage(instruction, geometry)
+    if instruction.operands[1].startswith("r[s0."):
+        return _gathered(instruction, geometry)
     return (BlockMessage if "_block2d" in instruction.message else Message)(instruction, geometry)
 
 
 def _changes_nothing(instruction: Instruction) -> bool:
-    """The compiler moves a register to nowhere to wait for it, and selects one for itself to flush a buffer."""
+    """The compiler sends a result to nowhere in order to wait, and selects a register for itself to flush a buffer."""
     if instruction.opcode == "csel":
         return len({re.sub(r"<1(;0)?>", "", text) for text in instruction.operands}) == 1
-    return instruction.opcode == "mov" and instruction.operands[0].startswith("null") and not instruction.condition
+    is_lost = instruction.operands[0].startswith("null") and not instruction.condition
+    return is_lost and instruction.opcode in ("mov", "add") and "AccWrEn" not in instruction.options
 
 
 def decode(listing: Listing, pc: int, geometry: Geometry) -> Step:

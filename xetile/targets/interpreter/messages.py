@@ -1,7 +1,8 @@
 """Messages that load, store or update the memory at each lane's address, or a run of memory at one address."""
 
-import functools
+import itertools
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from xetile.targets.interpreter import atomics
 from xetile.targets.interpreter.assembly import Instruction
 from xetile.targets.interpreter.batch import Batch
 from xetile.targets.interpreter.errors import KernelFaultError, NotModelledError
-from xetile.targets.interpreter.memory import LOCAL, PAYLOAD, out_of_bounds
+from xetile.targets.interpreter.memory import LOCAL, PAYLOAD, SCRATCH, out_of_bounds
 from xetile.targets.interpreter.operands import (
     BITS,
+    TYPES,
     UNSIGNED,
     Geometry,
     Guard,
@@ -88,7 +90,8 @@ def _running(x: Array, mask: Array | None) -> Array:
 class Message:
     """Element `i` of each lane's vector lies in the `i`-th run of registers. A transposed message has one lane."""
 
-    def __init__(self, instruction: Instruction, geometry: Geometry) -> None:
+    def __init__(self, instruction: Instruction, geometry: Geometry, listed: tuple[int, ...] = ()) -> None:
+        """The registers of the addresses and the data may be `listed`, in place of the instruction's operands."""
         found = _MESSAGE.fullmatch(instruction.message)
         operation = found["operation"] if found else ""
         self._atomic = operation.removeprefix("atomic_") if operation.startswith("atomic_") else ""
@@ -100,22 +103,30 @@ class Message:
         if is_transposed and self._count != 1:
             raise KernelFaultError("a transposed message has more than one lane")
         self._alignment = self._size if is_transposed or self._length > 1 or self._atomic else 1
+        slot, register_bytes = 4 if found["padded"] else self._size, geometry.register_bytes
+
+        def following(name: str) -> Iterator[int]:
+            return itertools.count(geometry.start(name), register_bytes)
+
+        def taken(kind: str, count: int, starts: Iterator[int]) -> Region:
+            """The next elements, which begin a register."""
+            per_register = register_bytes // TYPES[kind].itemsize
+            registers = list(itertools.islice(starts, -(-count // per_register)))
+            if registers == list(range(registers[0], registers[-1] + 1, register_bytes)):
+                return general(kind, registers[0], count, geometry)
+            firsts = [(start - min(registers)) // TYPES[kind].itemsize for start in registers]
+            return Region(kind, min(registers), [first + index for first in firsts for index in range(per_register)])
+
+        def vectors(starts: Iterator[int], length: int) -> list[Region]:
+            counts = [length] if is_transposed else [self._count] * length
+            return [taken(UNSIGNED[slot], count, starts) for count in counts]
+
         target, source, data = instruction.operands[:3]
-        pointers = general(_POINTERS[found["address"]], geometry.start(source), self._count, geometry)
-        self._addresses = _Addresses(found, pointers)
-        slot = 4 if found["padded"] else self._size
-
-        def vectors(name: str, length: int) -> list[Region]:
-            if name.startswith("null"):
-                return []
-            if is_transposed:
-                return [general(UNSIGNED[slot], geometry.start(name), length, geometry)]
-            pitch = -(-self._count * slot // geometry.register_bytes) * geometry.register_bytes
-            starts = (geometry.start(name) + index * pitch for index in range(length))
-            return [general(UNSIGNED[slot], start, self._count, geometry) for start in starts]
-
-        self._results = vectors(target, self._length)
-        self._data = vectors(data, atomics.ATOMICS[self._atomic][1] if self._atomic else self._length)
+        starts = (geometry.start(f"r{number}") for number in listed) if listed else following(source)
+        self._addresses = _Addresses(found, taken(_POINTERS[found["address"]], self._count, starts))
+        self._results = [] if target == "null" else vectors(following(target), self._length)
+        length = atomics.ATOMICS[self._atomic][1] if self._atomic else self._length * self._stores
+        self._data = vectors(starts if listed else following(data), length) if length else []
 
     def _outgoing(self, t: Batch, parts: list[Array], mask: Array | None) -> Array:
         """From the registers' layout to a row of bytes for each lane that runs."""
@@ -157,7 +168,8 @@ class Message:
         if self._data:
             data, shadows = self._outgoing(t, [x.get(t) for x in self._data], mask), self._data_shadows(t, mask)
         if self._stores:
-            t.write(threads, addresses, data, shadows, functools.partial(self._refuse_data, t, mask))
+            if not t.write(threads, addresses, data, shadows):
+                self._refuse_data(t, mask)
             return
         if self._atomic:
             if shadows is not None and shadows.any():
@@ -176,18 +188,42 @@ class Message:
                 t.first_readers[target.start] = t.pc
 
 
-class PayloadRead:
-    """The older kind of block read, with which a kernel for Arc A or Meteor Lake fetches its arguments."""
+class OlderBlockMessage:
+    """With these, a kernel fetches its arguments or spills. Their words belong to each lane in turn."""
 
     def __init__(self, instruction: Instruction, geometry: Geometry) -> None:
-        found = re.search(r"oword aligned block read x(\d)$", instruction.message)
-        if found is None or not instruction.operands[-1].endswith("FD") or not instruction.ignores_mask:
+        found = re.fullmatch(r"(oword aligned|hword scratch) block (read|write) x(\d)", instruction.message)
+        target, header, data, *_, descriptor = instruction.operands
+        is_scratch = instruction.message.startswith("hword")
+        if found is None or not (is_scratch or (descriptor.endswith("FD") and found[2] == "read")):
             raise NotModelledError(f"the message {instruction.message!r} is not modelled")
-        self._size = 16 * int(found[1])
-        self._target = general("ub", geometry.start(instruction.operands[0]), self._size, geometry)
-        self._offset = general("ud", geometry.start(instruction.operands[1]) + 8, 1, geometry)
+        self._guard, self._stores = Guard(instruction), found[2] == "write"
+        self._words = int(found[3]) * (8 if is_scratch else 4)
+        self._registers = general("ud", geometry.start(data if self._stores else target), self._words, geometry)
+        self._start = SCRATCH + 32 * (int(descriptor, 0) & 0xFFF) if is_scratch else PAYLOAD
+        self._offset = None if is_scratch else general("ud", geometry.start(header) + 8, 1, geometry)
 
     def __call__(self, t: Batch) -> None:
-        require_written(t, self._offset, None, "an address")
-        rows, _ = t.read(t.ids, self._offset.get(t)[:, 0].astype(np.int64) + PAYLOAD, self._size)
-        self._target.put(t, rows, None)
+        addresses = np.full((len(t.ids), 1), self._start) + 4 * np.arange(self._words)
+        if self._offset is not None:
+            require_written(t, self._offset, None, "an address")
+            addresses += self._offset.get(t)
+        lanes = self._guard.lanes(t, "the predicate of a message")
+        mask = np.ones(addresses.shape, bool) if lanes is None else lanes[:, np.arange(self._words) % lanes.shape[1]]
+        accesses = t.ids[mask.nonzero()[0]], addresses[mask]
+
+        def as_rows(words: Array) -> Array:
+            rows: Array = words[mask][:, None].view(np.uint8)
+            return rows
+
+        def as_words(rows: Array) -> Array:
+            words = np.zeros(mask.shape, np.uint32)
+            words[mask] = rows.view(np.uint32)[:, 0]
+            return words
+
+        if self._stores:
+            shadow = self._registers.shadow(t)
+            t.write(*accesses, as_rows(self._registers.get(t)), None if shadow is None else as_rows(shadow))
+        else:
+            rows, shadows = t.read(*accesses, 4)
+            self._registers.put(t, as_words(rows), mask, None if shadows is None else as_words(shadows))

@@ -21,24 +21,23 @@ def _identity(program: Path) -> str:
     return f"{program.resolve()} {program.stat().st_mtime_ns} {done.stdout!r}"
 
 
-def assembled(module: bytes | str, entry: str, part: str, options: str) -> tuple[bytes, str]:
+def loaded(binary: bytes, entry: str, part: str) -> tuple[bytes, str]:
     """The ELF file as a driver would load it, and the assembly of its kernel `entry`."""
-
-    def build() -> bytes:
-        binary, section = Zebin(ocloc.build(module, part, options)[0]).loaded(entry)
-        return zlib.compress(ocloc.disassemble(binary, part)[section].encode() + b"\0" + binary, 1)
-
-    digest = hashlib.sha256(module.encode() if isinstance(module, str) else module).hexdigest()
-    key = f"machine code {digest} {entry} {part} {options} {_identity(ocloc.program())}"
-    assembly, _, binary = zlib.decompress(cache.cached(key, build)).partition(b"\0")
-    return binary, assembly.decode()
+    binary, section = Zebin(binary).loaded(entry)
+    return binary, ocloc.disassemble(binary, part)[section]
 
 
 @functools.lru_cache(maxsize=32)
-def kernel_for(module: bytes | str, entry: str, part: str, options: str, name: str) -> Kernel:
-    """`module` is SPIR-V, or the text of OpenCL C. `part` is one of `PARTS`, and errors call the kernel `name`."""
+def kernel_for(spirv: bytes, entry: str, part: str, options: str, name: str) -> Kernel:
+    """`part` is one of `PARTS`, and errors call the kernel `name`."""
+
+    def build() -> bytes:
+        binary, assembly = loaded(ocloc.build(spirv, part, options)[0], entry, part)
+        return zlib.compress(assembly.encode() + b"\0" + binary, 1)
+
+    key = f"machine code {hashlib.sha256(spirv).hexdigest()} {entry} {part} {options} {_identity(ocloc.program())}"
     try:
-        binary, assembly = assembled(module, entry, part, options)
+        assembly, _, binary = zlib.decompress(cache.cached(key, build)).partition(b"\0")
     except NotModelledError as error:
         raise NotModelledError(f"in the kernel {name}: {error}") from None
-    return Kernel(binary, assembly, entry, PARTS[part].register_bytes // 256, name)
+    return Kernel(binary, assembly.decode(), entry, PARTS[part].register_bytes // 256, name)

@@ -19,6 +19,9 @@ TARGETS = {
     "bmg": "bmg",
     "lnl": "bmg",
     "ptl": "bmg",
+    "nvl-s": "bmg",
+    "nvl-p": "bmg",
+    "cri": "bmg",
     "dg2": "dg2",
     "arl-h": "dg2",
     "mtl": "mtl",
@@ -29,11 +32,14 @@ COVERING = {
     ("bmg", "opencl"): "tf32 RR|bool|int16|bf16 odd|attention 128$|descriptors",
     ("lnl", "opencl"): "int4 M=1|dpex|experts$|paged decoding|^rope",
     ("ptl", "opencl"): "layer_norm$",
+    ("nvl-s", "opencl"): "bf16 RR",
+    ("cri", "level_zero"): "bf16 RR",
     ("dg2", "level_zero"): "bf16 CR|fp64 RR|attention 128$|decoding 8|3 GB",
     ("arl-h", "opencl"): "int8 RR",
     ("mtl", "opencl"): "^conv2d$|bool",
     ("adl", "level_zero"): "attention 64 causal|^conv2d$|einsum fp32|int64|int8 weights|fp32 RR",
 }
+MANY_FILES = "ptl", "nvl-s", "nvl-p", "cri"  # The compiler chooses among many sizes of their register files.
 pytestmark = pytest.mark.slow
 
 
@@ -75,7 +81,7 @@ def faults(launch, device):
     )
     checks = {
         "lanes": lanes == planned_lanes,
-        "registers": registers == planned or (device == "ptl" and planned == 128),  # whose compiler picks from many
+        "registers": registers == planned or (device in MANY_FILES and planned == 128),
         "local memory": wanted <= local < wanted + 256,
         "work-items": launch["work-items"][0] <= launch["work-items"][1],
         "spill": not launch["spill"],
@@ -117,6 +123,17 @@ def test_far_memory_is_reached_by_64_bit_addresses(dry_run, tmp_path, device, na
     assert (stores(sparse[0]), stores(large[0]), stores(large[-1])) == ({True}, {False}, {True})
     binary = Path(sparse[0]["binary"]).read_bytes()
     assert re.search(rb"indirect_stateless_count: +[1-9]", binary)  # so the driver makes all blocks resident
+
+
+@pytest.mark.parametrize("backend", ["level_zero", "opencl"])
+def test_the_setting_that_a_refused_allocation_names_lifts_the_limit(dry_run, monkeypatch, backend):
+    script = "import xetile as xt; xt.empty(4300 << 20, 'u1')"
+    found = re.search(
+        r"MemoryError: .* limits one allocation to 4 GiB.* with (.*)", dry_run("dg2", backend, "-c", script).stderr
+    )
+    for setting in found[1].split():
+        monkeypatch.setenv(*setting.split("="))
+    assert dry_run("dg2", backend, "-c", script).returncode == 0
 
 
 def test_the_report_of_a_dry_run_has_its_device_and_no_speed(dry_run, tmp_path):
