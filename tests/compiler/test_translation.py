@@ -92,7 +92,7 @@ def test_a_width_that_spirv_lacks_is_kept_from_the_translator(texts):
 def test_what_the_translator_rejects_is_translated_as_it_was_written(monkeypatch):
     translated = translation.translated
     staged = schedule_for("pvc", "bf16", 64, 64, 64).launch.staged()
-    monkeypatch.setattr(translation, "_optimise", lambda _: None)
+    monkeypatch.setattr(translation, "_optimise", lambda *_: None)
     plain = translation.to_spirv(staged.source, staged.emitter.builtins)
     monkeypatch.undo()
 

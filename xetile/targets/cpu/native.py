@@ -104,7 +104,7 @@ def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
     """Empty if there is no source, or if its code calls a function that the system's libraries lack."""
     from llvmlite import binding
 
-    from xetile.compiler.passes import optimise
+    from xetile.compiler.passes import CPU_LEVEL, optimise
     from xetile.targets.cpu import symbols
 
     def is_loadable(code: bytes) -> bool:
@@ -116,7 +116,7 @@ def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
         machine = _host_machine()
         with binding.parse_assembly(text, binding.create_context()) as module:
             module.triple = machine.triple
-            optimise(module, machine)
+            optimise(module, machine, CPU_LEVEL)
             code = bytes(machine.emit_object(module))
         return code if is_loadable(code) else b""
 

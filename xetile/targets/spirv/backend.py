@@ -12,4 +12,4 @@ class SpirvBackend(LlvmBackend):
     def compile(self, staged: Any) -> bytes:
         from xetile.targets.spirv.translation import to_spirv
 
-        return to_spirv(staged.source, staged.emitter.builtins)
+        return to_spirv(staged.source, staged.emitter.builtins, self.is_cpu)

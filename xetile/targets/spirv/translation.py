@@ -8,16 +8,15 @@ from importlib import metadata
 
 from llvmlite import binding
 
-from xetile.compiler.passes import pass_builder
+from xetile.compiler.passes import CPU_LEVEL, IS_LLVM_15, pass_builder
 from xetile.targets.spirv import bitcode
 from xetile.targets.spirv.builtins import SpirvBuiltins
 
-_IS_LLVM_15 = binding.llvm_version_info[0] == 15  # llvmlite 0.44's, which numba-dpex needs; the next has LLVM 20
 _ODD_WIDTH = re.compile(r" to (<\d+ x )?i(?!(1|8|16|32|64)\b)\d+\b")
 
 
-def _optimise(module: binding.ModuleRef) -> None:
-    if _IS_LLVM_15:
+def _optimise(module: binding.ModuleRef, for_cpu: bool) -> None:
+    if IS_LLVM_15:
         builder, passes = binding.PassManagerBuilder(), binding.ModulePassManager()
         builder.opt_level, builder.inlining_threshold, builder.disable_unroll_loops = 2, 3, True
         builder.loop_vectorize = builder.slp_vectorize = False
@@ -28,9 +27,11 @@ def _optimise(module: binding.ModuleRef) -> None:
     # does not, and a second round of it shortens Xe's loops. Its costs are those of any x86-64, not of this machine.
     binding.initialize_native_target()
     machine = binding.Target.from_default_triple().create_target_machine()
-    for function in [x for x in module.functions if not x.is_declaration] * 2:
-        builder = pass_builder(machine)
-        builder.getFunctionPassManager().run(function, builder)
+    defined = [function for function in module.functions if not function.is_declaration]
+    for level in [CPU_LEVEL] if for_cpu else [2, 2]:
+        for function in defined:
+            builder = pass_builder(machine, level)
+            builder.getFunctionPassManager().run(function, builder)
 
 
 def translated(text: str, extensions: Iterable[str]) -> bytes:
@@ -43,16 +44,16 @@ def translated(text: str, extensions: Iterable[str]) -> bytes:
     return done.stdout
 
 
-def to_spirv(source: str, builtins: SpirvBuiltins) -> bytes:
+def to_spirv(source: str, builtins: SpirvBuiltins, for_cpu: bool = False) -> bytes:
     """`builtins.finish` rewrites the optimised text, for what the optimiser would undo."""
 
     def finished(text: str) -> bytes:
-        return translated(builtins.finish(text if _IS_LLVM_15 else bitcode.downgraded(text)), builtins.extensions)
+        return translated(builtins.finish(text if IS_LLVM_15 else bitcode.downgraded(text)), builtins.extensions)
 
     with binding.create_context() as context, binding.parse_assembly(source, context) as module:
         module.verify()
         plain = str(module)
-        _optimise(module)
+        _optimise(module, for_cpu)
         optimised = str(module)
     # The optimiser may make up a type or an intrinsic that SPIR-V lacks. The driver's own must then do all the work.
     if not _ODD_WIDTH.search(optimised):
