@@ -89,12 +89,12 @@ class Xe(Lanes):
     def permute(self, x: Register, first: int, step: int) -> Register:
         """Hides from Intel's compiler that an integer is a broadcast, by an exclusive or with zero.
 
-        For the GPUs before Max, that compiler folds a broadcast into the multiplication of two low words, and then by
-        mistake into the copy of their product too (`EmitPass::EmitMulPair`). Any integer may later be widened and
-        multiplied, if only to form an address. Version 1.0.12504 loses the broadcast of a 64-bit factor on Max as well.
+        That compiler folds a broadcast into the instructions that use it, and gets some of them wrong. It takes a low
+        byte from the first lane. Before Max, it also applies the lane's offset to the product of two low words
+        (`EmitPass::EmitMulPair`), and any integer may later be widened and multiplied, if only to form an address.
         """
         code, moved = self.code, super().permute(x, first, step)
-        if step or not isinstance(x.type, ir.IntType) or not (self.builtins.is_before_max or x.type == I64):
+        if step or not isinstance(x.type, ir.IntType):
             return moved
         zero = code.external(GROUP_ID, I64, I32(UNUSED_AXIS), attributes=["readnone"])
         return code.xor(moved, code.trunc(code.or_(zero, code.shl(zero, I64(32))), x.type))

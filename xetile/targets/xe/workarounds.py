@@ -9,6 +9,9 @@ _INCOMING = re.compile(rf"\[ ({_NAME}|\w+),")
 _DEFINITION = re.compile(rf" +({_NAME}) = (phi )?")
 _WIDENING = re.compile(rf"^ +({_NAME}) = ([sz]ext (?:nneg )?i(\d+) {_NAME} to i64)$", re.MULTILINE)
 _SUM = re.compile(rf"= (?:add|sub) [a-z ]*i64 ({_NAME}), ({_NAME}|-?\d+)$", re.MULTILINE)
+_SIGN_CHANGE = re.compile(
+    rf"^ +({_NAME}) = (sub (i8|i16|i32) 0, .*|.*call (?:.* )?(i8|i16|i32) @llvm\.abs\..*)$", re.MULTILINE
+)
 # Our grids have one axis, so this gives zero for the third, but no compiler can know that.
 GROUP_ID, UNUSED_AXIS = "_Z12get_group_idj", 2
 _CONSTANTS = {"true": "1", "false": "0", "undef": "0", "poison": "0"}
@@ -55,32 +58,39 @@ def _without_boolean_phis(function: str) -> str:
     return "\n".join(result)
 
 
-def _without_widened_sums(function: str) -> str:
-    """Hides that an integer was widened, by an exclusive or with zero.
+def _hidden(name: str, instruction: str, kind: str) -> str:
+    """The lines that give `name` the instruction's value, by way of an exclusive or with zero."""
+    plain, wide, zero = (_derived(name, suffix) for suffix in ("plain", "group", "zero"))
+    return (
+        f"  {plain} = {instruction}\n"
+        f"  {wide} = call spir_func i64 @{GROUP_ID}(i32 {UNUSED_AXIS})\n"
+        f"  {zero} = {'bitcast' if kind == 'i64' else 'trunc'} i64 {wide} to {kind}\n"
+        f"  {name} = xor {kind} {plain}, {zero}"
+    )
 
-    For the GPUs before Max, `MemOpt::optimizeGEP64` adds the two terms of an index before it widens them, where their
-    sum may wrap. It may come by such a sum through its own simplifications, so no narrow term is left for it to see.
+
+def _without_widened_sums(function: str) -> str:
+    """For the GPUs before Max, `MemOpt::optimizeGEP64` adds two terms of an index before it widens them.
+
+    Their sum may then wrap. It can come by such a sum through its own simplifications, so every narrow term is hidden.
     """
     widened = {name for name, _, _ in _WIDENING.findall(function)}
     terms = {x for x, y in _SUM.findall(function) if y in widened or not y.startswith("%")}
+    return _WIDENING.sub(lambda x: _hidden(x[1], x[2], "i64") if int(x[3]) < 32 or x[1] in terms else x[0], function)
 
-    def hidden(found: re.Match[str]) -> str:
-        name, widening, bits = found.groups()
-        if int(bits) >= 32 and name not in terms:
-            return found[0]
-        wide, zero = _derived(name, "wide"), _derived(name, "zero")
-        return (
-            f"  {wide} = {widening}\n"
-            f"  {zero} = call spir_func i64 @{GROUP_ID}(i32 {UNUSED_AXIS})\n"
-            f"  {name} = xor i64 {wide}, {zero}"
-        )
 
-    return _WIDENING.sub(hidden, function)
+def _without_sign_changes(function: str) -> str:
+    """The compiler folds `abs` and a minus into the instruction that uses them, which works at a greater width.
+
+    The least integer of a type then becomes positive, where it should wrap to itself.
+    """
+    return _SIGN_CHANGE.sub(lambda x: _hidden(x[1], x[2], x[3] or x[4]), function)
 
 
 def worked_round(module: str, is_before_max: bool = True) -> str:
-    module = _FUNCTION.sub(lambda function: _without_boolean_phis(function[0]), module)
-    if not is_before_max:
-        return module
+    def rewritten(found: re.Match[str]) -> str:
+        function = _without_sign_changes(_without_boolean_phis(found[0]))
+        return _without_widened_sums(function) if is_before_max else function
+
     declaration = f"\ndeclare spir_func i64 @{GROUP_ID}(i32)\n" * (f"@{GROUP_ID}(" not in module)
-    return _FUNCTION.sub(lambda function: _without_widened_sums(function[0]), module) + declaration
+    return _FUNCTION.sub(rewritten, module) + declaration

@@ -28,6 +28,14 @@ def test_the_control_of_a_broadcast_factor(ocloc, part, lanes):
     np.testing.assert_array_equal(out, a[3] * b)
 
 
+@has_fault
+@pytest.mark.parametrize("part", ["pvc", "dg2"])
+def test_the_control_of_a_broadcast_byte(ocloc, part):
+    a, b, out = random(16, "i4"), random(16, "i4", 1), np.zeros(16, "i4")
+    Control(part, "compiler_faults/broadcast_byte.cl", "scaled")(a, b, out, local=16)
+    np.testing.assert_array_equal(out, a[1:2].astype("i1") * b)
+
+
 @pytest.mark.parametrize("rewrite", [worked_round, pytest.param(str, marks=has_fault)], ids=["mended", "as is"])
 def test_the_control_of_a_boolean_phi(ocloc, rewrite):
     module = translated(rewrite((HERE / "compiler_faults/boolean_phi.ll").read_text()), [])
@@ -69,6 +77,34 @@ def test_an_index_may_be_a_sum_of_narrow_integers(interpret, part, dtype):
     np.testing.assert_array_equal(out[4:, :1], table[:5])
 
 
+@has_fault
+def test_the_control_of_the_least_integer(ocloc):
+    x, out = np.arange(-128, -96, dtype="i1"), np.zeros(32, "f4")
+    Control("pvc", "compiler_faults/least_integer.cl", "magnitudes")(x, out)
+    np.testing.assert_array_equal(out, abs(x))
+
+
+def with_other_signs(a):
+    return [
+        use(x).astype("f4") for x in (abs(a), -a, 0 - a) for use in (lambda y: y, lambda y: y > 3, lambda y: y // 3)
+    ]
+
+
+@tile.kernel
+def signs_changed(x, out):
+    for row, values in enumerate(with_other_signs(tile.load(x, 0, 0, (1, 16)))):
+        tile.store(out, row, 0, values)
+
+
+@pytest.mark.parametrize(("part", "dtype"), [("pvc", "i1"), ("dg2", "i2"), ("bmg", "i4"), ("mtl", "i8")])
+def test_the_least_integer_wraps_to_itself(interpret, part, dtype):
+    interpret(part)
+    x, out = random((1, 16), dtype), np.zeros((9, 16), "f4")
+    x[0, 5] = np.iinfo(dtype).min
+    signs_changed[1](x, out)
+    np.testing.assert_array_equal(out, np.vstack(with_other_signs(x)))
+
+
 @tile.kernel
 def divided(x, y, out):
     a, b = (tile.load(z, tile.group_id(), 0, (1, 64)) for z in (x, y))
@@ -97,15 +133,17 @@ def scaled_by_a_column(x, y, out):
     tile.store(out, 0, 0, a[:, 3:4].astype("i8") * b)
     tile.store(out, 2, 0, b * (a[:, 5:6].astype("i8") >> 32))
     tile.store(out, 4, 0, tile.item(a[0:1, 7:8]).astype("i8") * tile.item(b[1:2, 2:3]) + b)
+    tile.store(out, 6, 0, a[:, 1:2] * b.astype("i4"))
 
 
-@pytest.mark.parametrize(("part", "dtype"), [("dg2", "i8"), ("mtl", "i4"), ("dg2", "u2")])
+@pytest.mark.parametrize(("part", "dtype"), [("dg2", "i8"), ("mtl", "i4"), ("dg2", "u2"), ("pvc", "i1")])
 def test_any_integer_from_another_lane_may_be_a_wide_factor(interpret, part, dtype):
     interpret(part)
-    x, y, out = random((2, 16), dtype), random((2, 16), "i8", 1), np.zeros((6, 16), "i8")
+    x, y, out = random((2, 16), dtype), random((2, 16), "i8", 1), np.zeros((8, 16), "i8")
     scaled_by_a_column[1](x, y, out)
     a = x.astype("i8")
-    np.testing.assert_array_equal(out, np.vstack([a[:, 3:4] * y, y * (a[:, 5:6] >> 32), a[:1, 7:8] * y[1:, 2:3] + y]))
+    rows = [a[:, 3:4] * y, y * (a[:, 5:6] >> 32), a[:1, 7:8] * y[1:, 2:3] + y, x[:, 1:2] * y.astype("i4")]
+    np.testing.assert_array_equal(out, np.vstack(rows))
 
 
 def nested(a, b):
