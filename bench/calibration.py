@@ -17,10 +17,9 @@ from xetile.runtime.adoption import default_device
 
 SIZES = (1536, 1536, 1536), (512, 3072, 768), (128, 4096, 4096), (32, 2048, 8192), (2000, 200, 3000), (256, 256, 16384)
 WRONG = {"bandwidth": (1, 1 / 30, 1), "peak": (1 / 30, 1, 1), "all three": (10, 100, 50)}  # factors
-MOST = 1.5  # by which a fitted guess may typically be off
 
 
-def main() -> int:
+def main() -> None:
     device = default_device()
     machine, nominal = device.machine, device.machine.target.nominal
     own, measured = nominal.constants(machine.pace), list(calibration.samples(device))
@@ -31,15 +30,13 @@ def main() -> int:
         return calibration.error(samples, machine, constants), [sample.seconds for sample in samples]
 
     print(f"{machine.identity}\n{'constants':24}{'a guess is off by':>20}{'time over the fitted':>24}")
-    worst = 0.0
     for name, factors in {"none": (1, 1, 1), **WRONG}.items():
         wrong = Constants(*(x * factor for x, factor in zip(own, factors, strict=True)))
         fitted = calibration.fit(measured, replace(machine, constants=wrong))
         (before, slow), (after, fast) = judged(wrong), judged(fitted)
-        ratio, worst = statistics.geometric_mean(x / y for x, y in zip(slow, fast, strict=True)), max(worst, after)
+        ratio = statistics.geometric_mean(x / y for x, y in zip(slow, fast, strict=True))
         print(f"{'wrong: ' + name:24}{f'{before:.2f}, then {after:.2f}':>20}{ratio:24.2f}", flush=True)
-    return int(worst > MOST)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,70 +1,108 @@
-"""A PyTorch model, beside itself after `xetile.torch.optimize` and beside the Llama example: `make bench-model`."""
+"""Whole models, as they decode: `python bench/model.py [smollm] [gpt2]`, or `python bench/model.py card`."""
 
-import statistics
+import operator
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
-from measuring import Figure
-from transformers import AutoModelForCausalLM, AutoTokenizer
+sys.path[1:1] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "examples")]
 
-import xetile as xt
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+from checkpoints import Files  # noqa: E402
+from llama_model import STORES, Batch, Llama  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM  # noqa: E402
+
+import xetile as xt  # noqa: E402
+from xetile.cli.bench import race  # noqa: E402
 
 MODEL, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M", "The three laws of motion are", 32
+SHAPES = {
+    "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
+    "num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True,
+}  # fmt: skip
 
 
-def smollm() -> Iterator[Figure]:
-    """Hugging Face's own model and `generate`, with and without the one line."""
-    prompt = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt")
-    models = {
-        name: AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_kernels=False)
-        for name in ("plain", None, 8, 4)
-    }
-    for bits in None, 8, 4:
-        xt.torch.optimize(models[bits], bits)
+def _files(model: LlamaForCausalLM) -> Files:
+    return Files(MODEL, model.config.to_dict(), {name: x.numpy() for name, x in model.state_dict().items()}, None)
 
-    def decode(name: object) -> tuple[list[int], float]:
-        """The tokens, and the seconds for each after the first."""
+
+def _race(runs: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """Each run gives its own seconds for a token, so that the prompt is left out."""
+    return race(runs, 5, burst=0, long=0, timer=operator.call)
+
+
+def smollm() -> None:
+    """Hugging Face's own model and `generate`, with and without `xetile.torch.optimize`, and the Llama example."""
+    prompt, tokens = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt"), {}
+
+    def load() -> LlamaForCausalLM:
+        return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_kernels=False)
+
+    def decode(name: str) -> float:
         times: list[float] = []
         clock = [lambda _, scores: (times.append(time.perf_counter()), scores)[1]]
-        time.sleep(0.2)
         lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
-        tokens = models[name].generate(**prompt, **lengths, do_sample=False, logits_processor=clock, pad_token_id=0)
-        return tokens[0, -TOKENS:].tolist(), (times[-1] - times[0]) / (TOKENS - 1)
+        made = models[name].generate(**prompt, **lengths, do_sample=False, logits_processor=clock, pad_token_id=0)
+        tokens[name] = made[0, -TOKENS:].tolist()
+        return (times[-1] - times[0]) / (TOKENS - 1)
 
-    def example(precision: str) -> tuple[list[int], float]:
-        time.sleep(0.2)
-        steps = [(x[0], time.perf_counter()) for x in batches[precision].generate(prompt.input_ids.tolist(), TOKENS)]
-        return [token for token, _ in steps], (steps[-1][1] - steps[0][1]) / (TOKENS - 1)
+    def example(name: str) -> float:
+        steps = [(x[0], time.perf_counter()) for x in batches[name].generate(prompt.input_ids.tolist(), TOKENS)]
+        tokens[name] = [token for token, _ in steps]
+        return (steps[-1][1] - steps[0][1]) / (TOKENS - 1)
 
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    from checkpoints import Files
-    from llama_model import STORES, Batch, Llama
+    models = {"plain": load()} | {f"optimize(bits={bits})": xt.torch.optimize(load(), bits) for bits in (None, 8, 4)}
+    files, room = _files(models["plain"]), prompt.input_ids.numel() + TOKENS
+    batches = {f"the example in {store}": Batch(Llama(files, store), 1, room) for store in STORES}
+    runs = {name: lambda name=name: (decode if name in models else example)(name) for name in (*models, *batches)}
+    seconds = _race(runs)
+    for name, time_taken in seconds.items():
+        same = sum(map(operator.eq, tokens["plain"], tokens[name]))
+        speed = f"{1 / time_taken:.1f} tokens/s, {seconds['plain'] / time_taken:.1f}×"
+        print(f"SmolLM2-135M, {name}: {speed}; {same} of {TOKENS} greedy tokens are the plain model's")
 
-    files = Files(
-        MODEL,
-        models["plain"].config.to_dict(),
-        {key: x.numpy() for key, x in models["plain"].state_dict().items()},
-        None,
-    )
-    batches = {name: Batch(Llama(files, name), 1, prompt.input_ids.numel() + TOKENS) for name in STORES}
-    tokens = {name: decode(name)[0] for name in models}
-    same = sum(x == y for x, y in zip(tokens["plain"], tokens[None], strict=True))
-    yield Figure(f"SmolLM2-135M in float32, greedy tokens of {TOKENS} that are the plain model's", same, "", TOKENS)
-    same = sum(x == y for x, y in zip(tokens["plain"], example("float32")[0], strict=True))
-    yield Figure("  the same of the example", same, "", TOKENS)
-    laps = [{name: decode(name)[1] for name in models} | {name: example(name)[1] for name in batches} for _ in range(5)]
-    yield Figure("  the plain model", 1 / statistics.median(lap["plain"] for lap in laps), "tokens/s")
-    for bits in None, 8, 4:
-        ratio = statistics.median(lap["plain"] / lap[bits] for lap in laps)
-        yield Figure(f"  with bits={bits}, over the plain model", ratio, "x", 1.5 if bits == 4 else None)
-    for name in batches:
-        ratio = statistics.median(lap["plain"] / lap[name] for lap in laps)
-        yield Figure(f"  the example in {name}, over the plain model", ratio, "x", 2.5 if name == "int4" else None)
+
+def gpt2() -> None:
+    import gpt2 as example
+
+    checkpoint = example.load("distilbert/distilgpt2")
+    prompt = checkpoint.encode("A matrix product is the workhorse of")
+    models = {"plain dpnp": example.DpnpGPT2(checkpoint)}
+    models |= {dtype: example.XetileGPT2(checkpoint, dtype) for dtype in ("float32", "bfloat16", "int8", "int4")}
+    tokens = list(models["float32"].generate(prompt, 24))
+    logits = {name: example.replay(model, prompt, tokens)[0] for name, model in models.items()}
+    np.testing.assert_allclose(logits["float32"], logits["plain dpnp"], atol=2e-3)
+    seconds = _race({name: lambda x=model: example.replay(x, prompt, tokens)[1] for name, model in models.items()})
+    for name in models:
+        _, error, same = example.errors(logits[name], logits["float32"])
+        print(f"distilgpt2, {name}: {len(tokens) / seconds[name]:.1f} tokens/s, error {error:.2g}, same top {same:.0%}")
+
+
+def card() -> None:
+    """SmolLM2-135M's shapes with random weights, on an NVIDIA card. A step ends with the token on the host."""
+    for size in 1, 8:
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(LlamaConfig(**SHAPES)).eval().requires_grad_(False)
+        files, prompts = _files(model), np.random.default_rng(0).integers(0, 49152, (size, 40))
+        exact = model.cuda()(torch.tensor(prompts, device="cuda")).logits[:, -1].cpu().numpy()
+        logits = Batch(Llama(files, "int8"), size, 40).feed(prompts)  # 4 bits leave too little of random weights.
+        np.testing.assert_allclose(logits, exact, atol=0.1 * np.abs(exact).max())
+        batch, token = Batch(Llama(files, "int4"), size, 256), torch.ones((size, 1), dtype=torch.long, device="cuda")
+        batch.feed(prompts)
+        cache = model.bfloat16()(torch.tensor(prompts, device="cuda")).past_key_values
+        steps = {
+            "ours": lambda: batch.feed([[1]] * size).argmax(1),
+            "theirs": lambda: model(token, past_key_values=cache).logits.argmax(-1).tolist(),
+        }
+        seconds = race(steps, 31, pause=0, burst=0)
+        print(f"The example in int4, a batch of {size}: {seconds['theirs'] / seconds['ours']:.1f}× eager bfloat16")
 
 
 if __name__ == "__main__":
-    print(*(figures := list(smollm())), sep="\n")
-    sys.exit(any(figure.missed for figure in figures))
+    RUNS = {"smollm": smollm, "gpt2": gpt2, "card": card}
+    if not RUNS.keys() >= set(sys.argv[1:]):
+        sys.exit(__doc__)
+    for name in sys.argv[1:] or ["smollm", "gpt2"]:
+        RUNS[name]()

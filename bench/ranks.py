@@ -1,54 +1,55 @@
-"""SUMMA on two ranks of one core each, against one process on the same two cores.
+"""Products on two MPI ranks of one core each, beside one process on the same two cores: `python bench/ranks.py [SIZE]`.
 
-Run as a script, this file is one of those processes: it makes a product each time that it is asked to.
+Given a role and a size, this file is one of those processes: it makes a product each time that it is asked to.
 """
 
 import contextlib
 import importlib.util
 import os
 import shutil
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from measuring import Figure, checked, normal
+import numpy as np
 
 import xetile as xt
-from xetile.cli.bench import Reference
+from xetile.cli.bench import Case, Reference, operands, race
+from xetile.cli.bench.timing import LONG
 
-_PAUSE = 0.2
+GRIDS = {"matmul": (None, None), "all_gather_matmul": ((2, 1), (1, 2)), "matmul_reduce_scatter": ((1, 2), (2, 1))}
+
+
+def _factors(size: int) -> tuple[np.ndarray, np.ndarray]:
+    return operands(Case("square", size, size, size), np.dtype("f4"))
 
 
 def _serve(product: Callable[[], object], asked: Callable[[], bool], says: bool, greeting: str) -> None:
     if says:
         print(greeting, flush=True)
     while asked():
-        start = time.perf_counter()
-        result = product()
+        product()
         if says:
-            print(time.perf_counter() - start, flush=True)
-        del result
+            print(0, flush=True)
 
 
 def _alone(size: int) -> None:
-    a, b = normal(size, size), normal(2, size, size)[1]
-    left, right = xt.asarray(a), xt.asarray(b)
-    product = checked(lambda: xt.gemm(left, right), a, b)
-    _serve(product, lambda: bool(sys.stdin.readline().strip()), True, f"{left.sycl_device.max_compute_units}")
+    left, right = map(xt.asarray, _factors(size))
+    queue = left.sycl_queue
+    greeting = f"{left.sycl_device.max_compute_units}"
+    _serve(lambda: (xt.gemm(left, right), queue.wait()), lambda: bool(sys.stdin.readline().strip()), True, greeting)
 
 
-def _rank(size: int) -> None:
+def _rank(name: str, size: int) -> None:
     from xetile import distributed as xd
     from xetile.distributed.team import team_of
 
-    team = team_of(None)
-    a, b = (None, None) if team.rank else (normal(size, size), normal(2, size, size)[1])
-    left, right = xd.scatter(a), xd.scatter(b)
+    team, multiply = team_of(None), getattr(xd, name)
+    a, b = (None, None) if team.rank else _factors(size)
+    left, right = (xd.scatter(x, grid=grid) for x, grid in zip((a, b), GRIDS[name], strict=True))
     before = team.received
-    result = xd.matmul(left, right)
+    result = multiply(left, right)
     moved = sum(team.exchange(team.received - before))
     if (whole := result.gather()) is not None and (fault := Reference(a, b).fault(whole)):
         raise RuntimeError(f"a wrong result: {fault}")
@@ -57,7 +58,7 @@ def _rank(size: int) -> None:
     def asked() -> bool:
         return team.exchange(team.rank == 0 and bool(sys.stdin.readline().strip()))[0]
 
-    _serve(lambda: xd.matmul(left, right), asked, team.rank == 0, f"{cores} {moved} {left.grid[0]} {left.grid[1]}")
+    _serve(lambda: multiply(left, right), asked, team.rank == 0, f"{cores} {moved}")
 
 
 @contextlib.contextmanager
@@ -77,33 +78,36 @@ def _answer(process: subprocess.Popen) -> list[float]:
     return [float(word) for word in line.split()]
 
 
-def _seconds(process: subprocess.Popen) -> float:
-    time.sleep(_PAUSE)
+def _product(process: subprocess.Popen) -> None:
     print("go", file=process.stdin, flush=True)
-    return _answer(process)[0]
+    _answer(process)
 
 
-def ranks(size: int = 4096, rounds: int = 5) -> Iterator[Figure]:
-    name = f"two ranks of one core over one process of two, at {size}³"
+def main(size: int = 4096) -> None:
     mpiexec = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
     cores = sorted(os.sched_getaffinity(0))[:2]
     if mpiexec is None or importlib.util.find_spec("mpi4py") is None or len(cores) < 2:
-        yield Figure(name, None, "x")
-        return
+        sys.exit("This needs mpiexec, mpi4py and two cores.")
     # The CPU device has as many compute units as its process has cores.
-    rank = sys.executable, "-m", "mpi4py", __file__, "rank", size
-    first, second = (("-n", 1, "taskset", "-c", core, *rank) for core in cores)
-    with (
-        _started("taskset", "-c", f"{cores[0]},{cores[1]}", sys.executable, __file__, "alone", size) as alone,
-        _started(mpiexec, *first, ":", *second) as pair,
-    ):
-        (alone_cores,), (pair_cores, moved, p, q) = _answer(alone), _answer(pair)
-        laps = [(_seconds(alone), _seconds(pair)) for _ in range(rounds)]
-    fair = alone_cores == pair_cores == 2  # not so where the default device is a GPU
-    yield Figure(name, statistics.median(one / two for one, two in laps) if fair else None, "x", 0.8)
-    yield Figure("those two ranks", 2e-9 * size**3 / statistics.median(two for _, two in laps), "GFLOP/s")
-    yield Figure("bytes that they move, over SUMMA's formula", moved / (4 * size**2 * (p + q - 2)), "x", 1, 1)
+    alone_command = "taskset", "-c", f"{cores[0]},{cores[1]}", sys.executable, __file__, "alone", size
+    for name in GRIDS:
+        rank = sys.executable, "-m", "mpi4py", __file__, name, size
+        first, second = (("-n", 1, "taskset", "-c", core, *rank) for core in cores)
+        with _started(*alone_command) as alone, _started(mpiexec, *first, ":", *second) as pair:
+            (alone_cores,), (pair_cores, moved) = _answer(alone), _answer(pair)
+            if not alone_cores == pair_cores == 2:
+                sys.exit("The default device must be the CPU.")
+            seconds = race({"alone": lambda: _product(alone), "pair": lambda: _product(pair)}, 5, long=LONG)
+        print(
+            f"{name} at {size}³: two ranks of one core reach {seconds['alone'] / seconds['pair']:.0%} of one process, "
+            f"at {2e-9 * size**3 / seconds['pair']:.0f} GFLOP/s, and move {moved / (4 * size**2):g} matrices"
+        )
 
 
 if __name__ == "__main__":
-    {"alone": _alone, "rank": _rank}[sys.argv[1]](int(sys.argv[2]))
+    if len(sys.argv) < 3:
+        main(*map(int, sys.argv[1:]))
+    elif sys.argv[1] == "alone":
+        _alone(int(sys.argv[2]))
+    else:
+        _rank(sys.argv[1], int(sys.argv[2]))

@@ -10,6 +10,8 @@ import pytest
 import xetile as xt
 from xetile.cli import bench
 from xetile.cli.bench import Case, contenders, runner
+from xetile.cli.bench.operations import products
+from xetile.cli.bench.work import Inputs
 from xetile.cli.main import main
 
 TINY = ["bench", "--shapes", "24x40x56", "--repeats", "1"]
@@ -17,8 +19,7 @@ TINY = ["bench", "--shapes", "24x40x56", "--repeats", "1"]
 
 @pytest.fixture
 def fixed_peaks(monkeypatch):
-    monkeypatch.setattr("xetile.cli.bench.peak.compute_peak", lambda dtype, queue: 1e11)
-    monkeypatch.setattr("xetile.cli.bench.peak.copy_bandwidth", lambda queue: 1e10)
+    monkeypatch.setattr("xetile.cli.bench.limits.clocks", lambda *_: {"fma": lambda: 1e-6})
 
 
 def measure_one(dtype="f32", peers=("numpy",), **layout):
@@ -26,14 +27,15 @@ def measure_one(dtype="f32", peers=("numpy",), **layout):
 
 
 def test_table_json_and_plot(tmp_path, capsys):
-    assert main([*TINY, "--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.png")]) == 0
+    files = "--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.png")
+    assert main([*TINY, "--peers", "dpnp", "numpy", *files]) == 0
     out, err = capsys.readouterr()
-    assert all(word in out for word in ("24x40x56", "GFLOP/s", "vs dpnp", "vs best"))
+    assert all(word in out for word in ("24x40x56", "GFLOP/s", "dpnp", "numpy", "target cpu"))
     assert not err  # it is no terminal
     (row,) = json.loads((tmp_path / "r.json").read_text())["results"]
     assert row["gflops"] == pytest.approx(2 * 24 * 40 * 56 / row["seconds"] / 1e9)
     assert {name: peer["fault"] for name, peer in row["peers"].items()} == {"dpnp": None, "numpy": None}
-    assert f"target {row['target']}" in out
+    assert row["ratio"] == min(peer["seconds"] for peer in row["peers"].values()) / row["seconds"]
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -64,8 +66,7 @@ def test_a_wrong_result_fails_the_command(monkeypatch, capsys, tmp_path):
 
 @pytest.mark.usefixtures("fixed_peaks")
 def test_an_inexact_peer_is_reported(monkeypatch):
-    peer = contenders.Peer("numpy", "numpy", lambda a, b: contenders.Product(lambda: -a @ b, np.asarray, str), ("f32",))
-    monkeypatch.setattr(runner, "PEERS", [peer])
+    monkeypatch.setattr(products, "matmul", lambda xp, a, b: -a @ b)
     assert "! numpy is inexact" in bench.table([measure_one()], bench.describe_machine())
 
 
@@ -87,19 +88,20 @@ def test_torch_peers():
     assert measure_one("bf16", ["torch"], trans_b=True).peers["torch"].fault is None
     peers = measure_one("int8", ["torch"]).peers
     assert peers["torch"].fault is None
-    assert peers["qlinear"].engine.startswith("oneDNN")
-    assert measure_one("f64", ["torch"]).peers["torch"].engine.endswith("not oneDNN")
-    assert set(measure_one("int8", ["torch"], batch=2).skipped) == {"torch", "qlinear"}
+    assert peers["torch qlinear"].engine == "oneDNN"
+    assert measure_one("f64", ["torch"]).peers["torch"].engine == ""
+    assert not measure_one("int8", ["torch"], batch=2).peers
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trans_a", [False, True])
 @pytest.mark.parametrize("trans_b", [False, True])
 def test_qlinear_is_exact_in_every_layout_when_nothing_can_saturate(trans_a, trans_b):
-    pytest.importorskip("torch", reason="needs the 'peers' extra")
+    torch = pytest.importorskip("torch", reason="needs the 'peers' extra")
     a, b = (x // 8 for x in bench.operands(Case("x", 24, 40, 56, 1, trans_a, trans_b), np.dtype(np.int8)))
-    (peer,) = (peer for peer in contenders.PEERS if peer.name == "qlinear")
-    assert np.array_equal(peer.prepare(a, b).first_call()[0], a.astype(int) @ b.astype(int))
+    way = products.gemm(Inputs("int8"), m=24, n=40, k=56).peers["torch qlinear"]
+    got = way.call(torch, *way.prepare(torch, torch.from_numpy(a), torch.from_numpy(b)))
+    assert np.array_equal(got, a.astype(int) @ b.astype(int))
 
 
 @pytest.mark.parametrize(
@@ -109,6 +111,10 @@ def test_qlinear_is_exact_in_every_layout_when_nothing_can_saturate(trans_a, tra
         (["--shapes", "0x4x4"], "at least 1"),
         (["--shapes", "9999999x9999999x9999999"], "choose a smaller one"),
         (["--repeats", "0"], "repeats: 0"),
+        (["--budget", "nan"], "--budget is nan"),
+        (["--groups", "nothing"], "--groups: 'nothing' is unknown"),
+        (["--operations", "nothing"], "--operations: 'nothing' is unknown"),
+        (["--groups", "host"], "no case of the suite"),
         (["--json", "missing/r.json"], "--json: cannot write"),
         (["--json", "."], "--json: cannot write"),
         (["--plot", "missing/r.png"], "--plot: cannot write"),

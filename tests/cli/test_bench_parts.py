@@ -9,16 +9,16 @@ import pytest
 
 from xetile.cli import bench
 from xetile.cli.bench import Case, Reference, Result, Timing, operands, select, timing
-from xetile.cli.bench.cases import DTYPES
 from xetile.cli.bench.report import Machine
+from xetile.cli.type_names import DTYPES
 from xetile.linalg.autotune import reference
 
 MACHINE = Machine("Some CPU", 2, amd=False, amx=False, versions={}, environment={})
 
 
 def result(name, seconds, **peers):
-    timings = {peer: t if isinstance(t, Timing) else Timing(t, "a loop") for peer, t in peers.items()}
-    return Result(Case(name, 1000, 1000, 500), "f32", seconds, "cpu", 200e9, 20e9, timings)
+    timings = {peer: t if isinstance(t, Timing) else Timing(t) for peer, t in peers.items()}
+    return Result(Case(name, 1000, 1000, 500).job("f32"), seconds, 1e9, {"fma": 0.005}, timings)
 
 
 def product(a, b):
@@ -95,18 +95,38 @@ def test_race_alternates_pauses_warms_and_takes_medians(monkeypatch):
     assert log == [0.2, "a", "a", 0.2, "b", "b"] * 3
 
 
-def test_summary_leaves_out_launch_bound_cases():
+def test_the_worst_ratios_come_first():
     results = [
         result("one", 0.01, dpnp=0.04, numpy=0.02),
+        result("none", 0.01),
         result("two", 0.01, dpnp=0.01, numpy=0.005),
-        result("tiny", 0.01, dpnp=0.001, numpy=199e-6),
     ]
     assert bench.summarise(results) == pytest.approx({"geomean": 1, "worst": 0.5, "cases": 2})
     assert bench.summarise(results, "dpnp") == pytest.approx({"geomean": 2, "worst": 1, "cases": 2})
-    rows = [line.split() for line in bench.table(results, MACHINE).splitlines()]
-    assert ["one", "10.000", "100.0", "50%", "fma", "25.0", "50.0", "4.00", "2.00"] in rows
-    assert ["geometric", "mean", "2.00", "1.00"] in rows
-    assert ["tiny", "*"] in [row[:2] for row in rows]
+    rows = [" ".join(line.split()) for line in bench.table(results, MACHINE).splitlines()]
+    assert rows[4:7] == [
+        "0.50 10000.0 5000.0 100.0 50% fma f32 device gemm two numpy 0.50, dpnp 1.00",
+        "2.00 10000.0 20000.0 100.0 50% fma f32 device gemm one numpy 2.00, dpnp 4.00",
+        "- 10000.0 - 100.0 50% fma f32 device gemm none",
+    ]
+    assert "0.50 1.00 2 products: gemm f32 dpnp 2.00 and 1.00, numpy 1.00 and 0.50" in rows
+    whole = bench.as_json(results, MACHINE)
+    assert [row["case"]["name"] for row in whole["results"]] == ["two", "one", "none"]
+    assert whole["operations"]["gemm"]["best"]["worst"] == 0.5
+
+
+def test_a_yardstick_yields_to_a_true_peer():
+    ours, other = {"xetile bare": Timing(1, yardstick=True)}, {"numpy": Timing(2, yardstick=True)}
+    assert result("x", 1, **ours, **other, torch=3).best_peer == "torch"
+    assert result("x", 1, **ours, **other).best_peer == "numpy"
+    assert result("x", 1, **ours).best_peer == "xetile bare"
+
+
+def test_a_share_is_of_the_faster_way_to_move_the_bytes_and_never_over_the_whole():
+    streaming = replace(result("x", 0.01), limits={"read": 0.008, "copy": 0.016})
+    assert "80% mem" in bench.table([streaming], MACHINE)
+    text = bench.table([result("x", 0.004)], MACHINE)
+    assert "%" not in text and "share is not known" in text
 
 
 @pytest.mark.parametrize(
@@ -119,7 +139,7 @@ def test_summary_leaves_out_launch_bound_cases():
     ],
 )
 def test_notes_appear_only_where_they_apply(change, words):
-    results = [result("x", 0.01, dpnp=0.02, numpy=0.01, torch=Timing(0.01, "oneDNN through torch.matmul"))]
+    results = [result("x", 0.01, dpnp=0.02, numpy=0.01, torch=Timing(0.01, "oneDNN"))]
     assert words in bench.table(results, replace(MACHINE, **change))
     assert words not in bench.table(results, MACHINE)
 

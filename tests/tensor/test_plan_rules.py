@@ -12,7 +12,7 @@ from xetile.core import Device
 from xetile.tensor import Context, Plan, PlanPreference, TensorDescriptor, estimate_workspace_size
 from xetile.tensor import OperationDescriptor as Op
 
-CASES = json.loads((Path(__file__).parents[2] / "bench/contractions.json").read_text())["cases"]
+CASES = json.loads((Path(__file__).parents[2] / "xetile/cli/bench/workloads/contractions.json").read_text())["cases"]
 EXTENTS = {"m": 150, "n": 140, "k": 130}
 T = TensorDescriptor
 X = T((4, 4))

@@ -1,23 +1,43 @@
-"""The workloads, and seeded operands for them."""
+"""The cases: the shapes of products, and the jobs that `workloads/suite.toml` describes."""
 
+import itertools
 import json
+import math
+import random
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
 from importlib import resources
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from xetile.cli.type_names import DTYPES as DTYPES
+from xetile.cli.bench.work import Host, Input
 from xetile.cli.type_names import result_type
 from xetile.hardware.arguments import as_flag
-from xetile.hardware.dtypes import DType, float32, float64, real_part
+from xetile.hardware.dtypes import DType, float32
 
-Host = NDArray[Any]
+Table = Mapping[str, Any]  # It holds whatever JSON or TOML can.
 
-MAX_BYTES, MAX_OPERATIONS = 4e9, 300e9  # the limits of "all", with bytes counted in float32
+MAX_BYTES, MAX_OPERATIONS = 4e9, 300e9  # The limits of "all", and of the suite on a CPU.
+_WORKLOADS = resources.files(__package__) / "workloads"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One operation, with its sizes and options, in one type and through one interface."""
+
+    group: str
+    operation: str
+    name: str
+    arguments: Table
+    dtype: str
+    interface: str = "device"  # The library whose arrays xetile is given, or "patch_dpnp".
+    clock: str = "device"  # On a GPU, "host" leaves out the kernels, and "graph" the launches.
+
+    def __str__(self) -> str:
+        return f"{self.operation} {self.name}"
 
 
 @dataclass(frozen=True)
@@ -54,15 +74,40 @@ class Case:
         result = result_type(dtype)
         return self.batch * ((self.m + self.n) * self.k * dtype.itemsize + self.m * self.n * result.itemsize)
 
+    def inputs(self, dtype: DType) -> tuple[Input, Input]:
+        """`a` and `b` such that a row-major `a @ b` is the case's work.
 
-def workloads() -> list[Case]:
-    rows = json.loads(resources.files(__package__).joinpath("gemm.json").read_text())["cases"]
-    return [Case(**{field.name: row[field.name] for field in fields(Case)}) for row in rows]
+        Every library returns a row-major result, and a column-major C is a row-major Cᵀ. So a case of order F gives
+        op(B)ᵀ and op(A)ᵀ: all three matrices then lie in memory as the case says.
+        """
+        batch = (self.batch,) if self.batch > 1 else ()
+        sides = [(self.m, self.trans_a), (self.n, self.trans_b)]
+        (rows, turn_a), (columns, turn_b) = sides if self.order == "C" else reversed(sides)
+        scale = self.k**-0.5 if dtype.kind == "b" else 1  # About a third of the results are then false.
+        return (
+            Input((*batch, rows, self.k), dtype, scale, turn_a),
+            Input((*batch, self.k, columns), dtype, scale, turn_b),
+        )
+
+    def job(self, dtype: str) -> Job:
+        arguments = {key: value for key, value in asdict(self).items() if key not in ("name", "quick")}
+        return Job("products", "gemm", self.name, arguments, dtype)
+
+
+def operands(case: Case, dtype: DType) -> tuple[Host, Host]:
+    """The case's inputs, with seeded and signed random elements."""
+    rng = np.random.default_rng(0)
+    a, b = case.inputs(dtype)
+    return a.draw(rng), b.draw(rng)
+
+
+def workload(name: str) -> list[Table]:
+    return list(json.loads((_WORKLOADS / f"{name}.json").read_text())["cases"])
 
 
 def select(*shapes: str) -> list[Case]:
     """The cases for each of "quick", "all", "MxNxK" or a part of a workload's name, in order and once each."""
-    known = workloads()
+    known = [Case(**{field.name: row[field.name] for field in fields(Case)}) for row in workload("gemm")]
     chosen: list[Case] = []
     for shape in shapes:
         if shape == "quick":
@@ -80,39 +125,57 @@ def select(*shapes: str) -> list[Case]:
 
 def among(names: Iterable[str], known: Iterable[str], argument: str) -> list[str]:
     """`names` once each, all of which must be known."""
-    chosen, known = list(dict.fromkeys([names] if isinstance(names, str) else names)), list(known)
+    chosen, known = list(dict.fromkeys([names] if isinstance(names, str) else names)), list(dict.fromkeys(known))
     for name in chosen:
         if name not in known:
             raise ValueError(f"{argument}: {name!r} is unknown; choose from {', '.join(known)}")
     return chosen
 
 
-def operands(case: Case, dtype: DType) -> tuple[Host, Host]:
-    """Signed random `a` and `b` such that a row-major `a @ b` is the case's work.
+def _words(arguments: Table) -> list[str]:
+    def text(value: object) -> str:
+        if not isinstance(value, list):
+            return str(value)
+        return ("x" if all(isinstance(x, int) for x in value) else ",").join(map(text, value))
 
-    Every library returns a row-major result, and a column-major C is a row-major Cᵀ. So a case of order F gives
-    op(B)ᵀ and op(A)ᵀ: all three matrices then lie in memory as the case says.
-    """
-    rng = np.random.default_rng(0)
+    shown = {key: value for key, value in arguments.items() if value not in ("", [], None) and value is not False}
+    return [key if value is True else f"{key}={text(value)}" for key, value in shown.items()]
 
-    def real(shape: tuple[int, ...]) -> Host:
-        values = rng.random(shape) if real_part(dtype) == float64 else rng.random(shape, dtype=np.float32)
-        values -= 0.5
-        return values
 
-    def matrix(rows: int, columns: int, transposed: bool) -> Host:
-        shape = (case.batch,) * (case.batch > 1) + ((columns, rows) if transposed else (rows, columns))
-        stored: Host
-        if dtype.kind == "b":  # About half of the results are then false.
-            stored = rng.random(shape, dtype=np.float32) ** 2 * case.k < 1
-        elif dtype.kind in "iu":
-            byte = np.iinfo(f"{dtype.kind}1")
-            stored = rng.integers(byte.min, byte.max + 1, shape, dtype=byte.dtype)
-        else:
-            stored = real(shape) + 1j * real(shape) if dtype.kind == "c" else real(shape)
-        stored = stored.astype(dtype, copy=False)
-        return stored.mT if transposed else stored
+def _drawn(bounds: list[Any], rng: random.Random) -> object:
+    """A size between two bounds, with every power of two as likely; or a list of such sizes."""
+    if isinstance(bounds[0], list):
+        return [_drawn(pair, rng) for pair in bounds]
+    return round(math.exp(rng.uniform(math.log(bounds[0]), math.log(bounds[1]))))
 
-    if case.order == "F":
-        return matrix(case.n, case.k, case.trans_b), matrix(case.k, case.m, case.trans_a)
-    return matrix(case.m, case.k, case.trans_a), matrix(case.k, case.n, case.trans_b)
+
+def _jobs_of(group: str, entry: Table, sets: Table, rng: random.Random) -> Iterator[Job]:
+    def listed(key: str, default: str = "") -> list[str]:
+        return [name for word in entry.get(key, default).split() for name in sets.get(word, word).split()]
+
+    rows: list[Table] = entry.get("each", [{}])
+    if "workload" in entry:
+        kept = (row for row in workload(entry["workload"]) if row["quick"] or not entry.get("quick"))
+        rows = [{key: row[key] for key in ("name", *listed("fields"))} for row in kept]
+    options = entry.get("vary", {})
+    axes: list[list[Any]] = [
+        listed("operations"),
+        listed("dtypes"),
+        listed("interfaces", "device"),
+        rows,
+        *options.values(),
+    ]
+    draws = [[rng.choice(axis) for axis in axes] for _ in range(entry.get("draws", 0))]
+    for operation, dtype, interface, row, *values in draws or itertools.product(*axes):
+        sizes = {key: value for key, value in row.items() if key != "name"}
+        extra = {key: _drawn(bounds, rng) for key, bounds in entry.get("between", {}).items()}
+        extra |= dict(zip(options, values, strict=True))
+        name = " ".join(([row["name"]] if "name" in row else _words(sizes)) + _words(extra))
+        yield Job(group, operation, name, sizes | extra, dtype, interface, entry.get("clock", "device"))
+
+
+def suite(seed: int) -> list[Job]:
+    """Every job, for any device. The seed decides only those of the group "random"."""
+    groups = tomllib.loads((_WORKLOADS / "suite.toml").read_text())
+    sets, rng = groups.pop("sets"), random.Random(seed)
+    return [job for group, entries in groups.items() for entry in entries for job in _jobs_of(group, entry, sets, rng)]

@@ -1,14 +1,13 @@
-"""Results as a bar chart, one panel for each type."""
+"""Results as a chart of ratios, with the worst at the top."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from xetile.cli.bench.contenders import OURS, PEERS
-from xetile.cli.bench.report import Machine, by_dtype, peer_names
+from xetile.cli.bench.report import Machine, grouped
 from xetile.cli.bench.results import Result
 
-COLOURS = {name: f"C{index}" for index, name in enumerate(dict.fromkeys([OURS, *(peer.name for peer in PEERS)]))}
+_MOST_ROWS = 80  # With more cases, each operation has a row, and each of its cases a dot.
 
 
 def require_plottable(path: Path) -> None:
@@ -18,14 +17,6 @@ def require_plottable(path: Path) -> None:
         raise ValueError(f"--plot: {path} names no known format; end it in .png, .svg or .pdf")
 
 
-def _label(name: str, results: Sequence[Result], machine: Machine) -> str:
-    timings = [result.peers[name] for result in results if name in result.peers]
-    facts = list(dict.fromkeys(timing.engine for timing in timings))
-    facts += ["inexact"] * any(timing.fault for timing in timings)
-    facts += ["oneMKL is slow on AMD"] * (name == "dpnp" and machine.amd)
-    return f"{name}: {'; '.join(facts)}"
-
-
 def plot(results: Sequence[Result], machine: Machine, path: str | Path) -> None:
     require_plottable(Path(path))
     if not results:
@@ -33,23 +24,23 @@ def plot(results: Sequence[Result], machine: Machine, path: str | Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    groups = by_dtype(results)
-    heights = [1.8 + 0.45 * len(group) for group in groups.values()]
+    def label(result: Result) -> str:
+        return f"{result.case}, {result.case.interface}" if len(results) <= _MOST_ROWS else result.case.operation
+
+    rows = {name: place for place, name in enumerate(grouped(results, label))}
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}):
-        figure = Figure(figsize=(11, sum(heights)), layout="constrained")
-        panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
-        for axes, (dtype, group) in zip(panels, groups.items(), strict=True):
-            names = [None, *peer_names(group)]
-            thickness = 0.8 / len(names)
-            for slot, name in enumerate(names):
-                bars = {row: r.gflops(name) for row, r in enumerate(group) if name is None or name in r.peers}
-                places = [row - 0.4 + (slot + 0.5) * thickness for row in bars]
-                label = _label(name, group, machine) if name else OURS
-                axes.barh(places, list(bars.values()), thickness, label=label, color=COLOURS.get(name or OURS))
-            axes.axvline(group[0].peak / 1e9, color="grey", linestyle="--", label="measured peak")
-            axes.set_yticks(range(len(group)), [result.case.name for result in group])
-            axes.invert_yaxis()
-            axes.set_xlabel(group[0].unit)
-            axes.set_title(f"{dtype} on {machine.device}, target {group[0].target}")
-            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+        figure = Figure(figsize=(12, 1.8 + 0.22 * len(rows)), layout="constrained")
+        axes = figure.subplots()
+        for dtype, group in grouped(results, lambda result: result.dtype).items():
+            ratios = [result.ratio() or float("nan") for result in group]
+            axes.plot(ratios, [rows[label(result)] for result in group], "o", markersize=4, label=dtype)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(lambda ratio, _: f"{ratio:.3g}×")
+        axes.set_yticks(range(len(rows)), rows, fontsize="small")
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        axes.grid(alpha=0.3)
+        axes.set_xlabel("xetile's speed over the fastest peer's")
+        axes.set_title(f"{machine.device}, target {machine.target}")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
         figure.savefig(path, dpi=120)

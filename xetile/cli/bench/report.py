@@ -1,17 +1,17 @@
-"""Results as a table and as JSON."""
+"""Results as tables and as JSON, with the worst ratios first."""
 
+import math
 import os
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import xetile
-from xetile.cli.bench.results import LAUNCH_BOUND, Result
-from xetile.runtime.adoption import default_device
+from xetile.cli.bench.contenders import Bench
+from xetile.cli.bench.results import Result, Timing
 
 ISA_VARIABLE = "ONEDNN_MAX_CPU_ISA"
 OPENBLAS_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
@@ -21,132 +21,166 @@ OPENBLAS_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 class Machine:
     device: str
     compute_units: int
-    amd: bool  # the device is an AMD processor
+    amd: bool  # The device is an AMD processor.
     amx: bool
     versions: dict[str, str]
     environment: dict[str, str]
+    target: str = "cpu"
+    kind: str = "cpu"  # Or "xe" or "card"; or "dry run" for a driver with no GPU.
 
 
 def describe_machine() -> Machine:
-    device, cpuinfo = default_device(), Path("/proc/cpuinfo")
-    cpu = cpuinfo.read_text() if cpuinfo.exists() else ""
-    names = ("dpnp", "dpctl", "numpy", "torch")
+    bench, cpuinfo = Bench(), Path("/proc/cpuinfo")
+    cpu = cpuinfo.read_text() if cpuinfo.exists() and bench.kind == "cpu" else ""
+    names = "dpnp", "dpctl", "numpy", "torch", "triton", "pytblis"
     versions = {"xetile": xetile.__version__} | {
         name: found.version for name in names for found in metadata.distributions(name=name)
     }
     environment = {name: os.environ[name] for name in (ISA_VARIABLE, *OPENBLAS_VARIABLES) if os.environ.get(name)}
-    units = device.queue.sycl_device.max_compute_units if hasattr(device, "queue") else device.machine.cores
-    amd = device.machine.target.is_cpu and "AuthenticAMD" in cpu
-    return Machine(device.name, units, amd, "amx_tile" in cpu, versions, environment)
+    kind = "dry run" if bench.dry_run else bench.kind
+    amd, amx = "AuthenticAMD" in cpu, "amx_tile" in cpu
+    return Machine(bench.name, bench.cores, amd, amx, versions, environment, bench.target.name, kind)
 
 
-def by_dtype(results: Sequence[Result]) -> dict[str, list[Result]]:
-    return {dtype: [r for r in results if r.dtype == dtype] for dtype in dict.fromkeys(r.dtype for r in results)}
+def worst_first(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: result.ratio() or math.inf)
 
 
-def peer_names(results: Sequence[Result]) -> list[str]:
-    return list(dict.fromkeys(name for result in results for name in result.peers))
+def grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
+    """The group with the worst ratio comes first."""
+    groups: dict[str, list[Result]] = {}
+    for result in worst_first(results):
+        groups.setdefault(key(result), []).append(result)
+    return groups
+
+
+def section_of(result: Result) -> str:
+    return f"{result.case.group}: {result.case.operation} {result.dtype}"
 
 
 def summarise(results: Sequence[Result], peer: str = "best") -> dict[str, float] | None:
     """The geometric mean and the worst of the ratios to `peer`, and how many cases they cover."""
-    ratios = [ratio for result in results if not result.launch_bound and (ratio := result.ratio(peer))]
-    return (
-        {"geomean": statistics.geometric_mean(ratios), "worst": min(ratios), "cases": len(ratios)} if ratios else None
-    )
+    ratios = list(filter(None, (result.ratio(peer) for result in results)))
+    if not ratios:
+        return None
+    return {"geomean": statistics.geometric_mean(ratios), "worst": min(ratios), "cases": len(ratios)}
+
+
+def _summaries(results: Sequence[Result]) -> dict[str, dict[str, float]]:
+    names = dict.fromkeys(["best", *(name for result in results for name in (*result.peers, "copy"))])
+    return {name: summary for name in names if (summary := summarise(results, name))}
+
+
+def _share(result: Result) -> str:
+    share, limit = max((result.compute_share, "fma"), (result.bandwidth_share, "mem"))
+    return "?" if share > 1 else f"{share:.0%} {limit}" if share else "-"
 
 
 def notes(results: Sequence[Result], machine: Machine) -> list[str]:
-    """What a reader must know about one type's figures."""
+    """What a reader must know about the figures."""
     timings = [(name, timing) for result in results for name, timing in result.peers.items()]
-    engines = Counter((name, timing.engine) for name, timing in timings)
-    skips = Counter(item for result in results for item in result.skipped.items())
-    lines = [f"{name}: {engine}, in {count} of {len(results)} cases." for (name, engine), count in engines.items()]
-    lines += [f"{name}: skipped in {count} of {len(results)} cases: {why}." for (name, why), count in skips.items()]
-    if not timings and not skips:
-        lines.append("No chosen peer has this type. PyTorch, in the 'peers' extra, has bf16, f16 and int8.")
-    if any(result.launch_bound for result in results):
-        lines.append(f"* The best peer takes under {LAUNCH_BOUND * 1e6:.0f} µs: left out of the mean and the worst.")
-    if any(result.by_events for result in results):
-        lines.append(
-            "Times are the card's own, by events and with a cold cache; the host's time for a call is left out."
-        )
-    if any(timing.once for _, timing in timings):
-        lines.append("~ Very slow, so timed once.")
-    for name, fault in {name: timing.fault for name, timing in reversed(timings) if timing.fault}.items():
-        lines.append(f"! {name} is inexact ({fault}), but may still count as the best peer.")
-    if machine.amd and "dpnp" in peer_names(results):
-        lines.append("† oneMKL, which is behind dpnp.matmul, is slow on AMD processors: this ratio flatters xetile.")
-    if "numpy" in peer_names(results):
-        forced = [name for name in OPENBLAS_VARIABLES if name in machine.environment]
-        lines += [f"{name}={machine.environment[name]} may slow NumPy: unset it for this command." for name in forced]
-    if any("oneDNN through" in engine for _, engine in engines):
-        if ISA_VARIABLE in machine.environment:
-            lines.append(f"oneDNN is held to {ISA_VARIABLE}={machine.environment[ISA_VARIABLE]}.")
-        elif machine.amx:
-            lines.append("oneDNN may use AMX, which xetile does not: run again with --onednn-isa AVX512_CORE_BF16.")
-    return lines
+    engines = Counter((name, timing.engine) for name, timing in timings if timing.engine)
+    names = {name for name, _ in timings}
+    skips = Counter(name for result in results for name in result.skipped)
+    reasons = {name: why for result in results for name, why in result.skipped.items()}
+    faults = {name: timing.fault for name, timing in timings if timing.fault}
+    lines = [f"{name} used {engine} in {count} of {len(results)} cases." for (name, engine), count in engines.items()]
+    lines += [f"{name} was skipped in {count} cases, in one because: {reasons[name]}" for name, count in skips.items()]
+    lines += [f"! {name} is inexact ({fault}), but may still count as the best peer." for name, fault in faults.items()]
+    has_onednn = any("oneDNN" in engine for _, engine in engines)
+    held = machine.environment.get(ISA_VARIABLE)
+    conditions = {
+        "~ It is very slow, so it was timed once.": any(timing.once for _, timing in timings),
+        "( ) A yardstick, which does other work, or the same at another precision.": any(
+            timing.yardstick for _, timing in timings
+        ),
+        "? The case outran the kernel that measures the limit, so its share is not known.": "?" in map(_share, results),
+        "No chosen peer has these types. PyTorch is in the 'peers' extra.": not timings and not skips,
+        "Times are the GPU's own, by events and with a cold cache, except in the group 'host'.": machine.kind
+        in ("xe", "card"),
+        "The driver has no GPU: times are the host's alone, and no result was checked.": machine.kind == "dry run",
+        "oneMKL, which is behind dpnp, is slow on AMD processors: a ratio to dpnp flatters xetile.": machine.amd
+        and "dpnp" in names,
+        f"oneDNN is held to {ISA_VARIABLE}={held}.": has_onednn and held,
+        "oneDNN may use AMX, which xetile does not: run again with --onednn-isa AVX512_CORE_BF16.": has_onednn
+        and machine.amx
+        and not held,
+    }
+    lines += [line for line, applies in conditions.items() if applies]
+    forced = [name for name in OPENBLAS_VARIABLES if name in machine.environment and "numpy" in names]
+    return lines + [f"{name}={machine.environment[name]} may slow NumPy: unset it for this command." for name in forced]
 
 
-def _section(results: Sequence[Result], machine: Machine) -> list[str]:
-    first, peers = results[0], peer_names(results)
-    against = [name for name in ("dpnp", "qlinear") if name in peers] + ["best"] * bool(peers)
+def _aligned(rows: list[list[str]], numbers: int) -> list[str]:
+    """The first columns hold numbers. A column with nothing under its heading is left out."""
+    columns = [
+        [cell.rjust(width) if place < numbers else cell.ljust(width) for cell in column]
+        for place, column in enumerate(zip(*rows, strict=True))
+        if any(cell not in ("", "-") for cell in column[1:])
+        for width in [max(map(len, column))]
+    ]
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
-    def ratio(value: float | None, flattered: bool) -> str:
-        return "- " if value is None else f"{value:.2f}{'†' if flattered and machine.amd else ' '}"
 
-    def speed(result: Result, peer: str) -> str:
-        if timing := result.peers.get(peer):
-            return f"{'~' * timing.once}{'!' * bool(timing.fault)}{result.gflops(peer):.1f}"
-        return "-"
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
-    unit = first.unit
-    rows = [["case", "ms", unit, "of peak", *peers, *(f"vs {name} " for name in against)]]
-    for r in results:
-        share, limit = max((r.compute_share, "fma"), (r.bandwidth_share, "mem"))
-        rows.append(
-            [r.case.name + " *" * r.launch_bound, f"{r.seconds * 1e3:.3f}", f"{r.gflops():.1f}", f"{share:.0%} {limit}"]
-            + [speed(r, name) for name in peers]
-            + [ratio(r.ratio(name), (r.best_peer if name == "best" else name) == "dpnp") for name in against]
-        )
-    summaries = {name: summarise(results, name) for name in against}
-    if any(summaries.values()):
-        dpnp_best = any(r.best_peer == "dpnp" and not r.launch_bound for r in results)
-        flattered = {"dpnp": True, "best": dpnp_best}
-        for label, key in (("geometric mean", "geomean"), ("worst", "worst")):
-            cells = [ratio(s[key] if s else None, flattered.get(name, False)) for name, s in summaries.items()]
-            rows.append([label, *[""] * (3 + len(peers)), *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-    title = (
-        f"{first.dtype}, target {first.target}. Measured peaks: {first.peak / 1e9:.0f} {unit} (fma), "
-        f"{first.bandwidth / 1e9:.1f} GB/s copied (mem). Peers are in {unit}; over 1, xetile is faster."
-    )
-    return ["", title, *lines, *notes(results, machine)]
+
+def _row(result: Result) -> list[str]:
+    def microseconds(seconds: float | None) -> str:
+        return f"{seconds * 1e6:.1f}" if seconds else "-"
+
+    def peer(name: str) -> str:
+        timing = result.peers[name]
+        text = f"{'~' * timing.once}{'!' * bool(timing.fault)}{name} {_ratio(result.ratio(name))}"
+        return f"({text})" if timing.yardstick else text
+
+    job, theirs = result.case, result.peers.get(result.best_peer or "", Timing(0))
+    hosts = [result.host_seconds, theirs.host_seconds] if job.clock != "host" else [None, None]
+    return [
+        _ratio(result.ratio()),
+        *map(microseconds, (result.seconds, theirs.seconds, *hosts)),
+        f"{result.gflops():.1f}" if result.operations and job.clock != "host" else "-",
+        _share(result),
+        job.dtype,
+        job.interface,
+        str(job),
+        ", ".join(map(peer, sorted(result.peers, key=lambda name: name != result.best_peer))),
+    ]
 
 
 def table(results: Sequence[Result], machine: Machine) -> str:
-    sections = (line for group in by_dtype(results).values() for line in _section(group, machine))
-    return "\n".join([f"Device: {machine.device}, {machine.compute_units} compute units", *sections])
+    numbers = ["ratio", "µs", "peer µs", "host µs", "peer host µs", "GFLOP/s", "of peak"]
+    cases = [[*numbers, "type", "arrays", "case", "ratio to each peer"], *map(_row, worst_first(results))]
+    means = [["worst", "mean", "cases", "group: operation", "mean and worst for each peer"]]
+    for name, section in grouped(results, section_of).items():
+        summaries = _summaries(section)
+        if len(section) > 1 and (best := summaries.pop("best", None)):
+            each = (f"{peer} {_ratio(x['geomean'])} and {_ratio(x['worst'])}" for peer, x in summaries.items())
+            means.append([_ratio(best["worst"]), _ratio(best["geomean"]), str(best["cases"]), name, ", ".join(each)])
+    title = f"{machine.device}, {machine.compute_units} compute units, target {machine.target}"
+    legend = "A ratio is xetile's speed over the fastest peer's, so over 1 xetile is faster. A mean is geometric."
+    parts = [title, legend], _aligned(cases, len(numbers)), _aligned(means, 3), notes(results, machine)
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def as_json(results: Sequence[Result], machine: Machine) -> dict[str, Any]:
-    def row(result: Result) -> dict[str, Any]:
-        derived = ("compute_share", "bandwidth_share", "best_peer", "launch_bound")
+def as_json(results: Sequence[Result], machine: Machine) -> dict[str, object]:
+    def row(result: Result) -> dict[str, object]:
+        derived = {name: getattr(result, name) for name in ("dtype", "compute_share", "bandwidth_share", "best_peer")}
         peers = {
             name: asdict(timing) | {"gflops": result.gflops(name), "ratio": result.ratio(name)}
             for name, timing in result.peers.items()
         }
-        figures = {"gflops": result.gflops(), "ratio": result.ratio(), "peers": peers}
-        return asdict(result) | {name: getattr(result, name) for name in derived} | figures
+        return asdict(result) | derived | {"gflops": result.gflops(), "ratio": result.ratio(), "peers": peers}
 
-    groups = by_dtype(results)
+    def summaries(key: Callable[[Result], str]) -> dict[str, object]:
+        return {name: _summaries(group) for name, group in grouped(results, key).items()}
+
     return {
         "machine": asdict(machine),
-        "results": [row(result) for result in results],
-        "summary": {
-            dtype: {name: summarise(group, name) for name in (*peer_names(group), "best")}
-            for dtype, group in groups.items()
-        },
-        "notes": {dtype: notes(group, machine) for dtype, group in groups.items()},
+        "results": [row(result) for result in worst_first(results)],
+        "summary": summaries(lambda result: result.dtype),
+        "operations": summaries(lambda result: result.case.operation),
+        "sections": summaries(section_of),
+        "notes": notes(results, machine),
     }

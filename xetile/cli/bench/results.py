@@ -2,60 +2,60 @@
 
 from dataclasses import dataclass, field
 
-from xetile.cli.bench.cases import DTYPES, Case
-
-LAUNCH_BOUND = 200e-6  # under this many seconds, the launch is most of the cost
+from xetile.cli.bench.cases import Job
+from xetile.cli.bench.contenders import TINY_GEMM
 
 
 @dataclass(frozen=True)
 class Timing:
     seconds: float
-    engine: str
-    fault: str | None = None  # how the result missed the bound
-    once: bool = False  # too slow to race: this is its checked call
+    engine: str = ""  # What did the work, where the peer's name does not say so.
+    fault: str | None = None  # How the result missed the bound.
+    once: bool = False  # It is too slow to race, so this is its checked call.
+    yardstick: bool = False  # It does other work than xetile's.
+    host_seconds: float | None = None  # On a GPU, the host's time for a call.
 
 
 @dataclass(frozen=True)
 class Result:
-    case: Case
-    dtype: str
+    case: Job
     seconds: float
-    target: str
-    peak: float  # operations a second
-    bandwidth: float  # bytes a second, read plus written
+    operations: float = 0
+    limits: dict[str, float] = field(default_factory=dict)  # The least seconds of "fma", "read" and "copy".
     peers: dict[str, Timing] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)  # peer: reason
-    by_events: bool = False  # the times are a card's own, without the host's
+    skipped: dict[str, str] = field(default_factory=dict)  # The reason for each peer.
+    host_seconds: float | None = None
 
     @property
-    def operations(self) -> int:
-        return self.case.operations_in(DTYPES[self.dtype])
-
-    @property
-    def unit(self) -> str:
-        return "GOP/s" if DTYPES[self.dtype].kind in "biu" else "GFLOP/s"
+    def dtype(self) -> str:
+        return self.case.dtype
 
     def gflops(self, peer: str | None = None) -> float:
         return self.operations / (self.peers[peer].seconds if peer else self.seconds) / 1e9
 
     @property
     def compute_share(self) -> float:
-        return self.operations / self.seconds / self.peak
+        return self.limits.get("fma", 0) / self.seconds
 
     @property
     def bandwidth_share(self) -> float:
-        return self.case.nbytes(DTYPES[self.dtype]) / self.seconds / self.bandwidth
+        """Of the faster of reading and copying as many bytes."""
+        return min(self.limits.get("read", 0), self.limits.get("copy", 0)) / self.seconds
 
     @property
     def best_peer(self) -> str | None:
-        """The fastest, even with an inexact result: leaving that one out would flatter us."""
-        return min(self.peers, key=lambda name: self.peers[name].seconds, default=None)
+        """The fastest, even with an inexact result: leaving that one out would flatter us.
 
-    @property
-    def launch_bound(self) -> bool:
-        return not self.by_events and any(timing.seconds < LAUNCH_BOUND for timing in self.peers.values())
+        A yardstick counts only where there is no true peer, and one of our own only where there is no other.
+        """
+
+        def rank(name: str) -> tuple[bool, bool, float]:
+            return self.peers[name].yardstick, name.startswith("xetile"), self.peers[name].seconds
+
+        return min((name for name in self.peers if name != TINY_GEMM), key=rank, default=None)
 
     def ratio(self, peer: str = "best") -> float | None:
-        """Our speed over a peer's, or None if it was not timed."""
+        """Our speed over a peer's or a limit's, or None if it was not timed."""
         name = self.best_peer if peer == "best" else peer
-        return self.peers[name].seconds / self.seconds if name in self.peers else None
+        seconds = self.peers[name].seconds if name in self.peers else self.limits.get(peer)
+        return seconds and seconds / self.seconds

@@ -1,0 +1,56 @@
+"""What a device can do at best, measured by kernels that do nothing else.
+
+A share of a limit is true only if the limit was measured as the case was. Reading is faster than copying, a cache is
+faster than memory, and a shared machine's speed drifts. So these kernels move as many bytes as the case does, and
+they run between its turns.
+"""
+
+import functools
+
+import numpy as np
+
+import xetile as xt
+from xetile import tile
+from xetile.cli.bench import internals
+from xetile.cli.bench.contenders import Bench
+from xetile.cli.bench.timing import Clock
+from xetile.cli.bench.work import Array
+
+LEAST_BYTES = 16e6  # Fewer take so little time that a launch would be much of it.
+MOST_BYTES = 1 << 30  # No cache holds as many, so more would move no faster.
+_STREAMS = 4  # A sub-group reads so many runs of memory at once.
+
+
+@tile.kernel
+def _read(x: Array, sums: tile.Descriptor, members: int) -> None:
+    member = tile.group_id() * members + tile.sub_group_id()
+    shape = _STREAMS, 2 * tile.target().width
+    total = tile.zeros(shape)
+    for col in range(0, x.cols, shape[1]):
+        total += tile.load(x, member * _STREAMS, col, shape)
+    tile.store(sums, member, 0, tile.reduce(tile.reduce(total, "sum", axis=1), "sum", axis=0))
+
+
+def _scaled(clock: Clock, factor: float) -> Clock:
+    return lambda: clock() * factor
+
+
+def clocks(bench: Bench, dtype: str, operations: float, traffic: int) -> dict[str, Clock]:
+    """For "fma", "read" and "copy", a clock of the time that such a kernel needs for so much work."""
+    library, found = bench.library("device"), {}
+    if operations:
+        multiply, count = internals.only_products(dtype)
+        found["fma"] = _scaled(bench.clock(multiply, None), operations / count)
+    if traffic >= LEAST_BYTES:
+        members = 1 if bench.target.is_cpu else bench.target.max_sub_groups
+        groups = 16 * bench.cores if bench.target.is_cpu else 2 * bench.cores
+        rows = groups * members * _STREAMS
+        length = int(min(traffic, MOST_BYTES)) // (4 * rows * 64) * 64 | 64  # A power of two would alias in the caches.
+        x, sums = library.put(np.ones((rows, length), np.float32)), library.put(np.ones((rows, 1), np.float32))
+        read = functools.partial(_read[groups], x, sums, members, sub_groups=members)
+        copy = functools.partial(xt.permute, x[: rows // 2], (0, 1), out=x[rows // 2 :])
+        for name, call in ("read", read), ("copy", copy):
+            found[name] = _scaled(bench.clock(call, library), traffic / (4 * rows * length))
+    for clock in found.values():
+        clock()  # The first call may compile.
+    return found
