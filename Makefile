@@ -101,7 +101,7 @@ $(BIN)/pip:
 	  micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-newest" --channel conda-forge python=$(NEWEST) pip
 	$(NEWEST_BIN)/python -m pip install --no-compile --upgrade numba scipy scikit-learn
 	$(NEWEST_BIN)/python -m pip list --format freeze | grep -E '^(llvmlite|numba|numpy|scikit-learn|scipy)==' >.venv-newest/kept.txt
-	$(NEWEST_BIN)/python -m pip install --no-compile -r .venv-newest/kept.txt -r tests/xpu/torch-2.13.txt -e ".[test]"
+	$(NEWEST_BIN)/python -m pip install --no-compile -r .venv-newest/kept.txt -r tests/xpu/torch-2.13.txt -e ".[cuda,test]"
 	@touch $@
 
 .venv-cuda/.base: pyproject.toml

@@ -9,7 +9,6 @@ from typing import Annotated, Any, overload
 
 from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.facts import NATURAL
-from xetile.compiler.origins import origins
 from xetile.compiler.snapshots import Snapshot
 from xetile.compiler.sources import is_library, outer_names
 from xetile.compiler.staging import function
@@ -103,6 +102,8 @@ class Kernel:
         return described, data
 
     def _call(self, *values: Any) -> Any:
+        from xetile.compiler.origins import origins  # it needs llvmlite, which a cached product does not
+
         bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=False)))
         token = captured.set(dict(zip(map(id, self._captured().values()), values[len(bound.arguments) :], strict=True)))
         emitter().math.full_range = not is_library(self._fn.__module__)
