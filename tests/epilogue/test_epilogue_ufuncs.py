@@ -137,6 +137,22 @@ def test_every_complex_ufunc_but_those_that_order():
 
 
 @SLOW
+@pytest.mark.parametrize("ufunc", [np.divide, np.sign, np.power])
+def test_complex_ufuncs_at_zeros_infinities_and_the_end_of_the_range(ufunc):
+    parts = [0, 2] if ufunc is np.power else [0, 2, 3e38, np.inf]
+    parts = [*parts, *(-float(x) for x in parts)] + [np.nan] * (ufunc is not np.power)
+    z = np.array([complex(a, b) for a in parts for b in parts], "c8")
+    w, ones = z[:, None], np.ones((len(z), 1), "c8")
+    step = ep.apply(lambda _, p, q: ufunc(*(p, q)[: ufunc.nin]), *on_device(z, w))
+    got = xt.asnumpy(xt.gemm(*on_device(ones, ones.T), epilogue=step))
+    with np.errstate(all="ignore"):
+        exact = np.broadcast_to(ufunc(*(wide(z), wide(w))[: ufunc.nin]), got.shape).astype("c8", "C")
+    known = np.isfinite(exact)
+    np.testing.assert_allclose(got[known], exact[known], 2e-6, 1e-44)
+    np.testing.assert_array_equal(*(np.where(np.isfinite(x), 0, x) for x in (got.view("f4"), exact.view("f4"))))
+
+
+@SLOW
 @pytest.mark.parametrize(("dtype", "function"), [("f4", np.exp2), ("c8", np.arctanh)])
 def test_a_long_chain_of_long_functions(dtype, function):
     def chain(x):

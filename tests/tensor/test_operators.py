@@ -71,3 +71,40 @@ def test_complex(dtype, huge):
         if bad.any():
             wrong[name] = x[bad][:3], got[bad][:3], exact[bad][:3]
     assert not wrong, "\n".join(map(str, wrong.items()))
+
+
+def edges(dtype):
+    """Every pair of zeros, poles, infinities, NaNs and numbers near the ends of the range or of the exponential's."""
+    limits = np.finfo(dtype)
+    steep = float(np.log(limits.max))
+    sizes = [0, limits.smallest_subnormal * 64, limits.tiny, 1e-20, 0.5, 1, 2, 25, steep + 0.25, 1.5 * steep]
+    sizes += [1e12, limits.max**0.5 * 2, limits.max * 0.875, np.inf]
+    parts = [*sizes, *(-float(x) for x in sizes), np.nan]
+    return np.array([complex(a, b) for a in parts for b in parts], dtype)
+
+
+def wrong_parts(x, got, exact):
+    """Each part by itself. C leaves a sign open only where a part of the argument is a NaN or an infinity."""
+    limits, is_open = np.finfo(x.dtype), np.repeat(~np.isfinite(x), 2)
+    got, exact = got.view(limits.dtype), exact.view(limits.dtype)
+    floor = 4 * limits.smallest_subnormal
+    wrong = ~np.isclose(abs(got), abs(exact), 32 * limits.eps, floor, equal_nan=True)
+    is_open &= np.repeat(np.isnan(x) | np.isnan(exact.view(x.dtype)) | (np.isinf(x.real) & np.isinf(x.imag)), 2)
+    return (wrong | ((np.signbit(got) != np.signbit(exact)) & ~np.isnan(exact) & ~is_open)).reshape(-1, 2).any(1)
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_complex_at_the_edges(dtype):
+    """It shares the kernel of `test_complex`."""
+    x, wrong = edges(dtype), {}
+    found = results(x, [name for name in NAMES if name not in ("ceil", "floor")])
+    with np.errstate(all="ignore"):
+        found["rcp"] = found["rcp"][0], np.reciprocal(x.astype(np.clongdouble)).astype(dtype)
+    for name in found.keys() - {"sigmoid", "swish", "soft_plus", "mish", "soft_sign", "mul", "add"}:
+        got, exact = found[name]
+        if (bad := wrong_parts(x, got, exact)).any():
+            wrong[name] = bad.sum(), x[bad][:4], got[bad][:4], exact[bad][:4]
+    assert not wrong, "\n".join(map(str, wrong.items()))
+    ends = [np.flatnonzero(x == end)[0] for end in (-np.inf, np.inf)]
+    for name, limits in (LIMITS | {"sigmoid": (0, 1), "soft_plus": (0, np.inf)}).items():
+        assert found[name][0][ends].tolist() == list(limits), name

@@ -30,29 +30,21 @@ def _scaled(z: Pair, factor: Value | float) -> Pair:
     return z[0] * factor, z[1] * factor
 
 
-def _divide(z: Pair, w: Pair) -> Pair:
-    """The divisor is brought near 1 first, so that its square neither overflows nor vanishes."""
-    size = tile.maximum(abs(w[0]), abs(w[1]))
-    x, y = (tile.where(abs(part) == math.inf, tile.copysign(1.0, part), part / size) for part in w)
-    x = tile.where(size == 0, 1, x)
-    y = tile.where(size == 0, 0, y)
-    real, imaginary = _mul(z, _scaled((x, -y), 1 / (x * x + y * y)))
-    return real / size, imaginary / size
-
-
 def _truth(z: Pair) -> Any:
     return (z[0] != 0) | (z[1] != 0)
 
 
 def _power(z: Pair, w: Pair) -> Pair:
     real, imaginary = _exp(_mul(w, _log(z)))
-    vanishes = ~_truth(z) & (w[0] > 0)
-    real = tile.where(_truth(w), tile.where(vanishes, 0, real), 1)
-    return real, tile.where(vanishes | ~_truth(w), 0, imaginary)
+    of_zero = tile.where(w[0] > 0, 0, math.nan)
+    real, imaginary = (tile.where(_truth(z), part, of_zero) for part in (real, imaginary))
+    return tile.where(_truth(w), real, 1), tile.where(_truth(w), imaginary, 0)
 
 
 def _expm1(z: Pair) -> Pair:
-    return tile.expm1(z[0]) * tile.cos(z[1]) - 2 * tile.sin(z[1] / 2) ** 2, _exp(z)[1]
+    real, imaginary = _exp(z)
+    near = tile.expm1(z[0]) * tile.cos(z[1]) - 2 * tile.sin(z[1] / 2) ** 2
+    return tile.where(z[0] > 1, real - 1, near), imaginary
 
 
 def _log1p(z: Pair) -> Pair:
@@ -61,19 +53,14 @@ def _log1p(z: Pair) -> Pair:
     return tile.where(abs(x) + abs(y) < 0.5, tile.log1p(x * (2 + x) + y * y) / 2, size), angle
 
 
-def _sign(z: Pair) -> Pair:
-    size = tile.where(_truth(z), tile.hypot(*z), 1)
-    return z[0] / size, z[1] / size
-
-
 COMPLEX: dict[str, Callable[..., Element]] = {
     **{name: FUNCTIONS[name] for name in ("sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"arc{name}": FUNCTIONS[f"a{name}"] for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: _each_part(name) for name in ("add", "subtract", "negative", "rint")},
     **{name: _any_part(name) for name in ("not_equal", "isnan", "isinf")},
     "multiply": _mul,
-    "divide": _divide,
-    "reciprocal": lambda z: _divide(as_pair(tile.scalar(1, z[0].dtype)), z),
+    "divide": FUNCTIONS["div"],
+    "reciprocal": FUNCTIONS["rcp"],
     "power": _power,
     "exp2": lambda z: _exp(_scaled(z, math.log(2))),
     "expm1": _expm1,
@@ -81,7 +68,7 @@ COMPLEX: dict[str, Callable[..., Element]] = {
     "log10": lambda z: _scaled(_log(z), math.log10(math.e)),
     "log1p": _log1p,
     "expit": FUNCTIONS["sigmoid"],
-    "sign": _sign,
+    "sign": FUNCTIONS["sign"],
     "conjugate": FUNCTIONS["conj"],
     "absolute": lambda z: tile.hypot(*z),
     "real": lambda z: z[0],
