@@ -36,6 +36,14 @@ def test_an_activation_is_right_out_to_infinity_and_passes_nan(operation, formul
     np.testing.assert_array_equal(got[-3:], [*limits, np.nan])
 
 
+@pytest.mark.parametrize("name", ["sigmoid", "silu", "gelu"])
+def test_an_activation_keeps_its_tail_down_to_the_subnormal_numbers(name):
+    x = np.linspace(*((-10.7, -9.5) if name == "gelu" else (-105, -85)), 216).astype("f4")
+    argument = np.sqrt(8 / np.pi) * (wide(x) + 0.044715 * wide(x) ** 3) if name == "gelu" else wide(x)
+    exact = (1 if name == "sigmoid" else wide(x)) / (1 + np.exp(-argument))
+    np.testing.assert_allclose(through(x, getattr(ep, name)()), exact, 5e-5, 2e-43)
+
+
 @pytest.mark.parametrize(
     ("form", "formula", "slope"),
     [("tanh", oracle.gelu, oracle.gelu_slope), ("none", oracle.exact_gelu, oracle.exact_gelu_slope)],

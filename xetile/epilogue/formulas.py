@@ -14,6 +14,7 @@ from xetile.tile import Scalar, Tile
 
 _SLOPE, _CUBIC, _LOG2_E = math.sqrt(2 / math.pi), 0.044715, math.log2(math.e)
 _FAR = 1e4  # beyond it every activation has reached its limit, and its cube is still finite
+_SHRINK = 2.0**-26  # keeps a reciprocal normal for as long as the quotient is not 0
 _PHILOX_ROUNDS = 7  # as in XeTLA
 _PHILOX_MULTIPLIERS, _PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 Store = Callable[[Tile], None]
@@ -36,9 +37,15 @@ def _exp2(x: Tile) -> Any:
     return elementwise("quick_exp2", x)
 
 
-def _share(ratio: Tile) -> Any:
-    """`1 / (1 + ratio)`, which is 0 below 2**-126."""
-    return elementwise("reciprocal", 1 + ratio)
+def _root(exponent: Tile) -> tuple[Any, Any]:
+    """r and e, where `exp(exponent)` is `r * r * (1 + e)`. The hardware would give 0 below 2**-126."""
+    power = exponent * (_LOG2_E / 2)
+    return _exp2(power), tile.multiply_add(power, -2 * math.log(2), exponent)
+
+
+def _share(root: Tile, shrink: Any = _SHRINK) -> Any:
+    """`1 / (1 + root**2)`, down to the least subnormal number. `shrink` may carry a correction of the square."""
+    return elementwise("reciprocal", tile.multiply_add(root * shrink, root, _SHRINK)) * _SHRINK
 
 
 def _gated(factor: Any, x: Tile) -> Any:
@@ -50,13 +57,18 @@ def _gated(factor: Any, x: Tile) -> Any:
 def sigmoid(x: Tile) -> Any:
     if not _has_reciprocal(x):
         return _gated(1.0, x)
-    power = x * -_LOG2_E
-    lost = tile.multiply_add(power, -math.log(2), -x)  # by the power's rounding; exp(lost) is 1 + lost
-    return _share(_exp2(power) * tile.fmin(tile.fmax(1 + lost, 0.5), 2))
+    root, lost = _root(-x)
+    return _share(root, tile.fmax(tile.multiply_add(lost, _SHRINK, _SHRINK), _SHRINK / 2))
 
 
 def silu(x: Tile) -> Any:
-    return tile.fmax(x, -_FAR) * sigmoid(x) if _has_reciprocal(x) else _gated(finite_below(x), x)
+    if not _has_reciprocal(x):
+        return _gated(finite_below(x), x)
+    negative = tile.fmax(-abs(x), -_FAR)
+    root, lost = _root(negative)
+    other_root = tile.multiply_add(root, lost, root)
+    share = elementwise("reciprocal", tile.multiply_add(root, other_root, 1))
+    return tile.where(x < 0, negative * root * other_root, x) * share
 
 
 def _gelu_argument(x: Tile) -> Any:
@@ -66,7 +78,7 @@ def _gelu_argument(x: Tile) -> Any:
 
 def gelu(x: Tile) -> Any:
     if _has_reciprocal(x):
-        slope = -2 * _SLOPE * _LOG2_E
+        slope = -_SLOPE * _LOG2_E
         return tile.fmax(x, -_FAR) * _share(_exp2(x * tile.multiply_add(x * x, slope * _CUBIC, slope)))
     return _gated(finite_below(x), _gelu_argument(x))
 
