@@ -116,6 +116,20 @@ def test_unsafe_casts_in_kernels_of_their_own(source, to):
     check_unsafe(source, to, 90, 100, 17)
 
 
+@pytest.mark.parametrize(
+    ("source", "dtype", "out", "sizes"),
+    [
+        ("f", "e", "f", (2, 3, 4)),
+        pytest.param("f", bf16, "f", (70, 80, 90), marks=pytest.mark.slow),
+        pytest.param("D", "F", "D", (2, 3, 4), marks=pytest.mark.slow),
+    ],
+)
+def test_a_narrower_dtype_rounds_the_operands(source, dtype, out, sizes):
+    m, n, k = sizes
+    a, b = random((m, k), source), random((k, n), source, 1)
+    assert_product(product(a, b, dtype=dtype, out=xp.empty((m, n), dtype=out)), a.astype(dtype), b.astype(dtype))
+
+
 def full(shape, value, dtype):
     return np.full(shape, value, dtype)
 

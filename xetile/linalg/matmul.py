@@ -71,6 +71,13 @@ def _types(
     return dtypes.promote(asked, result), result
 
 
+def _needs_rounding(promoted: DType, asked: DType, compute: DType) -> bool:
+    """NumPy converts the operands to a narrower `dtype` first. The loops only convert them to the type of the sums."""
+    part = dtypes.real_part(asked)
+    is_narrower = dtypes.is_float(part) and not can_cast(promoted, asked, "safe")
+    return is_narrower and part != dtypes.real_part(accumulator(compute))
+
+
 def marks_for(casting: object) -> int:
     """Those that a product can leave on its operands. An unsafe cast would not commute with them."""
     return 0 if isinstance(casting, str) and casting == "unsafe" else SIGNS
@@ -115,6 +122,9 @@ def _describe(
         raise ValueError(f"out has shape {given.shape}, but the result has shape {wanted}; pass an array of that shape")
     asked = None if dtype is None else dtypes.as_dtype(dtype, "dtype")
     compute, result = _types(a.dtype, promoted if weights else b.dtype, promoted, asked, given and given.dtype, casting)
+    if asked is not None and _needs_rounding(promoted, asked, compute):
+        a = a._replace(rounded=dtypes.real_part(asked))
+        b = b if weights else b._replace(rounded=a.rounded)
     data.device.check_type(result, "dtype")
     if given is None:
         fortran = order in "Ff" or (order in "Aa" and all(x.is_column_major for x in data.arrays.values()))
