@@ -115,6 +115,8 @@ HELPERS = {
     "large array": lambda: with_state(np.zeros(50_000, int), lambda x: bump(x, 25_000)),
     "array of objects": lambda: with_state(np.array([{"row": 0}]), lambda x: bump(x[0], "row")),
     "device array": lambda: with_state(xt.zeros(1, "i4"), bump),
+    "large device array": lambda: with_state(xt.zeros(5000, "i4")[::2], lambda x: bump(x, 1200)),
+    "bfloat16 array": lambda: with_state(xt.zeros(5000, xt.bfloat16), lambda x: x.__setitem__(2500, 1) or 0),
     "buffer": lambda: with_state(array.array("i", [0]), bump),
     "UserDict": lambda: with_state(collections.UserDict({0: 0}), bump),
     "deque": lambda: with_state(collections.deque([0, 1, 2]), lambda x: x.rotate() or x[0]),
@@ -231,6 +233,19 @@ def assert_refused(function, helper, words="holds has changed"):
 @pytest.mark.parametrize("kind", HELPERS)
 def test_state_of_any_kind(kind):
     assert_refused(in_a_for, HELPERS[kind]())
+
+
+@pytest.mark.parametrize(("mode", "skipped"), [("rb", 0), ("r+", 0), ("r", 1)])
+def test_a_files_position(tmp_path, mode, skipped):
+    (path := tmp_path / "rows").write_text("0\n1\n2\n0\n" * 9)
+    with path.open(mode) as file:
+        assert_refused(in_a_for, with_state(started(file, skipped), lambda x: int(next(x))))
+
+
+def test_a_loop_may_write_to_a_file_and_hold_one_that_it_does_not_read(tmp_path):
+    with (tmp_path / "log").open("w") as log, open(__file__) as source:
+        tile.kernel(in_a_for)[1](column(), lambda: print(source.name, file=log))
+    assert __file__ in (tmp_path / "log").read_text()
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import contextlib
 import ctypes
 import functools
 import gc
+import io
 import logging
-import math
 import operator
 import random
 import sys
@@ -19,6 +19,7 @@ from types import CellType, CodeType, FrameType, FunctionType, GeneratorType, Me
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xetile.compiler.sources import is_library, words_of
 from xetile.hardware.tdescriptor import TDescriptor
@@ -26,7 +27,6 @@ from xetile.hardware.tdescriptor import TDescriptor
 _PLAIN = int, float, complex, str, bytes, np.generic, type(None)
 _SEALED = *_PLAIN, CodeType, FrameType, logging.Logger, np.dtype, np.ufunc
 _COMPILERS = "xetile", "llvmlite", "numba", "numba_dpex"  # staging itself changes their objects
-_MOST_READ = 1000  # elements of a device's array, up to which its `repr` shows them all
 _Cached = type(functools.cache(len))
 
 
@@ -47,6 +47,21 @@ def _numbers(x: object, depth: int = 3) -> Iterator[object]:
             yield from _numbers(part, depth - 1)
 
 
+def _checksum(x: NDArray[Any]) -> int:
+    return zlib.crc32(np.ravel(np.asarray(x), "K").view(np.uint8).data)
+
+
+def _position(file: object) -> list[object]:
+    """A kernel may print to a file, but not read on in one. Where Python cannot tell the place, it counts as new."""
+    with contextlib.suppress(ValueError):  # it is closed
+        if isinstance(file, io.IOBase) and file.readable() and file not in (sys.stdout, sys.stderr):
+            try:
+                return [file.tell()]
+            except OSError:
+                return [object()]
+    return []
+
+
 def _inner_state(x: Any) -> list[object]:
     """What an object that is written in C holds besides other objects."""
     if isinstance(x, GeneratorType):
@@ -56,11 +71,13 @@ def _inner_state(x: Any) -> list[object]:
     if isinstance(x, np.ndarray):
         if x.dtype.hasobject:
             return list(x.flat)
-        return [*x.shape, x.base, x.flags.writeable and zlib.crc32(np.ravel(np.asarray(x), "K").view(np.uint8).data)]
+        return [*x.shape, x.base, x.flags.writeable and _checksum(x)]
     if hasattr(type(x), "__dlpack__"):
         with contextlib.suppress(AttributeError, RuntimeError):
             return [x._version]  # PyTorch counts the writes to a tensor
-        return [repr(x)] if math.prod(x.shape) <= _MOST_READ else []
+        with contextlib.suppress(AttributeError, BufferError, RuntimeError, TypeError):
+            return [_checksum(x.get() if _package(type(x)) == "cupy" else np.from_dlpack(x, device="cpu"))]
+        return []  # an `xt.Array` of a type that NumPy lacks is followed to its bits
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):
         if not isinstance(x, Iterator | random.Random) and not str(type(x).__module__).startswith("numpy.random"):
             return [zlib.crc32(memoryview(x).tobytes())]
@@ -81,7 +98,7 @@ def _is_sealed(x: object) -> bool:
     """Whether it holds none of the user's state. A library's object that hashes by value is immutable."""
     kind = type(x)
     if isinstance(x, _SEALED) or _package(kind) in _COMPILERS:
-        return not isinstance(x, TDescriptor)
+        return not (isinstance(x, TDescriptor) or hasattr(kind, "__dlpack__"))
     if isinstance(x, type):
         return is_library(x.__module__)
     by_value = kind.__hash__ not in (None, object.__hash__) and kind.__module__ != "builtins"
@@ -110,8 +127,8 @@ def _contents(x: Any) -> tuple[list[object], list[object]]:
         return [] if is_library(x.__name__) else _members(x), []
     if isinstance(x, type):
         return [*x.__bases__, *_members(x)], []
-    if hasattr(type(x), "fileno") and not hasattr(type(x), "getvalue"):  # a kernel may print to a file
-        return [], []
+    if hasattr(type(x), "fileno") and not hasattr(type(x), "getvalue"):
+        return _position(x), []
     state = _inner_state(x)
     attributes = vars(x) if type(x).__dictoffset__ else {}
     cached = {name for name in attributes if isinstance(getattr(type(x), name, None), functools.cached_property)}
