@@ -7,10 +7,11 @@ from xetile import tile
 from xetile.core import Backend, cdiv, round_up
 from xetile.group import scores
 from xetile.group.attention import Attention, Head
-from xetile.group.caches import Cache
+from xetile.group.caches import Block, Cache
 from xetile.group.scores import greater, sum_type
 from xetile.group.sums import has_non_finite
 from xetile.targets.attention import decoding
+from xetile.targets.cpu import subnormals
 from xetile.tile import Index, Shape, Tile
 
 _STEP = 4  # of the summed axis, in a trip
@@ -39,13 +40,37 @@ def plan(q: Any, v: Any, out: Any, target: Backend) -> tuple[tuple[int, ...], Ti
     return (batch, heads, tile.cdiv(queries, panels * shape[1])), Tiling(shape, panels, keys, depth, width, lanes)
 
 
+class _Reader(decoding.Reader):
+    """For a product that would count subnormal numbers as zero. That can show in a score only with an odd query."""
+
+    @tile.function
+    def asking(self, head: Head, row: Index) -> Any:
+        room = decoding.Reader.asking(self, head, row)
+        is_odd = abs(head.call.scale) > subnormals.LARGE
+        for at in range(0, tile.scalar(self.depth), self.step):
+            is_odd |= subnormals.has_odd(tile.load(room, 0, at, (self.queries, self.step)))
+        return room, is_odd
+
+    @tile.function
+    def scores(self, asking: Any, keys: Block, acc: Tile, coming: list[Block]) -> Tile:
+        room, is_odd = asking
+        if is_odd:
+            for at in range(0, tile.scalar(self.depth), self.step):
+                queries = tile.load(room, 0, at, (self.queries, self.step))
+                acc = tile.mma(queries.astype(acc.dtype), keys.turned(at, self.step), acc)
+        else:
+            acc = decoding.Reader.scores(self, room, keys, acc, coming)
+        return acc
+
+
 def _decode(call: Attention, target: Backend) -> None:
     """A key is in each lane. A strip's sums fill half of the registers."""
     (_, _, queries, width), lanes, size = call.out.shape, target.width, sum_type(call.out).itemsize
     queries, step = cdiv(queries, cdiv(queries, 8)), lanes * (2 if call.multiplied_as(call.k).itemsize == 2 else 1)
     strip = lanes << max(1, min(4, target.register_bytes // (2 * lanes * size * queries))).bit_length() - 1
     sizes = queries, lanes, step, round_up(call.q.shape[-1], step), min(round_up(width, lanes), 128), strip
-    reader = decoding.Reader(*sizes, prefetches=True)
+    flushes = subnormals.are_flushed(call.q.dtype, call.k.dtype, sum_type(call.out), target)
+    reader = (_Reader if flushes else decoding.Reader)(*sizes, prefetches=True)
     wanted = cdiv(_PARTS_PER_CORE * call.out.device.machine.cores, math.prod(decoding.grid_of(call, reader)))
     decoding.launch(call, reader, min(wanted, decoding.reach(call) // _SHORT_PART))
 

@@ -159,7 +159,7 @@ class Digits(CpuLoop):
         return acc
 
     @tile.function
-    def multiply(self, a: Loader, b: Any, work: Work, out: Writer) -> None:
+    def _multiply(self, a: Loader, b: Any, work: Work, out: Writer) -> None:
         a, b = a.at(work.batch, work.extents[0], work.k_end), b.at(work.batch, work.k_end, work.extents[1])
         for row in range(work.row, work.row_end, self.shape[0]):
             self._split(a, work, row, 8 // b.bits)

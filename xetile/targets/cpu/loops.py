@@ -13,6 +13,7 @@ from xetile.group.sums import has_non_finite
 from xetile.group.weights import Quantised
 from xetile.group.work import Slots, Span, Visitor, Work
 from xetile.hardware.dtypes import DType
+from xetile.targets.cpu import subnormals
 from xetile.targets.cpu.panels import Panels
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.products import fold, per_word
@@ -31,8 +32,13 @@ class CpuLoop(ABC):
     members, stays_inside = 1, False
     member = staticmethod(tile.sub_group_id)
 
+    def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
+        if subnormals.are_flushed(a.dtype, b.dtype, self.dtype, tile.target()):
+            a, out = subnormals.guarded(a, b, work, out, packs=not isinstance(self, Direct))
+        self._multiply(a, b, work, out)
+
     @abstractmethod
-    def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None: ...
+    def _multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None: ...
 
     @tile.function
     def sweep(self, work: Work, visit: Visitor) -> None:
@@ -60,7 +66,7 @@ class Direct(CpuLoop):
             acc = tile.mma(left, right, acc)
         return acc
 
-    def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
+    def _multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
         a, b = a.at(work.batch, work.extents[0], work.k_end), b.at(work.batch, work.k_end, work.extents[1])
         self.sweep(work, lambda row, col, _: out.store(row, col, self.product(a, b, work, row, col)))
 
@@ -143,7 +149,7 @@ class Blocked(CpuLoop):
         return tile.Descriptor(slots.mine + index * (rows * self.shape[1]), None, None, self.shape[1])
 
     @tile.function
-    def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
+    def _multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
         (height, width), share = self.shape, per_word(self.a_panels.dtype)
         for k in tile.at_least_once(work.k, work.k_end, self.depth):
             k_end = tile.minimum(k + self.depth, work.k_end)
@@ -252,7 +258,7 @@ class Thin(CpuLoop):
             out.store(row, col, x)
 
     @tile.function
-    def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
+    def _multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
         for k in tile.at_least_once(work.k, work.k_end, self.depth):
             self.sweep(
                 work, lambda row, col, shape: tile.store(self._sums(work, row), 0, col, tile.zeros(shape, self.dtype))
