@@ -12,6 +12,8 @@ _SUM = re.compile(rf"= (?:add|sub) [a-z ]*i64 ({_NAME}), ({_NAME}|-?\d+)$", re.M
 _SIGN_CHANGE = re.compile(
     rf"^ +({_NAME}) = (sub (i8|i16|i32) 0, .*|.*call (?:.* )?(i8|i16|i32) @llvm\.abs\..*)$", re.MULTILINE
 )
+_BROADCAST = re.compile(rf"^ +({_NAME}) = .*call .*@_Z19sub_group_broadcast", re.MULTILINE)
+_BITS_OF_FLOAT = re.compile(rf"^ +({_NAME}) = (bitcast (?:float|double) ({_NAME}) to (i32|i64))$", re.MULTILINE)
 # Our grids have one axis, so this gives zero for the third, but no compiler can know that.
 GROUP_ID, UNUSED_AXIS = "_Z12get_group_idj", 2
 _CONSTANTS = {"true": "1", "false": "0", "undef": "0", "poison": "0"}
@@ -87,9 +89,15 @@ def _without_sign_changes(function: str) -> str:
     return _SIGN_CHANGE.sub(lambda x: _hidden(x[1], x[2], x[3] or x[4]), function)
 
 
+def _without_broadcast_bits(function: str) -> str:
+    """`Xe.permute` hides each broadcast of an integer. That of a float must be hidden only if it is read as one."""
+    broadcasts = set(_BROADCAST.findall(function))
+    return _BITS_OF_FLOAT.sub(lambda x: _hidden(x[1], x[2], x[4]) if x[3] in broadcasts else x[0], function)
+
+
 def worked_round(module: str, is_before_max: bool = True) -> str:
     def rewritten(found: re.Match[str]) -> str:
-        function = _without_sign_changes(_without_boolean_phis(found[0]))
+        function = _without_broadcast_bits(_without_sign_changes(_without_boolean_phis(found[0])))
         return _without_widened_sums(function) if is_before_max else function
 
     declaration = f"\ndeclare spir_func i64 @{GROUP_ID}(i32)\n" * (f"@{GROUP_ID}(" not in module)

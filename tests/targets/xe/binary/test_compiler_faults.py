@@ -146,31 +146,16 @@ def test_any_integer_from_another_lane_may_be_a_wide_factor(interpret, part, dty
     np.testing.assert_array_equal(out, np.vstack(rows))
 
 
-def nested(a, b):
-    total = 0
-    for i in range(3):
-        for j in range(a):
-            if j > i:
-                if j == b:
-                    break
-                if j == 5:
-                    continue
-                total += 7
-            total += j
-        else:
-            continue
-        total *= 2
-    return total
-
-
 @tile.kernel
-def tabulated(out, function):
-    a, b = tile.group_id(0), tile.group_id(1)
-    tile.store(out, a, b, tile.full((1, 1), function(a, b), "i4"))
+def scaled_by_bits(x, y, out):
+    a, b = tile.load(x, 0, 0, (1, 16)), tile.load(y, 0, 0, (1, 16))
+    tile.store(out, 0, 0, a[:, 1:2].view("i4").astype("i1") * b)
+    tile.store(out, 1, 0, a[:, 3:4].view("u4").astype("i8") * b)
 
 
 @pytest.mark.parametrize("part", ["pvc", "dg2"])
-def test_loops_that_break_and_continue(interpret, part):
+def test_the_bits_of_a_float_from_another_lane(interpret, part):
     interpret(part)
-    tabulated[9, 8](out := np.zeros((9, 8), "i4"), tile.function(nested))
-    assert out.tolist() == [[nested(a, b) for b in range(8)] for a in range(9)]
+    x, y, out = random((1, 16), "f4"), random((1, 16), "i4"), np.zeros((2, 16), "i8")
+    scaled_by_bits[1](x, y, out)
+    np.testing.assert_array_equal(out, [x.view("i4")[0, 1].astype("i1") * y[0], x.view("u4")[0, 3] * y[0].astype("i8")])

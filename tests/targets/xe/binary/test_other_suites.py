@@ -26,6 +26,7 @@ COVERING = {
     "tensor/test_tensor_kernels_on_xe.py::test_elementwise": "",
     "tensor/test_tensor_kernels_on_xe.py::test_reductions": "",
     "tensor/test_boxes.py::test_a_kernel_copies_through_local_memory": "",
+    "tile/test_control_flow.py::test_a_function_means_what_it_does_in_python": "nested",  # It makes boolean phis.
     "tile/test_language.py::test_an_atomic_acts_once_and_tells_every_lane": "",
 }
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ocloc")]

@@ -23,8 +23,8 @@ def spy(queue, launch, far):
     for path in set(cache.rglob("*_cache")) - seen:
         seen.add(path)
         if ENTRY.encode() in (content := path.read_bytes()):
-            binaries[launch.key, far] = path, content[content.index(b"kernels:\n") :].decode(errors="replace")
-    path, info = binaries[launch.key, far]
+            binaries[launch.code(), far] = path, content[content.index(b"kernels:\n") :].decode(errors="replace")
+    path, info = binaries[launch.code(), far]
     made, target = offline.parse_report(ENTRY, info, ""), launch.target
     launches.append(
         {

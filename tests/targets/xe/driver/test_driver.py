@@ -46,6 +46,8 @@ pytestmark = pytest.mark.slow
 def pytest_generate_tests(metafunc):
     if "pattern" in metafunc.fixturenames:
         every = {(device, backend): "" for device in TARGETS for backend in ("level_zero", "opencl")}
+        # On Xe3P, the receiver that drops the commands aborts at a kernel with a table of constants.
+        every |= {key: "gemm (bf16|int8|fp32|tf32) RR" for key in every if key[0] in ("nvl-p", "cri")}
         cases = every if metafunc.config.getoption("--sweep") else COVERING
         metafunc.parametrize(
             ("device", "backend", "pattern"), [pytest.param(*x, cases[x], id="-".join(x)) for x in cases]
