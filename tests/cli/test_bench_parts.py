@@ -122,8 +122,8 @@ def test_a_yardstick_yields_to_a_true_peer():
     assert result("x", 1, **ours).best_peer == "xetile bare"
 
 
-def test_a_share_is_of_the_faster_way_to_move_the_bytes_and_never_over_the_whole():
-    streaming = replace(result("x", 0.01), limits={"read": 0.008, "copy": 0.016})
+def test_a_share_is_of_the_nearer_limit_and_never_over_the_whole():
+    streaming = replace(result("x", 0.01), limits={"fma": 0.002, "mem": 0.008})
     assert "80% mem" in bench.table([streaming], MACHINE)
     text = bench.table([result("x", 0.004)], MACHINE)
     assert "%" not in text and "share is not known" in text

@@ -99,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"FAILED: {failures[-1]}", file=sys.stderr, flush=True)
 
     if args.jobs > 1:
-        build_ahead(jobs, args.jobs)
+        build_ahead(jobs, args.peers, args.jobs)
     on_error = record if is_suite else None
     results = measure(jobs, (), args.peers, repeats=args.repeats, progress=True, budget=args.budget, on_error=on_error)
     machine = describe_machine()

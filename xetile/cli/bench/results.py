@@ -21,7 +21,7 @@ class Result:
     case: Job
     seconds: float
     operations: float = 0
-    limits: dict[str, float] = field(default_factory=dict)  # The least seconds of "fma", "read" and "copy".
+    limits: dict[str, float] = field(default_factory=dict)  # The least seconds of "fma", "read", "copy" and "mem".
     peers: dict[str, Timing] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # The reason for each peer.
     host_seconds: float | None = None
@@ -39,8 +39,7 @@ class Result:
 
     @property
     def bandwidth_share(self) -> float:
-        """Of the faster of reading and copying as many bytes."""
-        return min(self.limits.get("read", 0), self.limits.get("copy", 0)) / self.seconds
+        return self.limits.get("mem", 0) / self.seconds
 
     @property
     def best_peer(self) -> str | None:

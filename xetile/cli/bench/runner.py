@@ -77,12 +77,10 @@ class _Entrant:
         return judge([self.way.finish(np.asarray(x) if np.isscalar(x) else xt.asnumpy(x)) for x in results])
 
     def host_clock(self) -> Clock:
-        """The call starts on an idle GPU, and is not awaited. Its result is released within the time."""
+        """The call is not awaited. Its result is released within the time."""
         call = self.call
 
         def seconds() -> float:
-            if self.library.wait:
-                self.library.wait()
             start = time.perf_counter()
             call()
             return time.perf_counter() - start
@@ -110,8 +108,12 @@ class _Race:
         """A patched dpnp meets only dpnp. CuPy is a peer only for its own arrays, unless it is asked for."""
         job = self.job
         if libraries is None:
-            libraries = {*LIBRARIES} - ({"cupy"} - {job.interface}) - ({"inductor"} if job.clock == "host" else set())
-        allowed = {*libraries, OURS} & ({"dpnp"} if job.interface == "patch_dpnp" else {*LIBRARIES, OURS})
+            libraries = [name for name in LIBRARIES if name != "cupy" or name == job.interface]
+        allowed = {*libraries, OURS}
+        if job.interface == "patch_dpnp":
+            allowed &= {"dpnp"}
+        if job.clock == "host":
+            allowed -= {"inductor"}
         for name, way in self.ways.items():
             library = name.split()[0]
             if name == OURS or library not in allowed or self.bench.kind not in way.devices:
@@ -178,48 +180,51 @@ class _Race:
         once = on_cpu and seconds > max(ONCE, slow)
         return entrant, Timing(seconds, ", ".join(engines), entrant.fault(results, judge), once, entrant.way.yardstick)
 
-    def limits(self, ours: _Entrant, results: list[Array]) -> dict[str, Clock]:
-        from xetile.cli.bench import limits
-
-        if self.job.clock == "host" or self.bench.dry_run:
-            return {}
-        arrays = {id(x): x for x in (*ours.arguments, *results)}
-        traffic = _nbytes(arrays.values()) if self.work.streams else 0
-        return limits.clocks(self.bench, SPELLINGS[self.job.dtype], self.work.operations, traffic)
+    def turn(self, clock: Clock, entrant: _Entrant, pause: float, calls: range) -> float:
+        seconds = take_turn(clock, pause, calls=calls)
+        if entrant.library.wait:
+            entrant.library.wait()
+        return seconds
 
     def run(self, libraries: Iterable[str] | None, repeats: int, pause: float) -> Result:
-        job, on_cpu = self.job, self.bench.kind == "cpu"
+        from xetile.cli.bench import limits
+
+        job, on_cpu, is_host = self.job, self.bench.kind == "cpu", self.job.clock == "host" or self.bench.dry_run
         judge = None if self.bench.dry_run else self.work.check(*self.hosts)
-        entrants = {OURS: self.enter(OURS)}
-        results, _ = entrants[OURS].first_call()
-        if fault := entrants[OURS].fault(results, judge):
+        ours = self.enter(OURS)
+        results, _ = ours.first_call()
+        if fault := ours.fault(results, judge):
             raise RuntimeError(f"wrong {job.dtype} result for {job.name}: {fault}; please report this as a bug")
-        limits = self.limits(entrants[OURS], results)
+        traffic = _nbytes({id(x): x for x in (*ours.arguments, *results)}.values()) if self.work.streams else 0
+        mostly_reads = 10 * _nbytes(results) < traffic
         del results
-        slow = SLOW * limits["fma"]() if "fma" in limits else 0
-        clocks, timings, skipped = {OURS: self.clock(OURS, entrants[OURS])}, {}, {}
+        bounds = {} if is_host else limits.clocks(self.bench, SPELLINGS[job.dtype], self.work.operations, traffic)
+
+        slow = SLOW * bounds["fma"]() if "fma" in bounds else 0
+        racing, timings, skipped = {}, {}, {}
         for name in self.peers(libraries):
             try:
                 entrant, timing = self.admit(name, judge, slow)
                 if not timing.once:
-                    clocks[name], entrants[name] = self.clock(name, entrant), entrant
+                    racing[name] = self.clock(name, entrant), entrant
                 timings[name] = timing
             except Exception as error:  # A peer may lack the type, the shape or the memory, and says so in any way.
                 skipped[name] = " ".join(str(error).split())[:160] or type(error).__name__
+        racing[OURS] = self.clock(OURS, ours), ours  # Ours is last, so that the limits meet no peer's spinning threads.
 
-        is_host = job.clock == "host" or self.bench.dry_run
         pause = 0 if not on_cpu else pause / 10 if is_host else pause
         calls = range(25, 200) if is_host else range(1, 200 if on_cpu else 10)  # New sizes may compile a few kernels.
-        turns, least = [], dict.fromkeys(limits, math.inf)
+        turns, least = [], dict.fromkeys(bounds, math.inf)
         for _ in range(repeats):
-            # Ours runs last, so that the limits follow it with no other library's threads still spinning.
-            turns.append({name: take_turn(clock, pause, calls=calls) for name, clock in reversed(clocks.items())})
-            for name, clock in limits.items():
-                least[name] = min(least[name], clock(), clock(), clock())
-        seconds = {name: statistics.median(turn[name] for turn in turns) for name in clocks}
+            turns.append({name: self.turn(*entry, pause, calls) for name, entry in racing.items()})
+            for name, clock in bounds.items():
+                least[name] = min(least[name], limits.best_of(clock, 0.08 if on_cpu else 0.005))
+        if "read" in least:  # A CPU reads and writes over separate paths, so a copy's rate is beyond a mere reader.
+            least["mem"] = least["read"] if on_cpu and mostly_reads else min(least["read"], least["copy"])
+        seconds = {name: statistics.median(turn[name] for turn in turns) for name in racing}
         host: dict[str, float] = {} if on_cpu else seconds
         if not on_cpu and not is_host:
-            host = {name: take_turn(x.host_clock(), 0, calls=range(1, 7)) for name, x in entrants.items()}
+            host = {name: self.turn(x.host_clock(), x, 0, range(1, 7)) for name, (_, x) in racing.items()}
         for name in timings.keys() & seconds.keys():
             timings[name] = replace(timings[name], seconds=seconds[name], host_seconds=host.get(name))
         return Result(job, seconds[OURS], self.work.operations, least, timings, skipped, host.get(OURS))
@@ -250,20 +255,21 @@ def suited(jobs: Iterable[Job]) -> list[Job]:
     return list(chosen.values())
 
 
-def _build(job: Job) -> None:
+def _build(libraries: list[str], job: Job) -> None:
     with contextlib.suppress(Exception):  # A failure shows again in the race.
         race = _Race(Bench(), job)
-        for name in OURS, *race.peers(["triton", "inductor"]):
+        for name in OURS, *race.peers(libraries):
             if name != "xetile tuned":
                 race.enter(name).first_call()
     if "torch" in sys.modules:
         sys.modules["torch"].cuda.empty_cache()
 
 
-def build_ahead(jobs: Sequence[Job], processes: int) -> None:
+def build_ahead(jobs: Sequence[Job], peers: Iterable[str] | None, processes: int) -> None:
     """Fills the kernel caches in parallel. Nothing is timed meanwhile."""
+    compilers = [name for name in ("triton", "inductor") if peers is None or name in peers]
     with multiprocessing.get_context("spawn").Pool(processes) as pool:
-        pool.map(_build, jobs, 1)
+        pool.map(functools.partial(_build, compilers), jobs, 1)
 
 
 def measure(

@@ -13,6 +13,7 @@ from xetile.cli.bench.operations.layers import softmax_of
 from xetile.cli.bench.work import Array, Host, Inputs, Judge, Sizes, Way, Work, alike, by_numpy, near, wide
 
 _MOST_SCORES = 1 << 27  # The libraries with no attention of their own store every score, so they stop here.
+_BACK_ENDS = {"cuDNN": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
 _SHARPNESS = 8  # Queries are scaled so, or the softmax would be nearly flat and hide a fault.
 
 
@@ -39,7 +40,7 @@ def _back_end(name: str, torch: Array) -> AbstractContextManager[object]:
 def _on_each_back_end(way: Way) -> dict[str, Way]:
     return {"torch": way} | {
         f"torch {name}": way._replace(context=functools.partial(_back_end, back_end), devices=("card",))
-        for name, back_end in (("cuDNN", "CUDNN_ATTENTION"), ("flash", "FLASH_ATTENTION"))
+        for name, back_end in _BACK_ENDS.items()
     }
 
 
@@ -108,6 +109,8 @@ def growing(new: Inputs, heads: int, depth: int, most: int = 4096) -> Work:
         return Way(call, lambda xp, *arrays: (*arrays, itertools.cycle(range(16, most))))
 
     peers = {name: over_slices(way.call) for name, way in alike(_formula, _fused).items()}
+    peers |= _on_each_back_end(peers["torch"])
+    del peers["torch cuDNN"]  # It builds a plan for each new length, and is PyTorch's default on a card anyway.
     inputs = new(1, heads, 1, depth, scale=_SHARPNESS), *[new(1, heads, most, depth)] * 2
     check = by_numpy(lambda xp, q, k, v: _formula(xp, q, k[:, :, :16], v[:, :, :16]), new.tolerance)
     return Work(inputs, over_slices(lambda xp, *x: xp.nn.attention(*x)), peers, check, streams=False)
