@@ -87,7 +87,7 @@ class Xe(Lanes):
         return Tile(like.shape, like.dtype, lambda row, block: self.code.part(*places[row, block]))
 
     def permute(self, x: Register, first: int, step: int) -> Register:
-        """Hides from Intel's compiler that an integer is a broadcast, by an exclusive or with zero.
+        """Hides from Intel's compiler that an integer is a broadcast, by adding a zero that it cannot know.
 
         That compiler folds a broadcast into the instructions that use it, and gets some of them wrong. It takes a low
         byte from the first lane. Before Max, it also applies the lane's offset to the product of two low words
@@ -97,7 +97,7 @@ class Xe(Lanes):
         if step or not isinstance(x.type, ir.IntType):
             return moved
         zero = code.external(GROUP_ID, I64, I32(UNUSED_AXIS), attributes=["readnone"])
-        return code.xor(moved, code.trunc(code.or_(zero, code.shl(zero, I64(32))), x.type))
+        return code.add(moved, code.trunc(zero, x.type))  # An exclusive or could cancel that of another work-round.
 
     def transposed(self, x: Tile) -> Tile:
         def recipe(row: int, block: int) -> Register:
