@@ -17,7 +17,7 @@ from xetile.cli.bench.contenders import Bench
 from xetile.cli.bench.timing import Clock
 from xetile.cli.bench.work import Array
 from xetile.cli.type_names import TYPES
-from xetile.hardware.dtypes import float32, float64, real_part
+from xetile.hardware.dtypes import accumulator, real_part
 
 LEAST_BYTES = 16e6  # Fewer take so little time that a launch would be much of it.
 MOST_BYTES = 1 << 30  # No cache holds as many, so more would move no faster.
@@ -40,7 +40,7 @@ def _multiply_add(x: Array, rows: tile.Constant, trips: int) -> None:
     sums, factor = tile.load(x, 0, 0, shape), tile.load(x, rows, 0, (1, shape[1]))
     for _ in range(trips):
         for _ in range(4):
-            sums = tile.multiply_add(sums, factor, factor)
+            sums = tile.multiply_add(sums, sums, factor) if x.dtype.kind == "f" else sums * sums + factor
     tile.store(x, 0, 0, sums)
 
 
@@ -56,7 +56,8 @@ def _arithmetic(bench: Bench, dtype: str) -> list[Clock]:
     """
     multiply, count = internals.only_products(dtype)
     found, real = [_scaled(bench.clock(multiply, None), 1 / count)], real_part(TYPES[dtype])
-    if real in (float32, float64) and not bench.target.is_cpu:
+    if real.itemsize >= (2 if real.kind in "iu" else 4) and not bench.target.is_cpu:
+        real = accumulator(real)
         library, target = bench.library("device"), bench.target
         groups, rows, trips = 2 * bench.cores, 8, 8 if target.emulated else 2048
         x = library.put(np.zeros((rows + 1, 2 * target.width), real))
@@ -66,17 +67,22 @@ def _arithmetic(bench: Bench, dtype: str) -> list[Clock]:
     return found
 
 
-def clocks(bench: Bench, dtype: str, operations: float, traffic: int) -> dict[str, Clock]:
-    """For "fma", "read" and "copy", a clock of the time that such a kernel needs for so much work."""
+def clocks(bench: Bench, dtype: str, operations: float, traffic: int, together: int = 1) -> dict[str, Clock]:
+    """For "fma", "read" and "copy", a clock of the time that such a kernel needs for so much work.
+
+    The case is timed as so many calls `together`, which share the cost of starting.
+    """
     library, found = bench.library("device"), dict[str, Clock]()
     if operations:
         kinds = _arithmetic(bench, dtype)
         found["fma"] = lambda: operations * min(clock() for clock in kinds)
-    if traffic >= LEAST_BYTES:
+    if traffic * together >= LEAST_BYTES:
         members = 1 if bench.target.is_cpu else bench.target.max_sub_groups
         groups = 16 * bench.cores if bench.target.is_cpu else 2 * bench.cores
         rows = groups * members * _STREAMS
-        length = int(min(traffic, MOST_BYTES)) // (4 * rows * 64) * 64 | 64  # A power of two would alias in the caches.
+        length = (
+            min(traffic * together, MOST_BYTES) // (4 * rows * 64) * 64 | 64
+        )  # A power of two would alias in the caches.
         x, sums = library.put(np.ones((rows, length), np.float32)), library.put(np.ones((rows, 1), np.float32))
         read = functools.partial(_read[groups], x, sums, members, sub_groups=members)
         copy = functools.partial(xt.permute, x[: rows // 2], (0, 1), out=x[rows // 2 :])

@@ -8,6 +8,7 @@ import os
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -30,6 +31,7 @@ from xetile.hardware.arguments import as_flag
 # over ONCE seconds, and skipped if a probe foretells over SKIP.
 SLOW, ONCE, SKIP = 10, 0.5, 4.0
 ROTATED_BYTES = 200 << 20  # A graph's calls take turns at so many bytes of arguments, which is four times the cache.
+GRAPH_CALLS = 20  # A graph has at least so many.
 _TINY = Case("tiny", 16, 16, 16)
 
 
@@ -94,6 +96,7 @@ class _Race:
     def __init__(self, bench: Bench, job: Job) -> None:
         self.bench, self.job, self.work = bench, job, work_of(job)
         self.hosts = _draw(self.work)
+        self.is_graph = (job.clock, bench.kind, job.interface) == ("graph", "card", "torch")
         self.placed: dict[str, list[Array]] = {}
         self.ways = {OURS: self.work.ours, **self.work.peers}
         if job.interface == "patch_dpnp":
@@ -143,11 +146,11 @@ class _Race:
         bench = self.bench
         if bench.kind != "cpu" and (self.job.clock == "host" or bench.dry_run):
             return entrant.host_clock()
-        if self.job.clock != "graph" or bench.kind != "card" or self.job.interface != "torch":
+        if not self.is_graph:
             return entrant.within_context(bench.clock(entrant.call, entrant.library))
         copies = min(math.ceil(ROTATED_BYTES / _nbytes(entrant.arguments)), 64)
         calls = [entrant.call, *(self.enter(name, shared=False).call for _ in range(copies - 1))]
-        calls *= math.ceil(20 / copies)
+        calls *= math.ceil(GRAPH_CALLS / copies)
         replay = bench.clock(contenders.as_graph(calls, name.startswith(OURS)), entrant.library)
         return lambda: replay() / len(calls)
 
@@ -198,13 +201,17 @@ class _Race:
         traffic = _nbytes({id(x): x for x in (*ours.arguments, *results)}.values()) if self.work.streams else 0
         mostly_reads = 10 * _nbytes(results) < traffic
         del results
-        bounds = {} if is_host else limits.clocks(self.bench, SPELLINGS[job.dtype], self.work.operations, traffic)
+        together = GRAPH_CALLS if self.is_graph else 1
+        bounds = (
+            {} if is_host else limits.clocks(self.bench, SPELLINGS[job.dtype], self.work.operations, traffic, together)
+        )
 
         slow = SLOW * bounds["fma"]() if "fma" in bounds else 0
         racing, timings, skipped = {}, {}, {}
         for name in self.peers(libraries):
             try:
-                entrant, timing = self.admit(name, judge, slow)
+                with warnings.catch_warnings(action="ignore"):  # PyTorch explains each kernel that it passes over.
+                    entrant, timing = self.admit(name, judge, slow)
                 if not timing.once:
                     racing[name] = self.clock(name, entrant), entrant
                 timings[name] = timing
