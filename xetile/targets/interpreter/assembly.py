@@ -66,5 +66,5 @@ class Listing:
             operands=found["operands"].split(),
             options=(found["options"] or "").split(","),
             message=message.strip(),
-            lengths=lengths,
+            lengths=lengths.strip(),
         )

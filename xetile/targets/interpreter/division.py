@@ -12,11 +12,20 @@ import numpy as np
 from xetile.targets.interpreter import floats
 from xetile.targets.interpreter.assembly import Instruction
 from xetile.targets.interpreter.errors import NotModelledError
-from xetile.targets.interpreter.operands import Geometry, Guard, flag_bits, general, pass_on_blame, smeared, span
+from xetile.targets.interpreter.operands import (
+    Geometry,
+    Guard,
+    Operand,
+    flag_bits,
+    operand,
+    pass_on_blame,
+    smeared,
+    span,
+)
 from xetile.targets.interpreter.threads import EXPONENTS, LANES, Array, Threads
 
 MACROS = "math.invm", "math.rsqtm", "madm"
-_OPERAND = re.compile(r"(-?)(\(abs\))?(r\d+)\.(?:nomme|mme([0-7]))(?:<1;1,0>|<(\d+);\5,1>)?:(d?f)")
+_OPERAND = re.compile(r"(-?)(\(abs\))?((?:r|acc)\d+)\.(?:nomme|mme([0-7]))(?:<1;1,0>|<(\d+);\5,1>)?:(d?f)")
 
 
 class _Extended:
@@ -25,7 +34,7 @@ class _Extended:
         if found is None:
             raise NotModelledError(f"the operand {text} is not modelled")
         self._is_negated, self._is_absolute = bool(found[1]), bool(found[2])
-        self.register = general(found[6], geometry.start(found[3]), count, geometry)
+        self.register = operand(f"{found[3]}.0<1>:{found[6]}", count, geometry)
         self.exponent = span("d", EXPONENTS + 4 * LANES * int(found[4]), count) if found[4] else None
 
     def get(self, t: Threads) -> Array:
@@ -66,7 +75,9 @@ class Macro:
         if self._target.exponent is not None:
             result, exponent = np.frexp(result)
             self._target.exponent.put(t, exponent, mask)
-        results = [(register, floats.narrowed(result, register.dtype, floats.rounding_modes(t)))]
+        results: list[tuple[Operand, Array]] = [
+            (register, floats.narrowed(result, register.dtype, floats.rounding_modes(t)))
+        ]
         results += [(self._flag, is_finished.view(np.uint8))] if self._flag else []
         for target, values in results:
             if doubt is not None:
