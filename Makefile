@@ -59,9 +59,11 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/mkdocs build
 
-bench: peers .venv/.dev
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(if $(DEVICE),ONEAPI_DEVICE_SELECTOR=$(DEVICE)) XETILE_PLOTS=docs \
-	  $(BIN)/python bench/run.py
+# SUITE names the groups of cases to run.
+bench: peers
+	mkdir -p build
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(if $(DEVICE),ONEAPI_DEVICE_SELECTOR=$(DEVICE)) \
+	  $(BIN)/xetile bench --groups $(or $(SUITE),all) --json build/bench.json --plot build/bench.svg
 
 # The README's plot, from the figures in docs/performance.md.
 docs/headline.svg: docs/performance.md bench/headline.py | peers

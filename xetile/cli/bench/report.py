@@ -67,7 +67,9 @@ def summarise(results: Sequence[Result], peer: str = "best") -> dict[str, float]
 
 
 def _summaries(results: Sequence[Result]) -> dict[str, dict[str, float]]:
-    names = dict.fromkeys(["best", *(name for result in results for name in (*result.peers, "copy"))])
+    names = dict.fromkeys(["best", *(name for result in results for name in result.peers)])
+    if not any(result.operations for result in results):
+        names["copy"] = None
     return {name: summary for name in names if (summary := summarise(results, name))}
 
 
