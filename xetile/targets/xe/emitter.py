@@ -33,6 +33,7 @@ from xetile.targets.xe.workarounds import GROUP_ID, UNUSED_AXIS
 from xetile.tile.products import from_vnni, per_word, to_vnni
 
 _LARGE_REGISTER_FILE = 2
+_MOST_ARGUMENT_BYTES = 2048
 _OWN_ADDRESSES = "each element of a view or a gather has its own address"
 
 
@@ -47,6 +48,12 @@ class Xe(Lanes):
     builtins: PlainBuiltins
 
     def __init__(self, target: XeBackend, parameters: Parameters) -> None:
+        argument_bytes = 8 * (len(parameters.arrays) + len(parameters.scalars))
+        if argument_bytes > _MOST_ARGUMENT_BYTES and not target.emulated:
+            raise ValueError(
+                f"the kernel's arguments take {argument_bytes:,} bytes, but an Intel GPU takes at most "
+                f"{_MOST_ARGUMENT_BYTES:,}; use fewer arrays and numbers, or split the epilogue over several calls"
+            )
         code = SpirvCode.of(parameters, target.emulated, intel_reqd_sub_group_size=[I32(target.lanes)])
         super().__init__(target, code)
         self._chooses_registers = target.intel and not target.emulated

@@ -8,7 +8,10 @@ import os
 import pytest
 
 GPUS = "pvc", "bmg", "dg2", "mtl"
-NEED_THE_LANE_EMULATOR = {"test_the_cpu_and_its_emulator_refuse"}
+NEED_THE_LANE_EMULATOR = {
+    "test_the_cpu_and_its_emulator_refuse",
+    "test_every_real_ufunc",  # Its one kernel has more arguments than a GPU takes.
+}
 
 
 def pytest_collection_modifyitems(items):

@@ -71,6 +71,14 @@ def test_an_array_that_is_reached_by_its_address(interpret):
     np.testing.assert_array_equal(xt.asnumpy(out), xt.asnumpy(x))
 
 
+def test_more_arguments_than_a_gpu_takes_are_refused(interpret):
+    interpret("dg2")
+    x = np.full((8, 8), 100, "f4")
+    assert (xt.gemm(x, x, epilogue=[xt.epilogue.minimum(900.0 - step) for step in range(200)]) == 701).all()
+    with pytest.raises(ValueError, match="an Intel GPU takes at most 2,048"):
+        xt.gemm(x, x, epilogue=[xt.epilogue.minimum(900.0 - step) for step in range(260)])
+
+
 def test_a_replay(interpret):
     launches, a = interpret("bmg"), random((24, 64), bf16)
     x, out = xt.asarray(np.zeros_like(a)), xt.zeros((24, 24), "f4")
