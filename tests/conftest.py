@@ -106,6 +106,30 @@ def emulate(monkeypatch):
     return lambda target: monkeypatch.setenv("XETILE_EMULATE", "" if target == "cpu" else target)
 
 
+@pytest.fixture(autouse=True)
+def no_programs():
+    """A test may change how calls are planned, which no signature tells."""
+    from xetile.core import table
+
+    table.programs.clear()
+
+
+@pytest.fixture
+def launches():
+    """`launches()` counts the launches on all queues and cards since the test began, or since it was last called."""
+    from xetile.core.device import devices
+
+    before = {device: device.launches for device in devices}
+
+    def count():
+        now = {device: device.launches for device in devices}
+        total = sum(x - before.get(device, 0) for device, x in now.items())
+        before.update(now)
+        return total
+
+    return count
+
+
 @pytest.fixture
 def terminal(capsys, monkeypatch):
     """`terminal()` makes the captured error stream pose as one."""

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import pkgutil
 
 import ml_dtypes
 import numpy as np
@@ -12,9 +11,6 @@ import xetile as xt
 ON_CARD = os.environ.get("XETILE_DEVICE", "").startswith("cuda")
 xp = importlib.import_module("cupy" if ON_CARD else "dpnp")  # makes the tests' arrays
 dpctl = None if ON_CARD else importlib.import_module("dpctl")
-Launcher = pkgutil.resolve_name(
-    "xetile.runtime." + ("cuda.device:CudaLauncher" if ON_CARD else "sycl.device:SyclLauncher")
-)
 bf16 = np.dtype(ml_dtypes.bfloat16)
 GPUS = ["pvc", "bmg", "dg2", "mtl"]
 

@@ -83,6 +83,8 @@ def _connect(room: Any, name: str, home: str) -> None:
 
 
 _connect(arrays, "adopt", "runtime.adoption")
+_connect(arrays, "adopt_plainly", "runtime.adoption")
+_connect(arrays, "reader_for", "runtime.adoption")
 _connect(arrays, "adopt_in_place", "runtime.adoption")
 _connect(hardware_links, "adopt_in_place", "runtime.adoption")
 _connect(hardware_links, "blank_descriptor", "tile.surfaces.live")

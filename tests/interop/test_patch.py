@@ -4,7 +4,6 @@ import pytest
 from support import bf16
 
 import xetile as xt
-from xetile.runtime.sycl.device import SyclLauncher
 
 ORIGINAL = dpnp.matmul
 A = np.array([[1, 2], [3, 4]], "f4")
@@ -14,13 +13,6 @@ A = np.array([[1, 2], [3, 4]], "f4")
 def restored():
     yield
     assert dpnp.matmul is ORIGINAL
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    seen, call = [], SyclLauncher.__call__
-    monkeypatch.setattr(SyclLauncher, "__call__", lambda *args: seen.append(call(*args)))
-    return seen
 
 
 @pytest.mark.parametrize(
@@ -40,10 +32,9 @@ def launches(monkeypatch):
 def test_routes_and_stops_routing(launches, product, dtype):
     with xt.patch_dpnp():
         np.testing.assert_array_equal(product(dpnp.array(A), dpnp.array(A, dtype)).asnumpy(), A @ A, strict=True)
-    assert launches
-    launches.clear()
+    assert launches()
     product(dpnp.array(A), dpnp.array(A))
-    assert not launches
+    assert not launches()
 
 
 def test_dot_still_refuses_an_out_of_another_type():

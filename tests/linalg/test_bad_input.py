@@ -9,7 +9,6 @@ from numpy.exceptions import AxisError
 
 import xetile as xt
 from xetile.core import SIZE_LIMIT
-from xetile.runtime.sycl.device import SyclLauncher
 
 
 def ones(*shape, dtype="f4", **place):
@@ -28,15 +27,15 @@ def read_only():
 
 
 @pytest.fixture
-def refused(monkeypatch):
+def refused(launches):
     def check(function, error, message, a=None, b=None, **options):
         a, b = ones(3, 4) if a is None else a, ones(4, 5) if b is None else b
         out = options.setdefault("out", ones(3, 5))
-        with monkeypatch.context() as patch:
-            patch.setattr(SyclLauncher, "__call__", lambda *_: pytest.fail("a kernel was launched"))
-            for _ in range(2):
-                with pytest.raises(error, match=message):
-                    function(a, b, **options)
+        launches()
+        for _ in range(2):
+            with pytest.raises(error, match=message):
+                function(a, b, **options)
+        assert not launches()
         assert not isinstance(out, dpnp.ndarray) or (out.asnumpy() == 1).all()
 
     return check

@@ -20,7 +20,8 @@ def target(request, emulate, monkeypatch):
     emulate(request.param.partition(",")[0])
     if request.param == "cpu, own kernels":
         monkeypatch.setattr("xetile.linalg.planning.kernels._is_universal", lambda *_: False)
-        monkeypatch.setattr("xetile.tuning.store.stamp", lambda: request.param)
+        for module in "linalg.execution", "tensor.einsum.launches":
+            monkeypatch.setattr(f"xetile.{module}.tuning_stamp", lambda: request.param)
     return request.param
 
 

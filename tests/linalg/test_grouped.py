@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_kernels import clean_reports
-from support import GPUS, Guarded, Launcher, assert_product, assert_quantised_product, bf16, random, wide
+from support import GPUS, Guarded, assert_product, assert_quantised_product, bf16, random, wide
 
 import xetile as xt
 from xetile import epilogue as ep
@@ -128,7 +128,7 @@ def test_new_sizes_take_one_launch_and_no_new_kernel(monkeypatch):
     a, b = xt.asarray(random((40, 16), "f4")), xt.asarray(random((3, 16, 8), "f4"))
     sizes = [xt.asarray(np.array(x, "i4")) for x in ([10, 20, 10], [0, 40, 0])]
     xt.grouped_gemm(a, b, sizes[0])
-    monkeypatch.setattr(Launcher, "__init__", None)
+    monkeypatch.setattr("xetile.core.public.Planner", None)
     device = xt.runtime.adoption.adopt(a, "a").device
     before, result = device.launches, xt.grouped_gemm(a, b, sizes[1])
     assert device.launches == before + 1

@@ -62,9 +62,7 @@ def test_a_brief_product_has_the_same_bits_through_sycl(monkeypatch):
     results = []
     for direct in "1", "0":
         monkeypatch.setenv("XETILE_DIRECT", direct)
-        default_device().known.clear()
         results.append(xt.asnumpy(xt.gemm(xt.asarray(a), xt.asarray(b), epilogue=[ep.gelu("none"), ep.tanh()])))
-    default_device().known.clear()
     np.testing.assert_array_equal(*results)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nn_support import assert_close, on_device
 from sample_kernels import clean_reports
-from support import Guarded, Launcher, bf16, random
+from support import Guarded, bf16, random
 
 import xetile as xt
 from xetile import epilogue as ep
@@ -59,14 +59,13 @@ def test_ways_to_give_padding(padding, sides):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_an_epilogue_in_the_same_launch(groups, monkeypatch):
+def test_an_epilogue_in_the_same_launch(groups, launches):
     x, w, bias, skip = (random(shape, "f4") for shape in ((2, 8, 8, 32), (20, 3, 3, 32 // groups), (20,), (8, 8, 20)))
     *arrays, dropped = on_device(x, w, bias, skip, np.zeros((2, 8, 8, 20), "u1"))
     chain = [ep.bias(arrays[2]), ep.residual(arrays[3]), ep.relu(), ep.dropout(0.5, seed=1, mask_out=dropped)]
-    launches, call = [], Launcher.__call__
-    monkeypatch.setattr(Launcher, "__call__", lambda *args: launches.append(call(*args)))
+    launches()
     got = xt.nn.conv2d(*arrays[:2], padding=1, groups=groups, epilogue=chain)
-    assert len(launches) == 1
+    assert launches() == 1
     exact = np.maximum(reference.conv2d(x, w, padding=((1, 1), (1, 1)), groups=groups) + bias + skip, 0)
     assert_close(got, np.where(xt.asnumpy(dropped), 0, 2 * exact))
     plain = xt.gemm(*on_device(np.ones((128, 1), "f4"), np.ones((1, 20), "f4")), epilogue=ep.dropout(0.5, seed=1))

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import Launcher, random, wide, xp
+from support import random, wide, xp
 
 import xetile as xt
 from xetile.core import Tensor
@@ -86,14 +86,12 @@ def test_a_long_row_times_a_diagonal_grows_with_its_blocks(monkeypatch):
             plan.block_sparse_contract(1, a, xt.asarray(b), 0, None, [dense[:, at : at + 2], *d[1:]])
 
 
-def test_stacked_blocks_in_place_take_one_launch(monkeypatch):
+def test_stacked_blocks_in_place_take_one_launch(launches):
     a, b, c = (Blocks(modes, EVEN, seed=seed) for seed, modes in enumerate(["mk", "kn", "mn"]))
-    seen, call = [], Launcher.__call__
-    monkeypatch.setattr(Launcher, "__call__", lambda *args: seen.append(call(*args)))
     c.x = xp.stack(c.x)
     plan_of(a, b, c).block_sparse_contract(2, xp.stack(a.x), b.x, 3, c.x, c.x)
     c.check(2 * a.dense @ b.dense + 3 * c.dense)
-    assert len(seen) == 1
+    assert launches() == 1
 
 
 def test_no_stored_blocks_and_zero_scalars():

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_kernels import assert_clean, compile_kernel, disassemble
 from support import GPUS as ARCHES
-from support import Launcher, dpctl, xp
+from support import dpctl, xp
 
 import xetile as xt
 from xetile import tile
@@ -164,7 +164,7 @@ def read_only(x):
 
 @pytest.mark.sycl
 def test_bad_input_is_refused_before_any_launch(monkeypatch):
-    monkeypatch.setattr(Launcher, "__call__", lambda *_: pytest.fail("a kernel was launched"))
+    monkeypatch.setattr("xetile.core.Device.launch", lambda *_: pytest.fail("a kernel was launched"))
     x, box = xp.empty((8, 32), dtype="u1"), xp.empty(64, dtype="u1")
     map, images = from_array(x, (4, 16)), first(kind="im2col", rank=4)
     im2col = {"map": encode(images, xp.empty(tensor_bytes(images), dtype="u1")), "coords": (0,) * 4}

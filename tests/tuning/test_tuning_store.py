@@ -66,12 +66,12 @@ def test_unknown_fields_and_permissions_are_kept(file):
 
 
 def test_the_stamp_follows_every_write_and_the_home(file, monkeypatch):
-    stamps = {store.stamp()}
+    stamps = {store.tuning_stamp()}
     for seconds in range(5):
         store.record("cpu", "p", [Timing(FAST.tune, seconds)])
-        stamps |= {store.stamp(), store.stamp()}
+        stamps |= {store.tuning_stamp(), store.tuning_stamp()}
     monkeypatch.setenv("XETILE_HOME", str(file.parent / "new" / "folder"))
-    assert len(stamps | {store.stamp()}) == 7
+    assert len(stamps | {store.tuning_stamp()}) == 7
     store.record("cpu", "p", [SLOW])
     assert store.timings("cpu", "p") == [SLOW]
 

@@ -4,6 +4,7 @@ The five kinds of leaf below reach the kernel at run time. All else in the tree 
 """
 
 import dataclasses
+import functools
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,10 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xetile.hardware.dtypes import INTEGERS, REAL, DType, float32, float64, int32, int64
+from xetile.hardware.dtypes import REAL, DType, int32, int64
 from xetile.layout.tensor_map import TensorMap
-
-_CTYPES = {kind: np.ctypeslib.as_ctypes_type(kind) for kind in (*INTEGERS, float32, float64)}
 
 
 class Size(int):
@@ -108,15 +107,23 @@ class ScalarBlock:
     def __init__(self, parameters: Parameters) -> None:
         scalars = parameters.scalars
         self.planned: list[Any] = [0 if isinstance(x, Number) else int(x) for x in scalars]
-        self.numbers = [(at, x.name, _CTYPES[x.dtype]) for at, x in enumerate(scalars) if isinstance(x, Number)]
-        self.format = struct.Struct("".join(x.char + "xxxx" * (x.itemsize == 4) for x in map(type_of, scalars)))
+        self.numbers = [(at, x.name, _converter(x.dtype)) for at, x in enumerate(scalars) if isinstance(x, Number)]
+        self.codes = [x.char + "xxxx" * (x.itemsize == 4) for x in map(type_of, scalars)]
+        self.format = struct.Struct("".join(self.codes))
 
     def filled(self, values: Mapping[str, Any]) -> list[Any]:
         """The scalars, with this launch's numbers."""
         scalars = self.planned.copy()
-        for at, name, kind in self.numbers:
-            scalars[at] = kind(values[name]).value
+        for at, name, convert in self.numbers:
+            scalars[at] = convert(values[name])
         return scalars
+
+
+@functools.cache
+def _converter(dtype: DType) -> Callable[[Any], float]:
+    """Integers wrap, and floats round, or overflow to infinity."""
+    kind: Any = np.ctypeslib.as_ctypes_type(dtype)
+    return (lambda x: kind(x).value) if dtype.kind == "f" else lambda x: kind(int(x)).value
 
 
 def type_of(scalar: Size | Stride | Number) -> DType:

@@ -22,6 +22,16 @@ class CallNotes:
         self.differentiable: list[Any] = []  # PyTorch's tensors that require a gradient
         self.written: list[Tensor] = []
 
+    def finish_writes(self) -> list[Tensor]:
+        """Writes back the copies that were written to, and gives the caller's arrays that have changed."""
+        for original, copy in self.copies.values():
+            if any(x.owner is copy.tensor.owner for x in self.written):
+                copy.write_back()
+                self.written.append(original)
+        for x in self.written:
+            x.device.was_written(x.device.source(x))
+        return self.written
+
 
 current_call: ContextVar[CallNotes | None] = ContextVar("current_call", default=None)
 

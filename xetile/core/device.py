@@ -1,13 +1,13 @@
 """The second boundary: what runs a kernel. Each folder of `runtime/` has one `Device`."""
 
 import functools
-import math
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,14 +15,19 @@ import numpy as np
 from xetile.core.backend import Machine
 from xetile.core.calls import PlainCopy
 from xetile.core.launch import Launch
+from xetile.core.loading import load_steps
+from xetile.core.program import Executable, Held, Step, planner
 from xetile.core.tensor import Tensor
 from xetile.core.views import View
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 
 Launcher = Callable[[Mapping[str, Any]], None]  # takes a `Tensor` for each buffer and each number, and does not wait
+Allocator = Callable[[list[int], list[Any]], None]  # appends a new array's address, and what holds it
 _T = TypeVar("_T")
 _REMEMBERED = 2048
+# A planned allocation of so many bytes is tried at once, so that its operation can explain a failure.
+_TRIED_FROM = 1 << 30
 
 
 class CompiledKernel(NamedTuple):
@@ -37,31 +42,28 @@ class CompiledKernel(NamedTuple):
 compiling: ContextVar[tuple[Machine, list[CompiledKernel]] | None] = ContextVar("compiling", default=None)
 
 
-Step = tuple["Loaded", Mapping[str, Any]]  # a launch with its values
-recording: ContextVar[list[Step] | None] = ContextVar("recording", default=None)  # inside `record`: those so far
+class Guard(NamedTuple):
+    """A replay is refused unless `look()` still gives what it gave."""
+
+    look: Callable[[], object]
+    seen: object
+    change: str
 
 
-class Loaded(ABC):
-    """A `Launcher` of one built kernel."""
+@dataclass
+class Tape:
+    """What a recording has so far."""
 
-    def __call__(self, values: Mapping[str, Any]) -> None:
-        if (steps := recording.get()) is not None:
-            steps.append((self, dict(values)))
-        self.launch(values)
+    steps: list[Step] = field(default_factory=list)
+    written: list[Tensor] = field(default_factory=list)
+    guards: dict[Hashable, Guard] = field(default_factory=dict)
 
-    @abstractmethod
-    def launch(self, values: Mapping[str, Any]) -> None: ...
+    def guard(self, key: Hashable, look: Callable[[], object], change: str) -> None:
+        if key not in self.guards:
+            self.guards[key] = Guard(look, look(), change)
 
-    def company(self, values: Mapping[str, Any]) -> Hashable:
-        """Neighbours with the same one are replayed together, by the first one's `replayer`."""
-        return None
 
-    def replayer(self, steps: Sequence[Step]) -> Callable[[], None]:
-        def replay() -> None:
-            for launcher, values in steps:
-                launcher.launch(values)
-
-        return replay
+recording: ContextVar[Tape | None] = ContextVar("recording", default=None)
 
 
 def check_not_recording(what: str, mend: str) -> None:
@@ -86,7 +88,7 @@ class Device(ABC):
 
     def __init__(self, name: str, has_fp64: bool = True) -> None:
         self.name, self.has_fp64 = name, has_fp64
-        self.known: dict[Hashable, Any] = {}  # the one cache from a call's signature to its launches
+        self.known: dict[Hashable, Any] = {}  # the parts of plans that several signatures share
         self._remembering = threading.RLock()
         devices.add(self)
 
@@ -99,31 +101,47 @@ class Device(ABC):
         """Whether a launch takes the time that the target's hardware needs for it."""
         return not self.machine.target.emulated
 
-    def remember(self, key: Hashable, value: _T) -> _T:
-        with self._remembering:
-            if len(self.known) >= _REMEMBERED:
-                del self.known[next(iter(self.known))]
-            self.known[key] = value
-        return value
-
     def cached(self, make: Callable[..., _T], *signature: Hashable) -> _T:
         """`make(self, *signature)`, worked out once for each machine that the device stands for."""
-        found: _T | None = self.known.get(key := (make, self.machine, signature))
-        return self.remember(key, make(self, *signature)) if found is None else found
+        key = make, self.machine, signature
+        found: _T | None = self.known.get(key)
+        if found is None:
+            found = make(self, *signature)
+            with self._remembering:
+                if len(self.known) >= _REMEMBERED:
+                    del self.known[next(iter(self.known))]
+                self.known[key] = found
+        return found
 
     def prepare(self, launch: Launch) -> Launcher:
-        """Builds the kernel. Inside `compiling_for` it is only compiled, and its launcher does nothing."""
-        earlier = [(self.prepare(first), view) for first, view in launch.before]
+        """Builds the kernel. Inside `compiling_for` it is only compiled."""
+        for first, _ in launch.before:
+            self.prepare(first)
         if (context := compiling.get()) is None:
-            return functools.partial(self._in_turn, earlier, self.load(launch)) if earlier else self.load(launch)
-        if (kernel := CompiledKernel(launch.name, launch.code())) not in context[1]:
+            self.build(launch)
+        elif (kernel := CompiledKernel(launch.name, launch.code())) not in context[1]:
             context[1].append(kernel)
-        return lambda _: None
+        return functools.partial(self.launch, launch)
 
-    def _in_turn(self, earlier: list[tuple[Launcher, View]], last: Launcher, values: Mapping[str, Any]) -> None:
-        values = {**values, **{view.name: self.empty(view) for _, view in earlier}}
-        for launcher in *(launcher for launcher, _ in earlier), last:
-            launcher(values)
+    def steps(self, launch: Launch, values: Mapping[str, Any]) -> list[Step]:
+        """With those that fill its temporaries, and with its pieces in its place."""
+        values = {**values, **{view.name: self.empty(view) for _, view in launch.before}}
+        steps = [step for first, _ in launch.before for step in self.steps(first, values)]
+        for piece in launch.pieces or [launch]:
+            steps.append(Step(self, piece, {name: x for name, x in values.items() if name in piece.names}))
+        return steps
+
+    def launch(self, launch: Launch, values: Mapping[str, Any]) -> None:
+        """Adds it to the program that is being planned, or else runs it as a program of its own."""
+        if (plan := planner.get()) is not None:
+            plan.steps += self.steps(launch, values)
+        elif compiling.get() is None:
+            steps = self.steps(launch, values)
+            if (tape := recording.get()) is not None:
+                tape.steps += steps
+                for x in (x for step in steps for x in step.tensors()):
+                    x.device.guard(x, tape)
+            load_steps(steps)([], [], ())
 
     def check_type(self, dtype: DType, argument: str) -> None:
         if not self.has_fp64 and dtypes.real_part(dtype) == dtypes.float64:
@@ -137,17 +155,37 @@ class Device(ABC):
             )
 
     def empty(self, view: View, space: str = "device") -> Tensor:
-        """For a view with no gaps."""
-        pointer, owner = self.allocate(math.prod(view.shape) * view.dtype.itemsize, space)
+        """For a view with no gaps. While a call is planned, it has no memory yet."""
+        if (plan := planner.get()) is not None:
+            if view.nbytes >= _TRIED_FROM and compiling.get() is None:
+                self.new(view, space)
+            return plan.temporary(self, view, space)
+        tensor = self.new(view, space)
+        if (tape := recording.get()) is not None:
+            tape.written.append(tensor)
+        return tensor
+
+    def new(self, view: View, space: str) -> Tensor:
+        pointer, owner = self.allocate(view.nbytes, space)
         return Tensor(pointer, view.shape, view.strides, view.dtype, self, owner, True, space)
 
-    def new(self, view: View, space: str) -> tuple[Tensor, Any]:
-        """As `empty`, and the same as an array of the caller's kind."""
-        return (tensor := self.empty(view, space)), self.wrap(tensor)
+    def allocator(self, view: View, space: str, is_result: bool) -> Allocator:
+        """For each run of a program."""
+
+        def allocate(addresses: list[int], held: list[Any]) -> None:
+            tensor = self.new(view, space)
+            addresses.append(tensor.pointer)
+            held.append(Held(tensor, self.wrap(tensor) if is_result else None))
+
+        return allocate
+
+    def result(self, tensor: Tensor) -> Any:
+        """What an operation returns for it: an array of the caller's kind, unless the call is only being planned."""
+        return self.wrap(tensor) if planner.get() is None else tensor
 
     def constant(self, host: np.ndarray[Any, Any], space: str = "device") -> Tensor:
         """A copy that any later launch may read."""
-        tensor = self.empty(View.dense("", host.dtype, host.shape), space)
+        tensor = self.new(View.dense("", host.dtype, host.shape), space)
         self.write(tensor, np.ascontiguousarray(host))
         return tensor
 
@@ -177,8 +215,11 @@ class Device(ABC):
         """PyTorch's tensor in whose storage this one lies, if there is one."""
         return None
 
-    def was_written(self, x: Tensor) -> None:  # noqa: B027
+    def was_written(self, array: Any) -> None:  # noqa: B027
         """Tells the library of a caller's array that a call has written to it."""
+
+    def guard(self, x: Tensor, tape: Tape) -> None:  # noqa: B027
+        """Makes a recording notice if the library moves this tensor's memory."""
 
     def returned(self, out: Any) -> Any:
         """What a call gives back that was given this `out`."""
@@ -204,7 +245,12 @@ class Device(ABC):
         """A copy on the host, once the work that writes the tensor is done."""
 
     @abstractmethod
-    def load(self, launch: Launch) -> Launcher: ...
+    def build(self, launch: Launch) -> None:
+        """Compiles and loads its kernel, unless that has been done."""
+
+    @abstractmethod
+    def load(self, steps: Sequence[Step], is_replay: bool) -> Executable:
+        """The steps of a replay have only constant arrays, and will run many times."""
 
     @abstractmethod
     def wait(self) -> None:

@@ -1,15 +1,18 @@
 """Where xetile keeps its kernel cache and its tuning file."""
 
-import ctypes
 import functools
 import os
+import sys
 import time
+from collections.abc import Hashable
 from pathlib import Path
 
 IMPORTED = time.time()  # with the package
 
-# An environment variable as bytes, or None. `os.environ` takes as long as a tenth of a small call to find none.
-getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+TUNING_FILE = "tuning.json"
+
+# The variables of `os.environ`, as bytes. Its own `get` takes as long as a tenth of a small call to find none.
+environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -24,3 +27,30 @@ def home() -> Path:
         if chosen
         else _folder(None, os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME"))
     )
+
+
+def tuning_stamp() -> Hashable:
+    """A value that changes whenever the tuning file does, or XETILE_HOME. It costs one `os.stat`."""
+    file = f"{home()}/{TUNING_FILE}"
+    try:
+        status = os.stat(file)
+    except OSError as error:
+        return file, error.errno
+    return file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+_expiry, _stamp = 0.0, ""
+
+
+def recent_tuning_stamp() -> str:
+    """As `tuning_stamp`, but it may miss another process's change for a millisecond. Text keeps its hash."""
+    global _expiry, _stamp
+    if time.monotonic() > _expiry:
+        _stamp = sys.intern(repr(tuning_stamp()))
+        _expiry = time.monotonic() + 1e-3
+    return _stamp
+
+
+def forget_tuning_stamp() -> None:
+    global _expiry
+    _expiry = 0.0

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from xetile.core.arguments import Parameters, flatten
+from xetile.core.arguments import Parameters, ScalarBlock, flatten
 from xetile.core.backend import Backend
 from xetile.core.views import View
 
@@ -18,6 +18,12 @@ SCRATCH = "scratch"  # names a workspace whose contents last for one launch
 COUNTERS = "counters"  # names a workspace that every kernel finds zero and leaves zero
 KEPT = "kept alive"  # names a list of the further tensors that a launch reaches, by address
 _PACKAGE = Path(__file__).parents[1]
+
+
+class Built(NamedTuple):
+    key: str
+    code: bytes = b""  # The cache has that of one of our own kernels, whose source can be staged again.
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Launch:
     groups: int
     sub_groups: int = 1
     workspaces: Mapping[str, int] = field(default_factory=dict)
-    forms: dict[str, tuple[str, bytes]] | None = None  # of a user's kernel: the key and the code of each so far
+    forms: dict[str, Built] | None = None  # of a user's kernel, so far
     label: str = ""
     before: tuple[tuple["Launch", View], ...] = ()  # each fills a temporary array, which this one then reads
     seconds: float = math.inf  # the cost model's guess, if it has one
@@ -48,34 +54,48 @@ class Launch:
     def parameters(self) -> Parameters:
         return Parameters.of(flatten(self.arguments)[1])
 
+    @functools.cached_property
+    def scalars(self) -> ScalarBlock:
+        return ScalarBlock(self.parameters)
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Of the arrays and the numbers that it takes."""
+        maps, numbers = (x.name for x in self.parameters.maps), (name for _, name, _ in self.scalars.numbers)
+        return frozenset([*self.parameters.arrays, *maps, *numbers, KEPT])
+
     def staged(self) -> Any:
         return self.target.stage(self.kernel, self.arguments, self.sub_groups)
 
     @functools.cached_property
-    def _built(self) -> tuple[str, bytes | None]:
+    def _built(self) -> Built:
         """The cache's fingerprint covers xetile's own source. Any other kernel is known by the code that it emits.
 
         That may read globals which change later. So it is staged once, and its key and its code stay together.
         """
         form = f"{flatten(self.arguments)[0]} {self.target!r} {self.target.bounds(self.sub_groups)}"
         if self.forms is None and Path(inspect.unwrap(self.kernel).__code__.co_filename).is_relative_to(_PACKAGE):
-            return f"{self.kernel.__module__}.{self.kernel.__qualname__} {form}", None
+            return Built(f"{self.kernel.__module__}.{self.kernel.__qualname__} {form}")
         forms = {} if self.forms is None else self.forms
         if form not in forms:
             staged = self.staged()
             key = f"{hashlib.sha256(staged.source.encode()).hexdigest()} {self.target!r}"
-            forms[form] = key, self.target.binary(key, lambda: staged)
+            forms[form] = Built(key, self.target.binary(key, lambda: staged), staged.source)
         return forms[form]
 
     @property
     def key(self) -> str:
-        return self._built[0]
+        return self._built.key
 
     def code(self) -> bytes:
         """The SPIR-V or the PTX."""
-        return self._built[1] or self.target.binary(self.key, self.staged)
+        return self._built.code or self.target.binary(self.key, self.staged)
 
     spirv = code
+
+    def source(self) -> str:
+        """LLVM's text."""
+        return self._built.source or str(self.staged().source)
 
 
 def largest_workspaces(launches: Iterable[Launch]) -> dict[str, int]:

@@ -129,4 +129,4 @@ class Operands:
 
     def result(self, out: Any = None) -> Any:
         """What a call returns: `out` if it was given one, or else the new array "out" in the caller's kind."""
-        return self.device.wrap(self.values["out"]) if out is None else self.device.returned(out)
+        return self.device.result(self.values["out"]) if out is None else self.device.returned(out)

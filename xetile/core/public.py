@@ -1,29 +1,29 @@
-"""What surrounds every public operation: copies that go back to the caller's arrays, and PyTorch's autograd."""
+"""The way of every public operation: from its arguments to a signature, to a program, to the device.
+
+arrays - signature -+- known ------------------------------+
+                    +- new: check, plan, load a `Program` -+- allocate the results, launch
+
+A call that cannot be planned, or that is recorded or only compiled, makes the same launches one at a time.
+"""
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
 
-from xetile.core import links
+from xetile.core import links, table
 from xetile.core.calls import CallNotes, current_call
-from xetile.core.tensor import Tensor
-from xetile.core.torch_state import is_followed
+from xetile.core.device import compiling, recording
+from xetile.core.home import environment, recent_tuning_stamp
+from xetile.core.loading import LoadedProgram
+from xetile.core.program import Planner, Program, UnplannableError, planner
+from xetile.core.signatures import Specs, readers, variable_readers
+from xetile.core.torch_state import is_followed, transform_test
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-
-def _finish_writes(notes: CallNotes) -> list[Tensor]:
-    """Writes the copies back that were written to, and gives the caller's arrays that have changed."""
-    changed = notes.written
-    for original, copy in notes.copies.values():
-        if any(x.owner is copy.tensor.owner for x in changed):
-            copy.write_back()
-            changed.append(original)
-    for x in changed:
-        x.device.was_written(x)
-    return changed
+Options = dict[str, Any]
 
 
 def without_writes(function: Callable[_P, _T], /, *args: _P.args, **options: _P.kwargs) -> _T:
@@ -36,39 +36,132 @@ def without_writes(function: Callable[_P, _T], /, *args: _P.args, **options: _P.
         current_call.set(outer)
 
 
-def _run(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _step_by_step(function: Callable[..., Any], args: tuple[Any, ...], options: Options) -> Any:
+    """Where PyTorch follows the call, it is one of our operators, or else its results refuse a gradient."""
+    torch = sys.modules.get("torch")
+    if torch is not None and is_followed(torch, (*args, *options.values())):
+        result = links.as_operator(function.__name__, args, options)
+        if result is not None:
+            return result
     notes = CallNotes()
     try:
         current_call.set(notes)
         result = function(*args, **options)
     finally:
         current_call.set(None)
-    changed = _finish_writes(notes) if notes.written else []
+    written = notes.finish_writes()
+    if (tape := recording.get()) is not None:
+        tape.written += written
     if notes.differentiable:
-        written = [x.device.source(x) for x in changed]
-        return links.without_gradient(function.__name__, result, written, notes.differentiable)
+        sources = [x.device.source(x) for x in written]
+        return links.without_gradient(function.__name__, result, sources, notes.differentiable)
     return result
 
 
-def public_operation(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Marks a public operation. Where PyTorch follows a call, it becomes one of our operators.
+def _traced(call: Callable[..., Any], args: tuple[Any, ...], options: Options) -> Any:
+    """Under `torch.compile`, a call is one of our operators, or else a graph break."""
+    result = links.as_operator(call.__name__, args, options)
+    return sys.modules["torch"].compiler.disable(call)(*args, **options) if result is None else result
 
-    If there is none for these arguments, its results raise when they are asked for a gradient, and a transform or a
-    tracer that would miss the call is refused.
-    """
+
+def unplanned(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Marks a public operation whose launches depend on addresses or on times, and so are made one at a time."""
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():
-            result = links.as_operator(function.__name__, args, options)
-            return torch.compiler.disable(call)(*args, **options) if result is None else result
+            return _traced(call, args, options)
+        return _step_by_step(function, args, options) if current_call.get() is None else function(*args, **options)
+
+    return call
+
+
+class _Operation:
+    """The ways of a call that is not known yet."""
+
+    def __init__(self, function: Callable[..., Any], variables: Collection[str | int]) -> None:
+        self.function, self.variables = function, variables
+
+    def plan(self, args: tuple[Any, ...], options: Options, held: list[Any], numbers: list[float]) -> Program:
+        specs, notes = Specs(held, numbers), CallNotes()
+        args = tuple([specs.of(x, place in self.variables) for place, x in enumerate(args)])
+        options = {name: specs.of(x, name in self.variables) for name, x in options.items()}
+        plan = Planner(specs.arguments)
+        try:
+            current_call.set(notes)
+            planner.set(plan)
+            results = self.function(*args, **options)
+        finally:
+            planner.set(None)
+            current_call.set(None)
+        return plan.finish(results, notes.written)
+
+    def program(self, *args: Any, **options: Any) -> Program:
+        """The program of such a call. Inside `compiling_for` it needs no device."""
+        held: list[Any] = []
+        numbers: list[float] = []
+        for place, x in (*enumerate(args), *options.items()):
+            (variable_readers if place in self.variables else readers)[type(x)](x, [], [], held, numbers)
+        return self.plan(args, options, held, numbers)
+
+
+def _enter(key: Any, program: Program | None, addresses: list[int]) -> LoadedProgram | bool:
+    loaded = program is not None and LoadedProgram(program, addresses)
+    table.enter(key, loaded, program.arguments[0].device if program and program.arguments else None)
+    return loaded
+
+
+def planned_with(*variables: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
+    return functools.partial(planned, variables=variables)
+
+
+def planned(function: Callable[_P, _T], variables: Collection[str | int] = ()) -> Callable[_P, _T]:
+    """Marks a public operation. It must depend on nothing but its arguments' signature, and its `check_each_call`.
+
+    A Python number is part of the signature, unless it is in an epilogue, or `variables` has its name or place.
+    """
+    places = {place for place, name in enumerate(inspect.signature(function).parameters) if name in variables}
+    varying: set[str | int] = {*places, *variables}
+    operation = _Operation(function, varying)
+    known, modules, setting = table.programs, sys.modules, environment.get
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        torch = modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            return _traced(call, args, options)
         if current_call.get() is not None:
             return function(*args, **options)
-        if torch is not None and is_followed(torch, (*args, *options.values()) if options else args):
-            result = links.as_operator(function.__name__, args, options)
-            if result is not None:
-                return result
-        return _run(function, args, options)
+        if compiling.get() or recording.get() or (torch is not None and transform_test[0](torch)):
+            return _step_by_step(function, args, options)
+        key: list[Any] = [call, setting(b"XETILE_EMULATE"), setting(b"XETILE_DIRECT"), recent_tuning_stamp()]
+        addresses: list[int] = []
+        held: list[Any] = []
+        numbers: list[float] = []
+        try:
+            for place, x in enumerate(args):
+                (variable_readers if place in varying else readers)[type(x)](x, key, addresses, held, numbers)
+            if options:
+                key.append(tuple(options))
+                for name, x in options.items():
+                    (variable_readers if name in varying else readers)[type(x)](x, key, addresses, held, numbers)
+            signature: Any = tuple(key)
+            found: Any = known.get(signature)
+        except Exception:  # If an argument is at fault, the operation's own checks say so.
+            found = False
+        if found and found.written:
+            overlaps = found.overlaps(addresses)
+            if overlaps != found.planned_overlaps:
+                signature = signature, overlaps
+                found = known.get(signature)
+        if found is None:
+            try:
+                program = operation.plan(args, options, held, numbers)
+            except UnplannableError:
+                program = None
+            found = _enter(signature, program, addresses)
+        return found.run(addresses, held, numbers) if found else _step_by_step(function, args, options)
 
+    call.program = operation.program  # type: ignore[attr-defined]
     return call

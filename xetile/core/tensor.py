@@ -93,9 +93,15 @@ class Tensor:
         return low < end and start < high and np.may_share_memory(self.addresses(), other.addresses(), _EFFORT)
 
 
+class Spec(Tensor):
+    """Stands for a caller's array while its call is planned."""
+
+    __slots__ = ()
+
+
 def is_array(x: Any) -> bool:
     """Of any library."""
-    return type(x) is Tensor or hasattr(type(x), "__dlpack__")
+    return isinstance(x, Tensor) or hasattr(type(x), "__dlpack__")
 
 
 def sign_of(*factors: object) -> int:

@@ -1,6 +1,6 @@
 """Whether PyTorch follows the operations of this thread. Each function takes the module, which we never import."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
 
@@ -22,10 +22,28 @@ def is_in_forward_mode(torch: ModuleType) -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
 
 
+def _first_test(torch: ModuleType) -> bool:
+    """Every call asks, so this looks PyTorch's functions up once, and puts a quicker test in its own place."""
+    state, forward_ad = torch._C, torch.autograd.forward_ad
+    mapping, tracing = state._are_functorch_transforms_active, state._is_tracing
+    dispatch_modes, function_modes = state._len_torch_dispatch_stack, state._len_torch_function_stack
+
+    def test(torch: ModuleType) -> bool:
+        if mapping() or tracing() or dispatch_modes() or function_modes() or forward_ad._current_level >= 0:
+            return active_transform(torch) is not None or is_in_forward_mode(torch)
+        return False
+
+    transform_test[0] = test
+    return test(torch)
+
+
+transform_test: list[Callable[[ModuleType], bool]] = [_first_test]  # It tells whether a transform or tracer is active.
+
+
 def is_followed(torch: ModuleType, arguments: Iterable[object]) -> bool:
     """Whether autograd, a transform or a tracer must see a call with these arguments."""
     if torch.is_grad_enabled():
         for x in arguments:
             if getattr(x, "requires_grad", False) and isinstance(x, torch.Tensor):
                 return True
-    return active_transform(torch) is not None or is_in_forward_mode(torch)
+    return transform_test[0](torch)

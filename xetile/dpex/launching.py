@@ -24,12 +24,13 @@ from xetile import tile
 from xetile.compiler.sources import outer_names
 from xetile.compiler.writes import written_parameters
 from xetile.core import Tensor, View
-from xetile.core.device import CompiledKernel, compiling
+from xetile.core.device import CompiledKernel, check_not_recording, compiling
 from xetile.dpex.compat import typing_arguments
 from xetile.dpex.tile_kernels import TileRange, launch_over_tiles, read_only_error
 from xetile.runtime.adoption import adopt
 from xetile.runtime.sycl import interpreted
-from xetile.runtime.sycl.device import built_kernel, usm_array
+from xetile.runtime.sycl.device import usm_array
+from xetile.runtime.sycl.launching import built_kernel
 from xetile.runtime.sycl.waits import wait_for
 
 _MOST_ITEMS = 2**31  # along an axis, as numba-dpex tells the compiler
@@ -119,6 +120,7 @@ def _refuse_writes(compiled: Any, names: list[str], values: list[Any], kinds: li
 
 def _submit(kernel: Any, space: Any, after: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
     """Gives the event of the launch, or None if nothing is left to wait for."""
+    check_not_recording("numba-dpex compiles this kernel", "write it with @tile.kernel, or launch it outside")
     if (
         not isinstance(kernel, SPIRVKernelDispatcher)
         or kernel.targetoptions["_compilation_mode"] != CompilationMode.KERNEL

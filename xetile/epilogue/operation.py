@@ -1,7 +1,7 @@
 """An epilogue operation: as the caller makes it, as a plan describes it, and as the kernel applies it."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -72,6 +72,12 @@ class Operand:
     written: bool = False
     dtype: Any = None  # as NumPy names it
 
+    def _split(self) -> tuple[Hashable, tuple[Any]]:
+        return (self.argument, self.by_row, self.written), (self.array,)
+
+    def _joined(self, parts: Sequence[Any]) -> "Operand":
+        return replace(self, array=parts[0])
+
 
 @dataclass(frozen=True)
 class ComplexNumber:
@@ -105,6 +111,12 @@ class Operation:
 
     def __repr__(self) -> str:
         return f"ep.{self.label}"
+
+    def _split(self) -> tuple[Hashable, tuple[Any, ...]]:
+        return (self.label, self.formula.name, self.result), self.arguments
+
+    def _joined(self, parts: Sequence[Any]) -> "Operation":
+        return replace(self, arguments=tuple(parts))
 
     def __call__(self, x: Tile, row: Index, col: Index, *, width: Index = None, ends: Any = (None, None)) -> Tile:
         """In a kernel: applies it to the tile at (row, col) of a result that is `width` wide.

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Device
+from xetile.core.device import check_not_recording
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.interop.conversions import convert, is_narrow
@@ -74,6 +75,7 @@ def asarray(
     if card and card.index == wanted:
         return x if dtype is None or dtype == adopt(x, "x").dtype else convert(x, dtype)
     if on_host or card or wanted is not None:
+        check_not_recording("xt.asarray copies from the host or to another device", "call it before you record")
         x = _on_host(x if on_host else asnumpy(x), dtype)
     if wanted is not None:
         return _to_card(x, wanted)
@@ -86,6 +88,7 @@ def asnumpy(x: Any) -> np.ndarray[Any, Any]:
     """A copy on the host, once the work that writes `x` is done. bfloat16 becomes `ml_dtypes.bfloat16`."""
     if isinstance(x, np.ndarray):
         return x
+    check_not_recording("xt.asnumpy copies to the host", "call it after the replay")
     if is_narrow(x):
         return np.asarray(asnumpy(x.bits).view(x.dtype))
     tensor = adopt(_as_array(x), "x")

@@ -1,5 +1,6 @@
 """New arrays of any type, on any device."""
 
+import contextvars
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ def _new(shape: Any, dtype: Any, like: Any, place: dict[str, Any], zeroed: bool)
     shape = tuple(in_range(size, f"shape[{axis}]", 0, _MOST) for axis, size in enumerate(sizes))
     if like is not None and any(x is not None for x in place.values()):
         raise ValueError("like already names the device; leave out device, usm_type and sycl_queue")
-    model = asarray(np.empty(0, np.uint8), **place) if like is None else like
+    # An empty context has no recording, which would refuse this array that only tells the device.
+    model = contextvars.Context().run(asarray, np.empty(0, np.uint8), **place) if like is None else like
     home = adopt(model.bits if isinstance(model, Array) else model, "like")
     default = dtypes.float32 if like is None else like.dtype if isinstance(like, Array) else home.dtype
     dtype = default if dtype is None else dtypes.as_stored(dtype, "dtype")

@@ -6,6 +6,7 @@ import dpnp
 import dpnp.tensor
 import numpy as np
 
+from xetile.core.device import check_not_recording
 from xetile.hardware.dtypes import DType
 from xetile.interop.conversions import convert
 from xetile.runtime.array import Array, bits_type, is_held
@@ -14,15 +15,22 @@ from xetile.runtime.sycl.discovery import default_queue
 from xetile.runtime.sycl.waits import turn_to_block
 
 
+def _placed(x: Any, dtype: DType | None, place: dict[str, Any]) -> Any:
+    result = dpnp.asarray(x, dtype, **place)
+    if dpnp.get_usm_ndarray(result)._pointer != dpnp.get_usm_ndarray(x)._pointer:
+        check_not_recording("dpnp makes this copy for xt.asarray", "use xt.permute with out=, or call it before")
+    return result
+
+
 def to_sycl(x: Any, dtype: DType | None, place: dict[str, Any]) -> Any:
     """`x` is a NumPy array of a known type, or is on a SYCL device already."""
     check_process()
     if isinstance(x, Array):
-        moved = Array(dpnp.asarray(x.bits, **place), x.dtype)
+        moved = Array(_placed(x.bits, None, place), x.dtype)
         return moved if dtype is None or dtype == x.dtype else convert(moved, dtype)
     if not isinstance(x, np.ndarray):
         held = dtype is not None and is_held(dtype)
-        return convert(dpnp.asarray(x, **place), cast(DType, dtype)) if held else dpnp.asarray(x, dtype, **place)
+        return convert(_placed(x, None, place), cast(DType, dtype)) if held else _placed(x, dtype, place)
     if place["device"] is None and place["sycl_queue"] is None:
         place["sycl_queue"] = default_queue()
     queue = dpnp.get_normalized_queue_device(device=place["device"], sycl_queue=place["sycl_queue"])

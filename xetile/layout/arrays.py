@@ -6,3 +6,5 @@ from typing import Any
 # Each gives an array's `core.Tensor`. They are `runtime/adoption.py`'s, and `xetile/__init__.py` connects them.
 adopt: Callable[..., Any]
 adopt_in_place: Callable[[Any, str], Any]
+adopt_plainly: Callable[[Any], Any]
+reader_for: Callable[[type], Any]

@@ -55,6 +55,12 @@ class TensorView:
     operation: memory_operation_enum
     coherence: tuple[cache_hint, cache_hint] | None
 
+    def _split(self) -> tuple[tuple[Any, ...], tuple[Any]]:
+        return (self.descriptor, self.operation, self.coherence), (self.buffer,)
+
+    def _joined(self, parts: list[Any]) -> "TensorView":
+        return TensorView(parts[0], self.descriptor, self.address_space, self.operation, self.coherence)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.descriptor.lengths

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from xetile.core import Backend, Device, Launch, Launcher, Operands, Size, View
+from xetile.core.public import planned
 from xetile.group.operands import Batch, Loader, Wrapped
 from xetile.group.quantising import Padded
 from xetile.hardware import dtypes
@@ -64,6 +65,7 @@ def copy(source: View, out: View, values: dict[str, Any], device: Device) -> Non
         device.cached(_launcher, source, out)(values)
 
 
+@planned
 def convert(x: Any, dtype: DType) -> Any:
     """A copy of a device array or a view in another type, with the order of an array's axes in memory."""
     data = Operands()

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xetile.core import Device, Launcher, Operands, View
+from xetile.core.home import tuning_stamp
 from xetile.linalg import copies
 from xetile.linalg.planning.schedule import Schedule, schedule, settle
 from xetile.linalg.problem import Problem
-from xetile.tuning import store
 
 Call = tuple[Problem, dict[str, Any], Operands]  # a call's geometry, its tune keys and its data
 
@@ -23,11 +23,17 @@ def _prepared(device: Device, problem: Problem, tune: tuple[tuple[str, Any], ...
 
 
 def prepare(problem: Problem, tune: dict[str, Any], device: Device) -> Prepared:
-    return device.cached(_prepared, problem, tuple(tune.items()), store.stamp())
+    return device.cached(_prepared, problem, tuple(tune.items()), tuning_stamp())
 
 
-def run(problem: Problem, tune: dict[str, Any], data: Operands) -> Launcher | None:
-    """Launches the product into the array "out", which it makes if there is none. Gives the launch that did it all."""
+def product(call: Call, out: Any) -> Any:
+    """Runs it, and gives what its operation returns."""
+    run(*call)
+    return call[2].result(out)
+
+
+def run(problem: Problem, tune: dict[str, Any], data: Operands) -> None:
+    """Launches the product into the array "out", which it makes if there is none."""
     given, dot = "out" in data.arrays, len(problem.a.shape + problem.b.shape) == 2
     if problem.dtype.kind == "b" and "c" in (problem.a.dtype.kind, problem.b.dtype.kind):
         _run_on_truths(problem, tune, data)
@@ -41,8 +47,6 @@ def run(problem: Problem, tune: dict[str, Any], data: Operands) -> Launcher | No
             data.allocate(problem.out)
         if launcher is not None:
             launcher(data.values)
-        return launcher
-    return None
 
 
 def _run_on_truths(problem: Problem, tune: dict[str, Any], data: Operands) -> None:

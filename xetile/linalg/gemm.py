@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from xetile.core import COL_MAJOR, Operands, View
-from xetile.core.public import public_operation
+from xetile.core.public import planned_with
 from xetile.core.tensor import CONJUGATED, SIGNS, sign_of
 from xetile.epilogue.operation import Operation
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES, DType, accumulator
 from xetile.layout.views import NullTensorView
-from xetile.linalg import execution, repeats
+from xetile.linalg import execution
 from xetile.linalg.problem import Problem, result_shape
 from xetile.linalg.steps import Steps, number_type, operations
 from xetile.linalg.weights.classes import add_operands
@@ -80,9 +80,10 @@ def describe(
         if chain:
             raise ValueError("epilogue and tune['epilogue_policy'] are both given; put all operations in one of them")
         chain = operations(policy)
-    marks = SIGNS if type(alpha) in _NUMBERS and not keys else CONJUGATED  # A tune key may look at an element's sign.
+    # A tune key may look at an element's sign.
+    marks = SIGNS if isinstance(alpha, _NUMBERS) and not keys else CONJUGATED
     a, b = adopt_factor(a, "a", marks), adopt_factor(b, "b", marks)
-    c = adopt_factor(c, "c", SIGNS if type(beta) in _NUMBERS else CONJUGATED)
+    c = adopt_factor(c, "c", SIGNS if isinstance(beta, _NUMBERS) else CONJUGATED)
     alpha = -alpha if sign_of(a, b) < 0 else alpha
     beta = -beta if sign_of(c) < 0 else beta
     left, right, weights, promoted = add_operands(data, ("a", "b"), a, b)
@@ -116,7 +117,7 @@ def describe(
     )
 
 
-@public_operation
+@planned_with("alpha", "beta")
 def gemm(
     a: Any,
     b: Any,
@@ -136,11 +137,4 @@ def gemm(
     `out` or `out_dtype` names another. `precision="tf32"` rounds float32 operands to 10 bits of mantissa. `tune` is a
     dict of XeTLA's tune keys.
     """
-    arguments = {"a": a, "b": b, "c": c, "alpha": alpha, "beta": beta, "out": out}
-    simple = tune is None and (precision is None or type(precision) is str)
-    return repeats.run(
-        arguments,
-        epilogue,
-        (out_dtype if out_dtype is None else (type(out_dtype), repr(out_dtype)), precision) if simple else None,
-        lambda: describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune),
-    )
+    return execution.product(describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune), out)

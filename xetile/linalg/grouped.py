@@ -1,33 +1,37 @@
 """`grouped_gemm`, and the gated pair of products that begins a layer of experts or of a transformer."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from xetile import epilogue as ep
 from xetile.core import ALIGNMENT, Tensor, View
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.epilogue.operation import Operation, Step
 from xetile.epilogue.scaling import ADD
 from xetile.group.groups import FEW_GROUPS, running_totals
 from xetile.hardware import dtypes
-from xetile.linalg import execution, repeats
+from xetile.linalg import execution
 from xetile.linalg.gemm import describe
-from xetile.linalg.integers import integers
+from xetile.linalg.integers import Known, check_known, integers
 from xetile.linalg.problem import NOTHING
 from xetile.linalg.weights.classes import Weights, add_operands
 from xetile.runtime.adoption import adopt
 
 
+def _check_sizes(shape: tuple[int, ...], sizes: Known | None) -> None:
+    if sizes is not None and (least := int(sizes.min(initial=0))) < 0:
+        raise ValueError(f"group_sizes has {least}; use sizes of 0 or more")
+    if sizes is not None and len(shape) == 2 and 0 < shape[0] < (total := sizes.sum(dtype=float)):
+        raise ValueError(f"group_sizes adds up to {total:.0f}, but there are {shape[0]} rows; use sizes that fit them")
+
+
 def group_table(a: Any, group_sizes: Any) -> Tensor:
     """The groups as `GroupedGrid` reads them, beside `a`: the sizes of a few, and the running totals of many."""
-    sizes, known = integers(adopt(getattr(a, "buffer", a), "a").device, group_sizes, "group_sizes")
-    if known is not None and (least := int(known.min(initial=0))) < 0:
-        raise ValueError(f"group_sizes has {least}; use sizes of 0 or more")
-    if known is not None and len(a.shape) == 2 and 0 < a.shape[0] < (total := known.sum(dtype=float)):
-        raise ValueError(
-            f"group_sizes adds up to {total:.0f}, but there are {a.shape[0]} rows; use sizes that fit them"
-        )
+    given = integers(adopt(getattr(a, "buffer", a), "a").device, group_sizes, "group_sizes")
+    check_known(functools.partial(_check_sizes, a.shape), given)
+    sizes = given.tensor
     if sizes.ndim != 1 or sizes.size <= FEW_GROUPS:
         return sizes
     totals: Tensor = sizes.device.empty(View.dense("totals", dtypes.int32, sizes.shape), sizes.space)
@@ -39,15 +43,10 @@ def multiply_groups(
     a: Any, b: Any, table: Tensor, epilogue: Any, out: Any, out_dtype: Any = None, tune: Any = None
 ) -> Any:
     """`grouped_gemm`, for a `group_table`."""
-    return repeats.run(
-        {"a": a, "b": b, "alpha": 1, "group_sizes": table, "out": out},
-        epilogue,
-        ("grouped", type(out_dtype), repr(out_dtype)) if tune is None else None,
-        lambda: describe(a, b, None, 1, 1, epilogue, out, out_dtype, None, tune, table),
-    )
+    return execution.product(describe(a, b, None, 1, 1, epilogue, out, out_dtype, None, tune, table), out)
 
 
-@public_operation
+@planned
 def grouped_gemm(
     a: Any, b: Any, group_sizes: Any, epilogue: Any = (), out: Any = None, out_dtype: Any = None, tune: Any = None
 ) -> Any:
@@ -86,17 +85,7 @@ def gated(a: Any, gate: Any, up: Any, bias: Any, steps: Sequence[Operation], out
         return replace(problem, first=replace(problem, b=b, out=data.add("kept", kept), steps=added)), tune, data
 
     if _are_alike(gate, up):
-        arguments = {
-            "a": a,
-            "b": gate,
-            "alpha": 1,
-            "up": up,
-            "bias": bias,
-            "kept": kept,
-            "group_sizes": sizes,
-            "out": out,
-        }
-        repeats.run(arguments, chain, "gated", pair)
+        execution.run(*pair())
     else:
         execution.run(*product(up, [] if bias is None else [ep.bias(bias)], kept))
         execution.run(*product(gate, chain, out))

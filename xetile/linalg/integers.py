@@ -1,5 +1,6 @@
 """Indices, positions and sizes. Those that the host knows are checked, since that costs no wait."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,22 +8,38 @@ from numpy.typing import NDArray
 
 from xetile.core import Device, Tensor
 from xetile.core.device import compiling
+from xetile.core.program import check_each_call
 from xetile.runtime.adoption import integers_on
+from xetile.runtime.dlpack import as_numpy
 
 Known = NDArray[np.integer[Any]]
 
 
 class Integers(NamedTuple):
     tensor: Tensor
-    known: Known | None  # the values of a list, or of an array in the host's memory
+    listed: Known | None  # the values of a list
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether it is an array in the host's memory."""
+        return self.listed is None and self.tensor.device.kind == "host" and compiling.get() is None
 
 
 def integers(device: Device, x: Any, argument: str) -> Integers:
     tensor = integers_on(device, x, argument)
-    if isinstance(x, list | tuple | range):
-        return Integers(tensor, np.array(x, tensor.dtype))
-    is_readable = tensor.device.kind == "host" and compiling.get() is None
-    return Integers(tensor, tensor.device.read(tensor) if is_readable else None)
+    return Integers(tensor, np.array(x, tensor.dtype) if isinstance(x, list | tuple | range) else None)
+
+
+def check_known(check: Callable[..., None], *given: Integers | None) -> None:
+    """Calls `check` with the values of each that the host knows, and with None for any other."""
+    readable = [x is not None and x.is_readable for x in given]
+    listed = [x and x.listed for x in given]
+
+    def run(*tensors: Tensor) -> None:
+        arrays = map(as_numpy, tensors)
+        check(*[next(arrays) if is_read else x for x, is_read in zip(listed, readable, strict=True)])
+
+    check_each_call(run, *(x.tensor for x in given if x is not None and x.is_readable))
 
 
 def first_outside(known: Known | None, low: int | None, high: int) -> int | None:

@@ -8,19 +8,18 @@ from numpy.exceptions import AxisError
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from xetile.core import Operands, View
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.core.tensor import SIGNS, sign_of
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag
 from xetile.hardware.dtypes import DType, accumulator
-from xetile.linalg import execution, repeats
+from xetile.linalg import execution
 from xetile.linalg.problem import Problem, result_shape
 from xetile.linalg.steps import Steps
 from xetile.linalg.weights.classes import add_operands
 from xetile.runtime.adoption import adopt_factor
 
 _CASTINGS = "no", "equiv", "safe", "same_kind", "unsafe"
-_DEFAULTS = "same_kind", "K", None, True, None, None, None
 
 
 def _core_axes(item: Any, place: int, count: int, ndim: int) -> list[int]:
@@ -140,7 +139,7 @@ def _describe(
     return problem, {}, data
 
 
-@public_operation
+@planned
 def matmul(
     x1: Any,
     x2: Any,
@@ -156,7 +155,4 @@ def matmul(
     axis: Any = None,
 ) -> Any:
     """The matrix product, as `dpnp.matmul`. It also takes bfloat16 arrays, and packed or quantised weights as `x2`."""
-    options = casting, order, dtype, subok, signature, axes, axis
-    simple = all(x is y or (type(x) is str and x == y) for x, y in zip(options, _DEFAULTS, strict=True))
-    arguments = {"x1": x1, "x2": x2, "alpha": 1.0, "out": out}
-    return repeats.run(arguments, (), () if simple else None, lambda: _describe(x1, x2, out, *options))
+    return execution.product(_describe(x1, x2, out, casting, order, dtype, subok, signature, axes, axis), out)

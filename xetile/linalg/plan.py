@@ -1,9 +1,10 @@
 """Plans: a GEMM that has been checked, configured and compiled, for use on further arrays of the same kind."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
-from xetile.core.public import public_operation, without_writes
-from xetile.linalg import execution, repeats
+from xetile.core.public import planned_with, without_writes
+from xetile.linalg import execution
 from xetile.linalg.gemm import describe
 from xetile.linalg.steps import operations
 from xetile.tuning.keys import normalize
@@ -35,7 +36,6 @@ class Plan:
         """What the kernel was lowered for: "cpu", "pvc", "bmg", "dg2", "mtl" or "sm_90"."""
         return self._schedule.machine.target.name
 
-    @public_operation
     def __call__(
         self,
         a: Any,
@@ -49,8 +49,13 @@ class Plan:
         """Runs on arrays of the planned shapes and types. An argument left out, except `out`, is the planned one."""
         given = {"c": c, "alpha": alpha, "beta": beta, "epilogue": epilogue, "out": out}
         options = self._options | {key: x for key, x in given.items() if x is not None}
-        arguments = {"a": a, "b": b, "c": options["c"], "alpha": options["alpha"], "beta": options["beta"], "out": out}
-        return repeats.run(arguments, options["epilogue"], self._token, lambda: self._describe(a, b, options))
+        return _call_plan(self, a, b, options["c"], options["alpha"], options["beta"], options["epilogue"], out)
+
+    def _split(self) -> tuple[object, tuple[()]]:
+        return self._token, ()
+
+    def _joined(self, parts: Sequence[Any]) -> Self:
+        return self
 
     def _describe(self, a: Any, b: Any, options: dict[str, Any]) -> execution.Call:
         given = options["out"] is not None
@@ -70,6 +75,12 @@ class Plan:
         return self._schedule.summary(self._asked)
 
     __repr__ = __str__
+
+
+@planned_with("alpha", "beta")
+def _call_plan(plan: Plan, a: Any, b: Any, c: Any, alpha: Any, beta: Any, epilogue: Any, out: Any) -> Any:
+    options = plan._options | {"c": c, "alpha": alpha, "beta": beta, "epilogue": epilogue, "out": out}
+    return execution.product(plan._describe(a, b, options), out)
 
 
 def plan_gemm(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Number, Operands, View
+from xetile.core.program import Variable
 from xetile.core.tensor import ALL_MARKS, CONJUGATED, is_array
 from xetile.epilogue import scaling
 from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position, Step, working_type
@@ -105,7 +106,8 @@ class Steps:
         if isinstance(value, np.uint64):  # a seed
             self.data.values[name] = int(value)
             return Number(name, dtypes.uint64)
-        self.data.values[name] = int(value) if self.numbers.kind in "iu" else float(value)
+        is_whole = self.numbers.kind in "iu"
+        self.data.values[name] = value if isinstance(value, Variable) else int(value) if is_whole else float(value)
         return Number(name, self.numbers)
 
     def _factor(self, name: str, value: Any) -> tuple[Number, ...]:
@@ -113,6 +115,8 @@ class Steps:
             raise TypeError(f"{name} is a {type(value).__name__}; use a Python number, or ep.scale for an array")
         if isinstance(value, int) and value.bit_length() > 1023:
             raise ValueError(f"{name} is too large for any floating-point type; use a smaller number")
+        if isinstance(value, Variable):
+            return (self._number(name, value),)
         number: Any = value
         if not (imaginary := complex(number).imag):
             return (self._number(name, int(number) if isinstance(number, int | np.integer) else complex(number).real),)

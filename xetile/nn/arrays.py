@@ -11,7 +11,7 @@ from xetile.core import Operands, Tensor, View
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
-from xetile.linalg.integers import Known, integers
+from xetile.linalg.integers import Integers, integers
 from xetile.linalg.matmul import can_cast
 from xetile.runtime.adoption import adopt
 
@@ -35,14 +35,14 @@ class Arrays:
             raise TypeError(f"{name} is float64, but this device lacks the fp64 feature; use 32-bit types")
         return tensor
 
-    def integers(self, name: str, x: Any, shape: Sequence[int | str]) -> tuple[Tensor | None, Known | None]:
-        """An optional array of them, which a list may stand for, and its values if the host knows them."""
+    def integers(self, name: str, x: Any, shape: Sequence[int | str]) -> tuple[Tensor | None, Integers | None]:
+        """An optional array of them, which a list may stand for, and the same for `check_known`."""
         if x is None:
             return None, None
-        tensor, known = integers(self._data.device, x, name)
-        self.add(name, tensor)
+        given = integers(self._data.device, x, name)
+        self.add(name, given.tensor)
         self.expect(name, shape)
-        return tensor, known
+        return given.tensor, given
 
     def expect(self, name: str, shape: Sequence[int | str], optional: bool = False) -> tuple[int, ...]:
         """The array's shape. An axis that `shape` gives by name may have any length."""
@@ -92,7 +92,7 @@ class Arrays:
     def wrap(self, x: Tensor) -> Any:
         """A result as the caller gets it: in its `out`, or as a new array of the caller's kind."""
         if id(x) not in self._outs:
-            return self._data.device.wrap(x)
+            return self._data.device.result(x)
         out, given = self._outs[id(x)]
         if given is not x:
             copies.copy(x.view("x"), given.view("out"), {"x": x, "out": given}, self._data.device)

@@ -1,14 +1,16 @@
 """Fused attention: keys come a block at a time, and each query keeps only its running maximum, total and result."""
 
+import functools
 import math
 from typing import Any
 
 from xetile.core import SIZE_LIMIT, Tensor
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.core.tensor import is_array
 from xetile.group.attention import Attention, Form
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag, in_range
+from xetile.linalg.integers import check_known
 from xetile.nn import pages
 from xetile.nn.arrays import Arrays, common_type, real
 
@@ -51,7 +53,7 @@ def _mask(arrays: Arrays, mask: Any, shape: tuple[int, ...]) -> Any:
     return _broadcast(mask, shape, "mask", "the scores'")
 
 
-@public_operation
+@planned
 def attention(
     q: Any,
     k: Any,
@@ -83,8 +85,8 @@ def attention(
     (q,) = (arrays := Arrays(q=q)).given
     k, v = add_cache(arrays, "k", k), add_cache(arrays, "v", v)
     batch, heads, queries, depth = arrays.expect("q", ("batch", "heads", "queries", "depth"))
-    table, known_table = arrays.integers("block_table", block_table, (batch, "pages"))
-    lengths, known_lengths = arrays.integers("lengths", lengths, (batch,))
+    table, given_table = arrays.integers("block_table", block_table, (batch, "pages"))
+    lengths, given_lengths = arrays.integers("lengths", lengths, (batch,))
     sides = arrays.expect(
         "k", (batch, "heads", "keys", depth) if table is None else ("pages", "heads", "page size", depth)
     )[:3]
@@ -113,7 +115,7 @@ def attention(
     form = _form(causal, 0 if table is None else sides[2])
     out = arrays.result((batch, heads, queries, width), common_type(q, k, v), out)
     call = Attention(form, q, k, v, out, scale, **options)
-    pages.check_read_keys(call, known_lengths, known_table)
+    check_known(functools.partial(pages.check_read_keys, call), given_lengths, given_table)
     if out.size:
         arrays.target.attention(call)
     return arrays.wrap(out)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from xetile import layout
-from xetile.core import SIZE_LIMIT, Backend, Launcher, Tensor, round_up
-from xetile.core.public import public_operation
+from xetile.core import SIZE_LIMIT, Backend, Tensor, round_up
+from xetile.core.public import planned
 from xetile.epilogue.operation import Operand, Operation, Position
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
@@ -20,9 +20,8 @@ from xetile.layout import make_unmerge_transform as unmerge
 from xetile.layout import transform_tensor_descriptor as transform
 from xetile.layout.maps import Slide, Windows
 from xetile.layout.views import derived_view
-from xetile.linalg import copies, execution, repeats
+from xetile.linalg import copies, execution
 from xetile.linalg.gemm import describe, natural_type
-from xetile.linalg.problem import Problem
 from xetile.linalg.steps import operations
 from xetile.nn import sliding
 from xetile.nn.arrays import Arrays
@@ -196,29 +195,31 @@ def _with_whole_runs(x: Any, arrays: Arrays) -> Any:
     return out
 
 
-def _multiply(
-    x: Any, w: Any, out: Any, slides: list[Slide], groups: int, chain: Any, arrays: Arrays
-) -> tuple[Problem, Launcher | None]:
-    """Gives the launch that did it all, if one did."""
+def _multiply(x: Any, w: Any, out: Any, slides: list[Slide], groups: int, chain: Any, arrays: Arrays) -> None:
     (down, across), shape = slides, out.shape
     if sliding.suits(x, w, out, (down, across), arrays.target):
         chain = tuple(_regrouped(index, operation, shape, 1) for index, operation in enumerate(chain))
         return sliding.slide(x, w, out.reshape(1, math.prod(shape[:3]), shape[3]), (down, across), chain)
-    if padded := groups == 1 and _is_worth_padding(x, w, arrays.target):
+    if groups == 1 and _is_worth_padding(x, w, arrays.target):
         x, w = (_with_whole_runs(y, arrays) for y in (x, w))
     depth = _window_depth(x, w, slides, arrays.target) if groups == 1 else 0
     a = derived_view(x, _windows, down, across, depth) if depth else derived_view(x, _im2col, down, across, groups)
     b = derived_view(w, _whole_windows, depth) if depth > x.shape[3] else derived_view(w, _filters, groups)
     chain = tuple(_regrouped(index, operation, shape, groups) for index, operation in enumerate(chain))
     pixels = out.reshape(*a.shape[:-1], shape[3]) if groups == 1 else _pixels(out, shape, groups, "the result")
-    problem, tune, data = describe(a, b, None, 1, 1, chain, pixels, None, None, None)
-    launcher = execution.run(problem, tune, data)
-    return problem, None if padded else launcher
+    return execution.run(*describe(a, b, None, 1, 1, chain, pixels, None, None, None))
 
 
-def _convolve(
-    x: Any, w: Any, stride: Any, padding: Any, dilation: Any, groups: int, epilogue: Any, out_dtype: Any, out: Any
-) -> tuple[Any, Any]:
+@planned
+def conv2d(
+    x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, epilogue: Any = (),
+    *, out_dtype: Any = None, out: Any = None,
+) -> Any:  # fmt: skip
+    """The cross-correlation of NHWC images with filters (K, R, S, C / groups), as (N, H, W, K), in one product.
+
+    `stride`, `padding` and `dilation` are an integer or (height, width). Either padding may be (before, after), and
+    the whole may be "same" or "valid". Types and `epilogue` are as in `gemm`; its arrays broadcast to the result.
+    """
     x, w = (arrays := Arrays(False, x=x, w=w)).given
     count, _, _, channels = arrays.expect("x", ("N", "H", "W", "C"))
     filters, groups = arrays.expect("w", ("K", "R", "S", "C / groups"))[0], in_range(groups, "groups", 1, SIZE_LIMIT)
@@ -244,27 +245,6 @@ def _convolve(
             f"x of shape {x.shape} with a padding of {down.padding, across.padding} gives a result of shape {shape}, "
             "for which there is no memory; use less padding, or fewer images"
         ) from None
-    if not count:
-        return arrays.wrap(result), None
-    problem, launcher = _multiply(x, w, result, [down, across], groups, chain, arrays)
-    in_place = out is None or adopt(out, "out").pointer == result.pointer
-    return arrays.wrap(result), in_place and repeats.known(problem, launcher, result.view("out"), result.space)
-
-
-@public_operation
-def conv2d(
-    x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, epilogue: Any = (),
-    *, out_dtype: Any = None, out: Any = None,
-) -> Any:  # fmt: skip
-    """The cross-correlation of NHWC images with filters (K, R, S, C / groups), as (N, H, W, K), in one product.
-
-    `stride`, `padding` and `dilation` are an integer or (height, width). Either padding may be (before, after), and
-    the whole may be "same" or "valid". Types and `epilogue` are as in `gemm`; its arrays broadcast to the result.
-    """
-    options = stride, padding, dilation, groups
-    return repeats.either(
-        {"a": x, "b": w, "alpha": 1, "out": out},
-        epilogue,
-        ("conv2d", repr(options), type(out_dtype), repr(out_dtype)),
-        lambda: _convolve(x, w, *options, epilogue, out_dtype, out),
-    )
+    if count:
+        _multiply(x, w, result, [down, across], groups, chain, arrays)
+    return arrays.wrap(result)

@@ -7,7 +7,7 @@ from typing import Any
 
 from xetile import epilogue as ep
 from xetile import group, tile
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.epilogue import formulas
 from xetile.group.scores import sum_type
 from xetile.linalg.gemm import describe, gemm
@@ -49,7 +49,7 @@ def _gemm_softmax(a: Any, b: Any, out: Any, scratch: Any, scale: float, flipped:
         _meet()
 
 
-@public_operation
+@planned
 def gemm_softmax(a: Any, b: Any, *, scale: float = 1.0, out: Any = None) -> Any:
     """The softmax of each row of `scale * a @ b`, in one launch. Both are matrices, or equal batches of them."""
     arrays, scale = Arrays(a=a, b=b), real(scale, "scale")
@@ -95,7 +95,7 @@ def _checked_shapes(arrays: Arrays, x: Any, groups: tuple[int, ...]) -> tuple[in
     return width, outputs
 
 
-@public_operation
+@planned
 def mlp(
     x: Any,
     w1: Any,

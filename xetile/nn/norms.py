@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.group.scores import sum_type
 from xetile.group.sums import power_of_two
 from xetile.hardware.arguments import as_flag
@@ -127,7 +127,7 @@ def _root_of(eps: Any) -> float:
     return math.sqrt(eps)
 
 
-@public_operation
+@planned
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
     """`x / sqrt(mean(x ** 2) + eps) * weight` over the last axis, in the type of `x`."""
     x, weight = (arrays := Arrays(x=x, weight=weight)).given
@@ -140,7 +140,7 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) 
     return arrays.wrap(out)
 
 
-@public_operation
+@planned
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, return_stats: bool = False, out: Any = None
 ) -> Any:
@@ -163,7 +163,7 @@ def layer_norm(
     return tuple(map(arrays.wrap, (out, *stats))) if stats else arrays.wrap(out)
 
 
-@public_operation
+@planned
 def layer_norm_backward(
     dy: Any, x: Any, mean: Any, rstd: Any, weight: Any = None, *, out: Any = None
 ) -> tuple[Any, Any, Any]:

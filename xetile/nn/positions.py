@@ -7,11 +7,12 @@ import numpy as np
 
 from xetile import tile
 from xetile.core import cdiv
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.epilogue.formulas import saturate
 from xetile.group.scores import sum_type
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag
+from xetile.linalg.integers import check_known
 from xetile.nn import pages
 from xetile.nn.arrays import Arrays
 from xetile.nn.attention import add_cache, add_scale
@@ -46,7 +47,7 @@ def _rope(first: Any, second: Any, cos: Any, sin: Any, positions: Any, left: Any
             tile.store(right[own], token, col, y * c + x * s)
 
 
-@public_operation
+@planned
 def rope(x: Any, cos: Any, sin: Any, interleaved: bool = False, *, positions: Any = None, out: Any = None) -> Any:
     """Turns each pair of the last axis of `x`, which is (batch, heads, sequence, depth), by its token's angle.
 
@@ -58,9 +59,10 @@ def rope(x: Any, cos: Any, sin: Any, interleaved: bool = False, *, positions: An
     batch, _, tokens, depth = arrays.expect("x", ("batch", "heads", "sequence", "depth"))
     if depth % 2:
         raise ValueError(f"x has a depth of {depth}, but its elements turn in pairs; use an even depth")
-    positions, known = arrays.integers("positions", positions, (batch, tokens))
+    positions, given = arrays.integers("positions", positions, (batch, tokens))
     rows, _ = arrays.expect("sin", arrays.expect("cos", (tokens if positions is None else "positions", depth // 2)))
-    pages.check_positions(known, min(rows, pages.MOST_KEYS), "cos and sin", "pass longer tables")
+    room = min(rows, pages.MOST_KEYS)
+    check_known(lambda x: pages.check_positions(x, room, "cos and sin", "pass longer tables"), given)
     halves = (
         (np.s_[::2], np.s_[1::2]) if as_flag(interleaved, "interleaved") else (np.s_[: depth // 2], np.s_[depth // 2 :])
     )
@@ -118,7 +120,7 @@ def _write(
                 _put(x[own], token, cache[place], row, factor, None if scales is None else scales[place])
 
 
-@public_operation
+@planned
 def write_cache(
     k: Any,
     v: Any,
@@ -140,16 +142,17 @@ def write_cache(
     k, v = (arrays := Arrays(k=k, v=v)).given
     batch, heads, tokens, depth = arrays.expect("k", ("batch", "heads", "sequence", "depth"))
     width = arrays.expect("v", (batch, heads, tokens, "depth"))[-1]
-    table, known_table = arrays.integers("block_table", block_table, (batch, "pages"))
+    table, given_table = arrays.integers("block_table", block_table, (batch, "pages"))
     caches = [add_cache(arrays, name, x) for name, x in (("k_cache", k_cache), ("v_cache", v_cache))]
     sides = arrays.expect("k_cache", (batch if table is None else "pages", heads, "keys", depth))[:3]
     arrays.expect("v_cache", (*sides, width))
-    positions, known_positions = arrays.integers("positions", positions, (batch, tokens))
+    positions, given_positions = arrays.integers("positions", positions, (batch, tokens))
     arrays.expect("positions", (batch, tokens))
     room = sides[2] * (1 if table is None else table.shape[1])
     pages.check_room(room, "k_cache", table is not None)
-    pages.check_positions(known_positions, room, "k_cache" if table is None else "block_table", "pass a longer one")
-    pages.check_written_pages(known_table, known_positions, sides[0], sides[2])
+    holder = "k_cache" if table is None else "block_table"
+    check_known(lambda x: pages.check_positions(x, room, holder, "pass a longer one"), given_positions)
+    check_known(lambda x, y: pages.check_written_pages(x, y, sides[0], sides[2]), given_table, given_positions)
     factors, scales = zip(
         add_scale(arrays, "k_scale", k_scale, caches[0]), add_scale(arrays, "v_scale", v_scale, caches[1]), strict=True
     )

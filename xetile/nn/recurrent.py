@@ -6,7 +6,7 @@ from typing import Any
 from xetile import epilogue as ep
 from xetile import tile
 from xetile.core import Tensor
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.epilogue.formulas import sigmoid
 from xetile.group.scores import sum_type
 from xetile.linalg.gemm import gemm
@@ -51,7 +51,7 @@ def _layer(x: Tensor, weights: list[Any], state: Any, out: Tensor, arrays: Array
         state = after
 
 
-@public_operation
+@planned
 def gru(x: Any, layers: Sequence[Sequence[Any]], h0: Any = None, *, out: Any = None) -> tuple[Any, Any]:
     """The last layer's states, as (steps, batch, hidden), and each layer's last state, as (layers, batch, hidden).
 

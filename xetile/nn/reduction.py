@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xetile import tile
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.group.scores import sum_type
 from xetile.group.sums import add_to
 from xetile.hardware.dtypes import DType
@@ -57,7 +57,7 @@ def join(partials: Any, out: Any, op: reduce_op, arrays: Arrays) -> None:
     _reduce[1, tile.cdiv(partials.shape[1], arrays.target.habits.reduced_columns)](partials, out, partials.shape[0], op)
 
 
-@public_operation
+@planned
 def reduce_rows(x: Any, op: Any = "sum", *, out: Any = None) -> Any:
     """The sum, prod, min or max over all axes but the last."""
     arrays, op = Arrays(x=x), as_member(reduce_op, op, "op")

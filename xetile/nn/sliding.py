@@ -248,20 +248,17 @@ def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, a
     )
 
 
-def slide(
-    x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], epilogue: Any
-) -> tuple[Problem, Launcher | None]:
+def slide(x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], epilogue: Any) -> None:
     """`out` and the epilogue's arrays are each a batch of one matrix, with a row for each pixel.
 
-    A product with the same result checks the epilogue and writes through it. The launch that did it all comes with it.
+    A product with the same result checks the epilogue and writes through it.
     """
     a, b = x.restrided((1, out.shape[1], 1), (0, 0, 0), x.dtype), w.restrided((1, out.shape[2]), (0, 0), w.dtype)
     problem, _, data = describe(a, b, None, 1, 1, epilogue, out, None, None, None)
     launcher: Launcher = data.device.cached(_launcher, problem, x.view("a"), w.view("b"), *slides)
     if not data.clashes("out", ("a", "b")):
         launcher(data.values)
-        return problem, launcher
+        return
     aside = data.allocate(problem.out)  # since an array of the epilogue overlaps the result
     launcher(data.values)
     copies.copy(aside.view("x"), problem.out, {"x": aside, "out": out}, data.device)
-    return problem, None

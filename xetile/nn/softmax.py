@@ -6,7 +6,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from xetile import tile
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.group.scores import LOG2_E, greater, sum_type
 from xetile.hardware.arguments import as_integer
 from xetile.nn import rows
@@ -62,7 +62,7 @@ def _backward(dy: Any, y: Any, dx: Any, scale: float, share: int, walk: rows.Wal
         these.write(dx, slope)
 
 
-@public_operation
+@planned
 def softmax(x: Any, axis: int = -1, *, scale: float = 1.0, out: Any = None) -> Any:
     """The softmax of `scale * x` along an axis."""
     arrays, scale = Arrays(x=x), real(scale, "scale")
@@ -75,7 +75,7 @@ def softmax(x: Any, axis: int = -1, *, scale: float = 1.0, out: Any = None) -> A
     return arrays.wrap(out)
 
 
-@public_operation
+@planned
 def softmax_backward(dy: Any, y: Any, axis: int = -1, *, scale: float = 1.0, out: Any = None) -> Any:
     """The gradient by x, from the gradient `dy` by `y = softmax(x, axis, scale=scale)`."""
     arrays, scale = Arrays(dy=dy, y=y), real(scale, "scale")

@@ -15,7 +15,8 @@ import numpy as np
 from xetile.core import Device, Machine, Tensor
 from xetile.core.calls import current_call
 from xetile.core.device import check_not_recording, compiling
-from xetile.core.tensor import MISFIT, is_array
+from xetile.core.program import check_not_planning
+from xetile.core.tensor import MISFIT, Spec, is_array
 from xetile.hardware import dtypes
 from xetile.runtime.compiling import NO_DEVICE, NoDevice
 
@@ -27,7 +28,8 @@ _RUNTIMES = {  # by the package of an array's class
     "torch": ("adoption", "_adopt_torch"),
     "numpy": ("host", "adopt_numpy"),
 }
-adopters: dict[type, Adopter] = {Tensor: lambda x, _: x}  # by the classes of arrays that have been met
+# By the classes of arrays that have been met.
+adopters: dict[type, Adopter] = {Tensor: lambda x, _: x, Spec: lambda x, _: x.restrided(x.shape, x.strides)}
 
 
 @functools.cache
@@ -64,7 +66,21 @@ def _adopter(kind: type) -> Adopter:
     return adopters.setdefault(kind, getattr(_runtime(home[0]), home[1]))
 
 
+def reader_for(kind: type) -> Any:
+    """A quicker way than adopting from an array of this class to its part of a signature, if there is one."""
+    if kind is np.ndarray:
+        return _runtime("host").read_numpy
+    torch = sys.modules.get("torch")
+    return _runtime("pytorch").tensor_reader(torch, kind) if torch and issubclass(kind, torch.Tensor) else None
+
+
+def adopt_plainly(x: Any) -> Tensor:
+    return _as_it_lies(x, "an argument")
+
+
 def _as_it_lies(x: Any, argument: str) -> Tensor:
+    if not isinstance(x, Tensor) and is_array(x):
+        check_not_planning()  # The array is not among the call's arguments, so a program could not follow it.
     tensor = (adopters.get(type(x)) or _adopter(type(x)))(x, argument)
     if tensor is None:
         kind = f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
@@ -81,6 +97,7 @@ def _cause(x: Tensor) -> str:
 
 def _plain_copy(x: Tensor, argument: str) -> Tensor:
     """A public call makes one copy of an array, and writes it back if it must. Any other copy is read-only."""
+    check_not_planning()
     check_not_recording(f"{argument} {_cause(x)}, so it is copied for the call", "pass a plain copy")
     notes = current_call.get()
     copies = {} if notes is None else notes.copies

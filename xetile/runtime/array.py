@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Tensor, links
+from xetile.core.device import check_not_recording, recording
 from xetile.core.tensor import is_array
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -15,6 +16,10 @@ from xetile.runtime import dlpack
 from xetile.runtime.adoption import adopt, default_device
 
 _NUMBERS = numbers.Real | np.bool_ | dtypes.bfloat16.type
+
+
+def _check_not_recording(what: str) -> None:
+    check_not_recording(f"{what} an xt.Array is no launch of xetile's", "do it outside, or use xt.permute with out=")
 
 
 def is_held(dtype: DType) -> bool:
@@ -83,10 +88,16 @@ class Array:
     def transpose(self, *axes: Any) -> "Array":
         return Array(self._bits.transpose(*axes), self._dtype)
 
+    def _derived(self, bits: Any, what: str) -> "Array":
+        if recording.get() is not None and bits.size and not adopt(bits, "x").may_overlap(adopt(self._bits, "x")):
+            _check_not_recording(what)
+        return Array(bits, self._dtype)
+
     def reshape(self, *shape: Any, order: str = "C") -> "Array":
-        return Array(self._bits.reshape(*shape, order=order), self._dtype)
+        return self._derived(self._bits.reshape(*shape, order=order), "a reshaping that copies")
 
     def copy(self, order: str = "C") -> "Array":
+        _check_not_recording("copying")
         return Array(self._bits.copy(order=order), self._dtype)
 
     def __copy__(self) -> "Array":
@@ -125,10 +136,11 @@ class Array:
         return tuple(device.wrap(device.constant(x)) if isinstance(x, np.ndarray) else x for x in arrays)
 
     def __getitem__(self, key: Any) -> "Array":
-        return Array(self._bits[self._checked(key)], self._dtype)
+        return self._derived(self._bits[self._checked(key)], "an indexing that copies")
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """`value` is a number, or an array on the host or on this device, and is converted."""
+        _check_not_recording("assigning to")
         if isinstance(value, _NUMBERS | self._dtype.type | np.ndarray | list):
             self._bits[self._checked(key)] = self._bits_of(np.asarray(value))
         elif not is_array(value):
@@ -146,6 +158,7 @@ class Array:
         return device.wrap(device.constant(bits)) if bits.ndim else bits[()]
 
     def _host(self) -> Any:
+        _check_not_recording("reading")
         return (tensor := adopt(self._bits, "x")).device.read(tensor).view(self._dtype)
 
     @property

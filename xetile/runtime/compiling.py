@@ -1,16 +1,19 @@
 """`compiling_for`: any back end with no device. NumPy arrays may then stand for a device's."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from xetile.core import Device, Launch, Launcher, Machine, Tensor
+from xetile.core import Device, Launch, Machine, Tensor
 from xetile.core.device import CompiledKernel, compiling
+from xetile.core.program import Executable, Step
 from xetile.hardware import dtypes
 from xetile.targets import machine_named
+
+_NO_LAUNCH = "there is no device to launch on; pass arrays from xt.asarray"
 
 
 @contextlib.contextmanager
@@ -51,8 +54,11 @@ class NoDevice(Device):
     def write(self, tensor: Tensor, host: np.ndarray[Any, Any]) -> None:
         """No kernel will read it."""
 
-    def load(self, launch: Launch) -> Launcher:
-        raise RuntimeError("there is no device to launch on; pass arrays from xt.asarray")
+    def build(self, launch: Launch) -> None:
+        raise RuntimeError(_NO_LAUNCH)
+
+    def load(self, steps: Sequence[Step], is_replay: bool) -> Executable:
+        raise RuntimeError(_NO_LAUNCH)
 
     def wait(self) -> None:
         """Nothing runs."""

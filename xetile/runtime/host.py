@@ -3,20 +3,24 @@
 import ctypes
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from xetile.core import ALIGNMENT, Device, Launch, Launcher, Machine, Tensor
+from xetile.core import ALIGNMENT, Device, Launch, Machine, Tensor, View
 from xetile.core.calls import PlainCopy
-from xetile.core.device import compiling
+from xetile.core.device import Allocator, Tape, compiling
+from xetile.core.program import Executable, Step
 from xetile.core.tensor import MISFIT
 from xetile.hardware import dtypes
 from xetile.runtime import compiling as stand_ins
-from xetile.runtime import dlpack
-from xetile.runtime.openmp import Pool
+from xetile.runtime import direct, dlpack
 from xetile.runtime.pytorch import TorchArrays
 
+_DATA = object.__basicsize__  # In NumPy's C interface, an array's first field is its address.
+_SMALL = 1 << 14  # bytes of a result for which a CPU's kernel gains less from alignment than that costs
+_word_at = ctypes.c_uint64.from_address
 _TYPES = {x: x for x in dtypes.ALL}
 
 
@@ -48,6 +52,23 @@ class HostDevice(Device):
         address = (block := np.empty(size + ALIGNMENT, np.uint8)).ctypes.data
         return address + -address % ALIGNMENT, block
 
+    def allocator(self, view: View, space: str, is_result: bool) -> Allocator:
+        target, shape, dtype = self.machine.target, view.shape, view.dtype
+        is_small = view.nbytes < _SMALL and view.strides == View.dense("", dtype, shape).strides
+        if not (self is HOST and is_small and target.is_cpu and not target.emulated):
+            return super().allocator(view, space, is_result)
+
+        def allocate(addresses: list[int], held: list[Any]) -> None:
+            x = np.empty(shape, dtype)
+            addresses.append(_word_at(id(x) + _DATA).value)
+            held.append(x)
+
+        return allocate
+
+    def guard(self, x: Tensor, tape: Tape) -> None:
+        if isinstance(array := x.owner, np.ndarray):
+            tape.guard(id(array), lambda: (_word_at(id(array) + _DATA).value, array.size), "an array has been resized")
+
     def wrap(self, tensor: Tensor) -> Any:
         block, size = tensor.owner, tensor.dtype.itemsize
         if not (type(block) is np.ndarray and block.dtype == dtypes.uint8 and block.ndim == 1 and block.flags.owndata):
@@ -68,9 +89,15 @@ class HostDevice(Device):
         tensor = Tensor(copy.ctypes.data, x.shape, strides, x.dtype, self, copy)
         return PlainCopy(tensor, lambda: np.copyto(original, copy))
 
-    def load(self, launch: Launch) -> Launcher:
-        launcher: Launcher = _cpu().load(launch)
-        return launcher
+    def threads(self) -> direct.Threads:
+        return direct.own_threads(self.own_machine().cores)
+
+    def build(self, launch: Launch) -> None:
+        if not direct.function_of(launch):
+            _cpu().build(launch)
+
+    def load(self, steps: Sequence[Step], is_replay: bool) -> Executable:
+        return direct.load_mixed(steps, lambda run: direct.load(run, self.threads()), _cpu().submitted)
 
     def wait(self) -> None:
         """Each launch was awaited."""
@@ -80,15 +107,22 @@ class TorchHost(TorchArrays, HostDevice):
     def __init__(self) -> None:
         HostDevice.__init__(self)
         self.use_torch("cpu")
-        self._pool = Pool(self._torch._C.__file__)
+        self._openmp = direct.openmp_threads(self._torch._C.__file__)
 
-    def load(self, launch: Launch) -> Launcher:
-        """Products run on PyTorch's own threads."""
-        return (self._pool.load(launch) if launch.name == "gemm" else None) or super().load(launch)
+    def threads(self) -> direct.Threads:
+        return self._openmp or super().threads()
 
 
 HOST = HostDevice()
 torch_host = functools.cache(TorchHost)
+
+
+def read_numpy(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
+    """For a signature."""
+    address = _word_at(id(x) + _DATA).value
+    key += HOST, x.shape, x.strides, x.dtype, address % ALIGNMENT, x.flags.writeable
+    addresses.append(address)
+    held.append(x)
 
 
 def adopt_numpy(x: Any, argument: str) -> Tensor | None:

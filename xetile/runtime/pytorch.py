@@ -1,10 +1,14 @@
 """What PyTorch's tensors need on any device. PyTorch is imported only once the caller has done so."""
 
 import importlib
+from types import ModuleType
 from typing import Any
 
-from xetile.core import Device, Tensor, View
+from xetile.core import ALIGNMENT, Device, Tensor, View
 from xetile.core.calls import PlainCopy, current_call
+from xetile.core.device import Allocator, Tape
+from xetile.core.program import UnplannableError
+from xetile.core.signatures import Reader, read_array
 from xetile.core.tensor import CONJUGATED, NEGATED
 from xetile.core.torch_state import active_transform, is_in_forward_mode
 from xetile.hardware import dtypes
@@ -14,6 +18,24 @@ from xetile.runtime import dlpack
 def refuses_gradients(x: Any) -> bool:
     """Whether an earlier call has written the tensor, and tied it to a backward pass that raises."""
     return hasattr((x if x._base is None else x._base).grad_fn, "refused")
+
+
+def tensor_reader(torch: ModuleType, kind: type) -> Reader:
+    """For a signature. It takes a plain tensor on the host or on a card as it is, and adopts any other."""
+    is_plain, is_grad_enabled = kind in (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled
+
+    def read(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
+        if (x.requires_grad and is_grad_enabled()) or x.is_neg():
+            raise UnplannableError
+        place = is_plain and (-1 if x.is_cpu else x.is_cuda and 1 + x.get_device())
+        if not place:
+            return read_array(x, key, addresses, held, numbers)
+        address = x.data_ptr()  # It raises for a tensor that is not strided, as `shape` does for a nested one.
+        key += place, x.shape, x.stride(), x.dtype, address % ALIGNMENT if address else None, x.is_conj()
+        addresses.append(address)
+        return held.append(x)
+
+    return read
 
 
 class TorchArrays(Device):
@@ -28,14 +50,23 @@ class TorchArrays(Device):
     def _array(self, view: View) -> Any:
         return self._torch.empty_strided(view.shape, view.strides, dtype=self._types[view.dtype], device=self._place)
 
-    def empty(self, view: View, space: str = "device") -> Tensor:
+    def new(self, view: View, space: str) -> Tensor:
         return Tensor((x := self._array(view)).data_ptr(), view.shape, view.strides, view.dtype, self, x)
 
-    def new(self, view: View, space: str) -> tuple[Tensor, Any]:
-        return (tensor := self.empty(view, space)), tensor.owner
+    def allocator(self, view: View, space: str, is_result: bool) -> Allocator:
+        model = self._array(View("", view.dtype, (0,), (1,)))
+        new, shape, strides = model.new_empty_strided, view.shape, view.strides
+
+        def allocate(addresses: list[int], held: list[Any]) -> None:
+            x = new(shape, strides)
+            addresses.append(x.data_ptr())
+            held.append(x)
+
+        return allocate
 
     def allocate(self, size: int, space: str) -> tuple[int, Any]:
-        return (x := self.empty(View("", dtypes.uint8, (size,), (1,)))).pointer, x.owner
+        x = self.new(View("", dtypes.uint8, (size,), (1,)), space)
+        return x.pointer, x.owner
 
     def source(self, tensor: Tensor) -> Any:
         return tensor.owner
@@ -54,11 +85,14 @@ class TorchArrays(Device):
         copy = original.clone()
         return PlainCopy(self.adopt(copy, argument), lambda: original.copy_(copy))
 
-    def was_written(self, x: Tensor) -> None:
+    def was_written(self, array: Any) -> None:
         """Autograd tells by a tensor's version that a value which it saved has changed."""
-        source = self.source(x)
-        if source is not None and not source.is_inference():
-            self._torch.autograd.graph.increment_version(source)
+        if isinstance(array, self._torch.Tensor) and not array.is_inference():
+            self._torch._C._increment_version((array,))
+
+    def guard(self, x: Tensor, tape: Tape) -> None:
+        if (source := self.source(x)) is not None:
+            tape.guard(id(source), source.data_ptr, "a tensor's memory has moved, as by share_memory_ or a new .data,")
 
     def _check_subclass(self, kind: type[Any], argument: str) -> None:
         """One that takes part in PyTorch's operations may mean something else than its memory holds."""

@@ -1,22 +1,27 @@
 """`record`: the launches of a call, to be made again with none of its Python."""
 
-import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from xetile.core.device import Step, recording
+from xetile.core.device import Tape, recording
+from xetile.core.loading import load_steps
+
+
+def _extend(tape: Tape, other: Tape) -> None:
+    tape.steps += other.steps
+    tape.written += other.written
+    tape.guards |= other.guards
 
 
 class Recording:
     """Made by `record`. Calling it launches the same kernels on the same memory, and gives `result`."""
 
-    def __init__(self, steps: list[Step], result: Any) -> None:
-        self._steps, self._result, self._lock = steps, result, threading.RLock()
-        runs = (
-            list(run) for _, run in itertools.groupby(steps, lambda step: (type(step[0]), step[0].company(step[1])))
-        )
-        self._replayers = [run[0][0].replayer(run) for run in runs]
+    def __init__(self, tape: Tape, result: Any) -> None:
+        self._tape, self._result, self._lock = tape, result, threading.RLock()
+        self._execute = load_steps(tape.steps, is_replay=True)
+        sources = [(x.device, x.device.source(x)) for x in tape.written]
+        self._written = {id(source): (device, source) for device, source in sources if source is not None}.values()
 
     @property
     def result(self) -> Any:
@@ -24,17 +29,21 @@ class Recording:
         return self._result
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self._tape.steps)
 
     def __repr__(self) -> str:
         return f"<a recording of {len(self)} launches>"
 
     def __call__(self) -> Any:
-        if (steps := recording.get()) is not None:
-            steps += self._steps
+        for look, seen, what in self._tape.guards.values():
+            if look() != seen:
+                raise RuntimeError(f"{what} since the recording was made, so a replay would miss it; record again")
+        if (outer := recording.get()) is not None:
+            _extend(outer, self._tape)
         with self._lock:
-            for replay in self._replayers:
-                replay()
+            self._execute([], [], ())
+        for device, source in self._written:
+            device.was_written(source)
         return self._result
 
 
@@ -42,17 +51,16 @@ def record(function: Callable[[], Any]) -> Recording:
     """Calls `function()` once, and keeps xetile's launches in it, with all their arrays, for replay.
 
     A replay reads what those arrays then hold, so give it new inputs by writing into them. Shapes and numbers stay as
-    they were. Nothing else that the function did is repeated, such as another library's operations.
+    they were. Work of xetile's that is no launch is refused. Another library's operations are not repeated.
     """
     if not callable(function):
         raise TypeError(f"function is a {type(function).__name__}; pass the call itself, as in lambda: xt.gemm(a, b)")
-    steps: list[Step] = []
-    outer = recording.get()
+    tape, outer = Tape(), recording.get()
     try:
-        recording.set(steps)
+        recording.set(tape)
         result = function()
     finally:
         recording.set(outer)
     if outer is not None:
-        outer += steps
-    return Recording(steps, result)
+        _extend(outer, tape)
+    return Recording(tape, result)

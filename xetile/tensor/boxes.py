@@ -8,7 +8,7 @@ import numpy as np
 from xetile import tile
 from xetile.core import Backend, Buffer, Device, Launch, Launcher, Number, Size, Tensor, cdiv
 from xetile.core.calls import note_write
-from xetile.core.public import public_operation
+from xetile.core.public import unplanned
 from xetile.hardware import dtypes
 from xetile.layout.tensor_map import TensorMap
 from xetile.layout.tensor_map.geometry import Geometry
@@ -81,7 +81,7 @@ def _checked_box(map: TensorMap, box: Any, device: Device, smem_offset: int) -> 
     return array
 
 
-@public_operation
+@unplanned
 def _copy(map: TensorMap, coords: Any, box: Any, offsets: Any, smem_offset: int, *, storing: bool) -> None:
     if not isinstance(map, TensorMap):
         raise TypeError(

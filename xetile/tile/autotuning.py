@@ -14,7 +14,7 @@ from typing import Any
 from xetile.compiler.sources import digest, with_callees
 from xetile.core import Operands
 from xetile.core.device import compiling
-from xetile.core.public import public_operation
+from xetile.core.public import unplanned
 from xetile.tile import binding
 from xetile.tile.errors import KernelError
 from xetile.tile.jit import Kernel, as_grid
@@ -113,7 +113,7 @@ class TunedKernel:
         if not checked:
             raise faults[0][1]
         for label, fault in faults:
-            warnings.warn(f"autotune leaves out {label}: {fault}", RuntimeWarning, stacklevel=6)
+            warnings.warn(f"autotune leaves out {label}: {fault}", RuntimeWarning, stacklevel=7)
         return found
 
     def _choose(self, grid: Any, args: tuple[Any, ...], options: Config, data: Operands, call: str) -> Config:
@@ -123,7 +123,7 @@ class TunedKernel:
         if not compiling.get() and not known.keys() >= set(self._labels):
             if self._writes_by_address(grid, args, options):
                 message = "autotune takes the first configuration, since it cannot undo a write to a bare address"
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
+                warnings.warn(message, RuntimeWarning, stacklevel=6)
                 return self._configs[0]
             found = self._timed(functools.partial(self._launch, grid, args, options), data, known)
             known |= found
@@ -132,12 +132,16 @@ class TunedKernel:
         timed = [(seconds, at) for at, label in enumerate(self._labels) if (seconds := known.get(label)) is not None]
         return self._configs[min(timed, default=(0, 0))[1]]
 
-    @public_operation
-    def _run(self, grid: Any, /, *args: Any, **options: Any) -> None:
+    @unplanned
+    def _config_for(self, grid: Any, args: tuple[Any, ...], options: Config) -> Config:
         data, call = self._kind_of_call(self._bound(args, options, self._configs[0]))
         if (config := self._chosen.get(place := (data.device.machine, call))) is None:
             with self._lock:
                 config = self._chosen[place] = self._choose(grid, args, options, data, call)
+        return config
+
+    def _run(self, grid: Any, /, *args: Any, **options: Any) -> None:
+        config = self._config_for(grid, args, options)
         self.config = config
         self._launch(grid, args, options, config)
 

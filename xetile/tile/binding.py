@@ -12,6 +12,7 @@ from xetile.compiler.facts import NATURAL, Facts
 from xetile.compiler.values import Scalar
 from xetile.core import SIZE_LIMIT, Backend, Buffer, Number, Operands, Size, Stride, View
 from xetile.core.arguments import MapOf, MappedTensor
+from xetile.core.program import Variable
 from xetile.core.tensor import is_array
 from xetile.core.views import matrix_strides
 from xetile.hardware import dtypes
@@ -140,11 +141,11 @@ def describe(name: str, x: Any, data: Operands) -> Any:
     if isinstance(x, int | np.integer):
         if not -(2**63) <= (number := int(x)) < 2**63:
             raise ValueError(f"{name} does not fit in 64 bits; use a smaller integer")
-        data.values[name] = number
+        data.values[name] = x if isinstance(x, Variable) else number
         narrow = abs(number) <= SIZE_LIMIT and not isinstance(x, np.int64)
         return Known(Number(name, dtypes.int32 if narrow else dtypes.int64), Facts.of_argument(number))
     if isinstance(x, float | np.floating | dtypes.bfloat16.type):
-        data.values[name] = float(x)
+        data.values[name] = x if isinstance(x, Variable) else float(x)
         return Number(name, dtypes.float32)
     return Fixed.of(name, x)
 

@@ -15,7 +15,8 @@ from xetile.compiler.staging import function
 from xetile.core import SIZE_LIMIT, Backend, Buffer, Device, Launch, Launcher, Operands, Size, flatten, links
 from xetile.core.calls import note_write
 from xetile.core.device import compiling
-from xetile.core.public import public_operation
+from xetile.core.launch import Built
+from xetile.core.public import planned
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.hardware.array_descriptors import ArrayDescriptor
@@ -41,8 +42,11 @@ def _entry(
 
 
 def as_grid(grid: Any) -> tuple[int, ...]:
-    extents = tuple(grid) if isinstance(grid, tuple | list) else (grid,)
-    extents = tuple(in_range(extent, f"grid[{axis}]", 0, SIZE_LIMIT) for axis, extent in enumerate(extents))
+    extents = tuple(grid) if isinstance(grid, (tuple, list)) else (grid,)
+    for extent in extents:
+        if type(extent) is not int or not 0 <= extent <= SIZE_LIMIT:
+            extents = tuple(in_range(x, f"grid[{axis}]", 0, SIZE_LIMIT) for axis, x in enumerate(extents))
+            break
     if not extents or math.prod(extents) > SIZE_LIMIT:
         raise ValueError(f"grid is {grid!r}; give one or more extents, with at most {SIZE_LIMIT:,} work-groups in all")
     return extents
@@ -60,7 +64,7 @@ class Kernel:
                     f"kernel {fn.__name__} cannot have the parameter {x}; give each a plain name of its own"
                 )
         self._constants = {name for name, x in self._signature.parameters.items() if "Constant" in str(x.annotation)}
-        self._built: dict[str, tuple[str, bytes]] = {}
+        self._built: dict[str, Built] = {}
         self._logged: set[tuple[str, Backend]] = set()  # the forms that print or check
         self._sites: dict[reports.Site, int] = {}
         self._captures: list[str] | None = None
@@ -68,11 +72,18 @@ class Kernel:
         self._writes_by_address = False  # in some form so far
         functools.update_wrapper(self, fn, updated=())
 
+        def launch_kernel(grid: tuple[int, ...], /, *args: Any, **options: Any) -> None:
+            self._run(grid, *args, **options)
+
+        parameters = enumerate(self._signature.parameters, 1)
+        variables = [key for place, name in parameters if name not in self._constants for key in (place, name)]
+        self._planned = planned(launch_kernel, variables)
+
     def __call__(self, *_: Any, **__: Any) -> None:
         raise TypeError(f"a kernel needs a grid: call {self._fn.__name__}[grid](...), or mark it @tile.function")
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return functools.partial(self._run, as_grid(grid))
+        return functools.partial(self._planned, as_grid(grid))
 
     def _captured(self) -> dict[str, ArrayDescriptor]:
         """The descriptors of its closure and its globals are passed as arguments are. The first launch finds them."""
@@ -151,7 +162,6 @@ class Kernel:
             return launcher
         return reports.Reporting(launcher, device, work.name, grid, self._sites)
 
-    @public_operation
     def _run(self, grid: tuple[int, ...], /, *args: Any, sub_groups: int | None = None, **options: Any) -> None:
         described, data = self._describe(args, options)
         try:

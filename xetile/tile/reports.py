@@ -18,6 +18,7 @@ from xetile.compiler.staging import function
 from xetile.compiler.values import Scalar, Tile, Value, full
 from xetile.core import Device, Launcher, View, round_up
 from xetile.core.device import check_not_recording
+from xetile.core.program import check_not_planning
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.hardware.tdescriptor import LiveDescriptor, captured
@@ -159,6 +160,7 @@ class Reporting:
     sites: dict[Site, int]
 
     def __call__(self, values: Mapping[str, Any]) -> None:
+        check_not_planning()
         check_not_recording(f"kernel {self.name} prints or checks", "take those lines out")
         log, header = self.device.empty(View.dense(LOG, dtypes.int32, (_WORDS,))), np.zeros(_HEADER, np.int32)
         header[[_USED, _MARK]] = _HEADER, _WRITTEN

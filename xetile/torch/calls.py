@@ -14,10 +14,11 @@ from xetile.torch.library import refuse
 _BYTES = torch.int8, torch.uint8
 _REFUSED = {
     "gemm": "gemm with an epilogue, out, tune or laid-out weights",
-    "__call__": "a plan",
-    "_execute": "a tensor plan",
+    "_call_plan": "a plan",
+    "_run_plan": "a tensor plan",
+    "_pick": "picking from weights",
     "_copy": "a box copy",
-    "_run": "a tile kernel",
+    "launch_kernel": "a tile kernel",
 }
 
 

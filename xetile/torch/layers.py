@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
+from xetile.core.device import Tape, check_not_recording, recording
 from xetile.core.tensor import ALL_MARKS, MISFIT
 from xetile.core.torch_state import is_followed
 from xetile.linalg.weights.packing import LIMIT
@@ -34,13 +35,26 @@ class Linear(torch.nn.Linear):
             kind = input.device.type
             input = input.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else input
         weight, bias = self.weight, self.bias
-        is_direct = not torch.compiler.is_compiling() and type(input) is Tensor and not input.is_meta
-        if is_direct and not is_followed(torch, (input, weight, bias)):
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and (tape := recording.get()) is not None:
+            self._guard(tape)
+        if is_eager and type(input) is Tensor and not input.is_meta and not is_followed(torch, (input, weight, bias)):
             if type(weight) is not QuantizedTensor:
                 return linear(input, weight, bias)
             if input.dtype in ACTIVATIONS and weight.is_whole:
                 return linear(input, weight.stored, bias)
         return operators.gemm(input, weight.t(), bias, 1.0, 1.0, input.dtype)
+
+    def _guard(self, tape: Tape) -> None:
+        """A replay follows a write to the parameters, and is refused if the layer has got others."""
+        if "weight" not in self._parameters:
+            check_not_recording("a hook computes this layer's weight", "make the weight permanent")
+
+        def addresses() -> list[int]:
+            parts = (x.stored[:2] if isinstance(x, QuantizedTensor) else [x] for x in self.parameters(recurse=False))
+            return [x.data_ptr() for tensors in parts for x in tensors]
+
+        tape.guard(id(self), addresses, "a layer has got other parameters")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """PyTorch would swap a subclass, which fails once a graph or `torch.compile` refers to it."""

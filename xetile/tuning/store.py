@@ -22,11 +22,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from xetile.core.constants import Constants
-from xetile.core.home import home
+from xetile.core.home import TUNING_FILE, forget_tuning_stamp, home, tuning_stamp
 from xetile.tuning.keys import from_json, to_json
 
 VERSION = 1
-_NAME = "tuning.json"
 _PLAUSIBLE = {"peak": (1, 1e24), "bandwidth": (1, 1e24), "launch": (0, 1e3)}
 _T = TypeVar("_T")
 _warned: set[Hashable] = set()
@@ -44,28 +43,7 @@ class Timing(NamedTuple):
 
 
 def path() -> Path:
-    return home() / _NAME
-
-
-def stamp() -> Hashable:
-    """A value that changes whenever the file does, or XETILE_HOME. It costs one `os.stat`."""
-    file = f"{home()}/{_NAME}"
-    try:
-        status = os.stat(file)
-    except OSError as error:
-        return file, error.errno
-    return file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-_recent: list[Any] = [0.0, None]  # until when it counts, and the stamp
-
-
-def recent_stamp() -> Hashable:
-    """As `stamp`, but it may miss another process's change for a millisecond."""
-    if (now := time.monotonic()) > _recent[0]:
-        _recent[:] = now + 1e-3, stamp()
-    found: Hashable = _recent[1]
-    return found
+    return home() / TUNING_FILE
 
 
 def _seconds(value: Any) -> float | None:
@@ -146,12 +124,12 @@ def _replace(file: Path, text: str) -> None:
         if file.exists():
             old = file.stat()
             draft.chmod(old.st_mode)
-            # File times are coarse and inodes are reused: move the time on, so that `stamp` sees every write.
+            # File times are coarse and inodes are reused: move the time on, so that its stamp sees every write.
             modified = max(time.time_ns(), old.st_mtime_ns + 1)
             os.utime(draft, ns=(modified, modified))
         os.fsync(stream.fileno())
     os.replace(draft, file)
-    _recent[0] = 0.0
+    forget_tuning_stamp()
     folder = os.open(file.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -161,7 +139,7 @@ def _replace(file: Path, text: str) -> None:
 
 def timings(device: str, problem: str) -> list[Timing]:
     """Every candidate timed so far, in the order of first recording."""
-    entry = _load_once(path(), stamp())["devices"].get(device, {}).get(problem, {"timings": []})
+    entry = _load_once(path(), tuning_stamp())["devices"].get(device, {}).get(problem, {"timings": []})
     return [Timing(from_json(row["tune"]), _seconds(row["seconds"])) for row in entry["timings"]]
 
 
@@ -191,7 +169,7 @@ def record_constants(device: str, constants: Constants) -> None:
 
 def kernel_timings(device: str, call: str) -> dict[str, float | None]:
     """Of a user's kernel, by configuration."""
-    return dict(_load_once(path(), stamp()).get("kernels", {}).get(device, {}).get(call, {}))
+    return dict(_load_once(path(), tuning_stamp()).get("kernels", {}).get(device, {}).get(call, {}))
 
 
 def record_kernel(device: str, call: str, timings: dict[str, float | None]) -> None:
@@ -216,7 +194,7 @@ def _editing() -> Iterator[Any]:
 
 def _if_usable(read: Callable[[], _T], otherwise: _T) -> _T:
     """An unusable file counts as empty, with one warning until it changes."""
-    if (state := stamp()) in _warned:
+    if (state := tuning_stamp()) in _warned:
         return otherwise
     try:
         return read()
@@ -234,7 +212,7 @@ def ranked(device: str, problem: str) -> list[Timing]:
 
 def constants(device: str) -> Constants | None:
     """Those of the device's last calibration."""
-    entry = _if_usable(lambda: _load_once(path(), stamp()).get("constants", {}).get(device), None)
+    entry = _if_usable(lambda: _load_once(path(), tuning_stamp()).get("constants", {}).get(device), None)
     return None if entry is None else _constants(entry, device)
 
 

@@ -165,13 +165,13 @@ def test_a_failed_build_falls_back(stand_in, monkeypatch):
 @pytest.mark.slow
 def test_a_kernel_that_the_driver_cannot_make_is_not_launched(stand_in, monkeypatch):
     """dpctl then gives a null reference, as it does for a name that the module lacks."""
-    load = device.SyclDevice.load
+    build = device.SyclDevice.build
 
     def old_compiler(self, launch):
-        monkeypatch.setattr(device, "ENTRY", "absent" if launch.target.block_2d else ENTRY)
-        return load(self, launch)
+        monkeypatch.setattr("xetile.runtime.sycl.launching.ENTRY", "absent" if launch.target.block_2d else ENTRY)
+        return build(self, launch)
 
-    monkeypatch.setattr(device.SyclDevice, "load", old_compiler)
+    monkeypatch.setattr(device.SyclDevice, "build", old_compiler)
     falls_back(stand_in, "cannot make the kernel.*1.0.17193")
 
 

@@ -1,15 +1,15 @@
 """Weights that were laid out once for their device, and that stand for `b` in a product."""
 
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from xetile.core import ALIGNMENT, Device, Operands, Size, Tensor, View, links
+from xetile.core import Device, Operands, Size, Tensor, View, links
 from xetile.core.device import compiling
+from xetile.core.public import planned
 from xetile.group.operands import Converted, Loader
 from xetile.group.quantising import Padded
 from xetile.group.weights import Codes
@@ -81,19 +81,16 @@ class Weights:
         """The columns at these integers, each as a vector of K along a new last axis: tied embeddings."""
         return self._pick(indices, 1, dtype)
 
+    @planned
     def _pick(self, indices: Any, axis: int, dtype: Any) -> Any:
         dtype = self._format.dtype if dtype is None else dtypes.as_real(dtype, "dtype")
-        return self._device.wrap(picking.pick(self._format, self._named("w"), indices, axis, dtype))
+        return self._device.result(picking.pick(self._format, self._named("w"), indices, axis, dtype))
 
-    @functools.cached_property
-    def _traits(self) -> Any:
-        """All that a plan sees of them."""
-        return (
-            self._format.text,
-            self._device,
-            *(x.pointer % ALIGNMENT for x in self._parts.values()),
-            self._parts[WORDS].space,
-        )
+    def _split(self) -> tuple[str, Collection[Tensor]]:
+        return self._format.text, self._parts.values()
+
+    def _joined(self, parts: Sequence[Tensor]) -> Self:
+        return self._over(self._format, dict(zip(self._parts, parts, strict=True)))
 
     def _named(self, name: str) -> dict[str, Tensor]:
         return {name + part: array for part, array in self._parts.items()}

@@ -1,5 +1,6 @@
 """Rows and columns of weights, by their indices."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from xetile.core import SIZE_LIMIT, Buffer, Device, Launch, Launcher, Size, Tens
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
-from xetile.linalg.integers import first_outside, integers
+from xetile.linalg.integers import Known, check_known, first_outside, integers
 from xetile.linalg.weights.formats import Format
 from xetile.tile import Index, Shape
 
@@ -41,12 +42,17 @@ def _launcher(device: Device, layout: Format, kind: DType, count: int, axis: int
     return device.prepare(Launch(_pick, (*arrays, Size(count), sides, axis, (_ROWS, target.width)), target, groups))
 
 
+def _check_indices(extent: int, known: Known | None) -> None:
+    if (index := first_outside(known, -extent, extent - 1)) is not None:
+        raise IndexError(f"indices has {index}, but the axis has {extent}; use one inside it")
+
+
 def _as_indices(indices: Any, extent: int, device: Device) -> Tensor:
     if isinstance(indices, int | np.integer):
         return _as_indices([indices], extent, device)[0]
-    x, known = integers(device, indices, "indices")
-    if (index := first_outside(known, -extent, extent - 1)) is not None:
-        raise IndexError(f"indices has {index}, but the axis has {extent}; use one inside it")
+    given = integers(device, indices, "indices")
+    check_known(functools.partial(_check_indices, extent), given)
+    x = given.tensor
     device.check_beside(x.device, "indices", "the weights")
     if x.is_row_major:
         return x

@@ -20,11 +20,15 @@ _LEAST_DRIVER = 12040  # for PTX 8.4
 _owner = os.getpid()
 
 
-def call(name: str, *arguments: Any) -> Any:
-    status, *results = getattr(driver, name)(*arguments)
+def check(name: str, status: Any) -> None:
     if status:
         kind = MemoryError if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
         raise kind(f"NVIDIA's driver answered {name} with {status.name}")
+
+
+def call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(driver, name)(*arguments)
+    check(name, status)
     return results[0] if results else None
 
 
@@ -61,7 +65,6 @@ class Card:
     def _context(self) -> Any:
         return call("cuDevicePrimaryCtxRetain", self._handle)
 
-    @property
     def is_current(self) -> bool:
         """As it is on a thread where a library has used the card. Entering then has no use."""
         return bool(driver.cuCtxGetCurrent()[1] == self._context)

@@ -14,6 +14,8 @@ from xetile.runtime.cuda.cards import Card, call, card, driver
 from xetile.runtime.cuda.device import CudaDevice
 from xetile.runtime.pytorch import TorchArrays
 
+_TYPES = {x: x for x in dtypes.ALL}
+
 
 class TorchDevice(TorchArrays, CudaDevice):
     def __init__(self, card: Card) -> None:
@@ -50,11 +52,13 @@ class CupyDevice(CudaDevice):
         return self._cupy.ndarray(tensor.shape, tensor.dtype, memory + (tensor.pointer - memory.ptr), strides)
 
     def adopt(self, x: Any, argument: str) -> Tensor:
-        if any(stride % x.itemsize for stride in x.strides):
+        size, dtype = x.itemsize, _TYPES.get(x.dtype)
+        if dtype is None:
+            raise TypeError(f"{argument} is {x.dtype}, which xetile lacks; convert it to a type such as float32")
+        if any(stride % size for stride in x.strides):
             raise ValueError(f"{argument} has strides {x.strides}, which are not whole elements; pass a copy")
-        tensor = dlpack.tensor_of(x.__dlpack__(stream=-1), self, x, argument)
-        tensor.strides = tuple(stride // x.itemsize for stride in x.strides)  # CuPy exports negative ones wrongly
-        return tensor
+        strides = tuple([stride // size for stride in x.strides])
+        return dlpack.checked(Tensor(x.data.ptr, x.shape, strides, dtype, self, x), argument)
 
 
 class _Block:

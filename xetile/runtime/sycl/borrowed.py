@@ -9,6 +9,7 @@ import dpctl
 import dpctl.memory
 
 from xetile.core import Tensor, View
+from xetile.core.device import Allocator
 from xetile.core.tensor import MISFIT
 from xetile.runtime.capsules import new_capsule
 from xetile.runtime.pytorch import TorchArrays
@@ -59,11 +60,11 @@ class TorchXpu(TorchArrays, SyclDevice):
         self.name, self.place = f"{place} ({self.name})", place
         self.use_torch(place)
 
-    def empty(self, view: View, space: str = "device") -> Tensor:
-        return with_usm_owner(super().empty(view), "the result")
+    def new(self, view: View, space: str) -> Tensor:
+        return with_usm_owner(super().new(view, space), "the result")
 
-    def new(self, view: View, space: str) -> tuple[Tensor, Any]:
-        return SyclDevice.new(self, view, space)
+    def allocator(self, view: View, space: str, is_result: bool) -> Allocator:
+        return SyclDevice.allocator(self, view, space, is_result)
 
     def adopt(self, x: Any, argument: str) -> Tensor:
         return with_usm_owner(super().adopt(x, argument), argument)

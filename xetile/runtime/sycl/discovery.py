@@ -1,5 +1,6 @@
 """From a SYCL device to the target that its kernels are lowered for."""
 
+import contextvars
 import functools
 import os
 import warnings
@@ -119,7 +120,10 @@ def confirmed(context: dpctl.SyclContext, device: dpctl.SyclDevice, emulate: str
     """A GPU gets its fast path only once that has proved to work on `open_queue(a new queue)`."""
     machine, dry = machine_for(record := describe(device), emulate), is_dry_run()
     fast = record.is_gpu and xe.target_for(record.pci_id).intel
-    if fast and (fault := trial(open_queue(dpctl.SyclQueue(context, device)), machine.target, checked=not dry)):
+    at_once = contextvars.Context().run  # The call that asks may be one that is only planned, or recorded.
+    if fast and (
+        fault := at_once(trial, open_queue(dpctl.SyclQueue(context, device)), machine.target, checked=not dry)
+    ):
         message = (
             f"xetile's {machine.target.name} kernels do not work on {record.name} with driver {record.driver} "
             f"({fault}), so it uses slower plain ones. They need {OLDEST_DRIVER} or later. If you have that, please "

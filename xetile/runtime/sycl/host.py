@@ -1,13 +1,10 @@
 """Launching on the CPU device with the host's own memory."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import dpctl
 
-from xetile.core import Launch, Launcher, Machine
+from xetile.core import Launch, Machine
 from xetile.runtime.sycl import discovery, memory
-from xetile.runtime.sycl.device import SyclDevice, SyclLauncher, check_process
+from xetile.runtime.sycl.device import SyclDevice, check_process
 from xetile.runtime.sycl.stream import Command, Stream
 from xetile.runtime.sycl.waits import wait_for
 
@@ -20,22 +17,10 @@ class _AwaitedStream(Stream):
         wait_for(event)
         return event
 
-    def settle(self) -> bool:
-        return self._unrecorded is None
-
-
-class _HostLauncher(SyclLauncher):
-    """dpctl passes only USM memory. The CPU's addresses are the host's, so each array is a distance from one block."""
-
-    def launch(self, values: Mapping[str, Any]) -> None:
-        check_process()
-        super().launch(values)
-
-    def _kept(self, values: Mapping[str, Any]) -> Sequence[Any]:
-        return [values]
-
 
 class _Cpu(SyclDevice):
+    """dpctl passes only USM memory. The CPU's addresses are the host's, so each array is a distance from one block."""
+
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         super().__init__(queue)
         self.stream, self._anchor = _AwaitedStream(queue), memory.allocate(1, queue)
@@ -47,8 +32,9 @@ class _Cpu(SyclDevice):
     def _machine_for(self, emulate: str) -> Machine:
         return discovery.machine_for(discovery.describe(self.queue.sycl_device), emulate)
 
-    def _launcher(self, launch: Launch) -> Launcher:
-        return _HostLauncher(self.stream, launch, self._anchor)
+    def _is_direct(self, launch: Launch) -> bool:
+        """It gets only the launches that need SYCL."""
+        return False
 
 
 def cpu_device() -> SyclDevice:

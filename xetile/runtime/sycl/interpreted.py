@@ -9,9 +9,6 @@ import dpctl.memory
 import numpy as np
 
 from xetile.core import ALIGNMENT, COUNTERS, ENTRY, KEPT, Launch, Tensor
-from xetile.core.arguments import ScalarBlock
-from xetile.core.device import Loaded
-from xetile.runtime.sycl.device import check_process
 from xetile.runtime.sycl.stream import Stream
 from xetile.targets.interpreter.dispatch import Argument, LocalMemory, Pointer
 from xetile.targets.interpreter.errors import KernelFaultError
@@ -38,11 +35,11 @@ def _workspace(name: str, size: int) -> np.ndarray[Any, Any]:
     return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
-class InterpretedLauncher(Loaded):
+class InterpretedLauncher:
     """A launch waits for the queue's earlier work, and has ended when it returns."""
 
     def __init__(self, stream: Stream, launch: Launch) -> None:
-        self._stream, self._launch, self._block = stream, launch, ScalarBlock(launch.parameters)
+        self._stream, self._launch = stream, launch
         self._code = launch.code()
         self._kernel(far=False)
 
@@ -57,8 +54,7 @@ class InterpretedLauncher(Loaded):
         return [allocation_of(x) for x in values.get(KEPT, ())]
 
     def launch(self, values: Mapping[str, Any]) -> None:
-        check_process()
-        launch, scalars = self._launch, self._block.filled(values)
+        launch, scalars = self._launch, self._launch.scalars.filled(values)
         workspaces = {name: _workspace(name, size) for name, size in launch.workspaces.items() if name not in values}
         allocations = []
         for index, name in enumerate(launch.parameters.arrays):
@@ -68,7 +64,7 @@ class InterpretedLauncher(Loaded):
                 allocations.append(allocation_of(values[name]))
                 scalars[index] = values[name].pointer - allocations[-1].address
         arguments: list[Argument] = [Pointer(x.address, x) for x in allocations]
-        arguments.append(self._block.format.pack(*scalars))
+        arguments.append(self._launch.scalars.format.pack(*scalars))
         kernel = self._kernel(far=any(x.size >= launch.target.near_bytes for x in allocations))
         items = launch.sub_groups * launch.target.lanes
         with self._stream.lock:

@@ -4,8 +4,6 @@ A launch offers places. A thread that takes one calls the kernel, which draws wo
 does the same, withdraws the places that nobody took, and waits for the others. So it never waits for a thread to wake.
 """
 
-from xetile.targets.cpu import native
-
 STATE_BYTES = 256
 _EAGER, _PATIENCE = 50_000, 3_000_000  # cycles of waiting, from which a thread yields its core, and then sleeps
 _FUTEX, _YIELD, _WAIT, _WAKE = 202, 24, 128, 129  # Linux's numbers on x86-64
@@ -20,7 +18,11 @@ _PLACES = "\n".join(
         ("asleep", "i32", 128),
     ]
 )
-_SOURCE = f"""
+# `serve(state)` is a thread's life, and `launch(state, helpers, function, words)` runs a kernel. `on_own_stack(table,
+# inputs)` calls the function in the table's fifth word with those arguments, on the stack whose top is in the fourth.
+SOURCE = f"""
+module asm ".text; .globl on_own_stack; on_own_stack:"
+module asm "push %rbp; mov %rsp, %rbp; mov 24(%rdi), %rsp; call *32(%rdi); leave; ret"
 declare i64 @llvm.readcyclecounter()
 declare void @llvm.x86.sse2.pause()
 
@@ -68,9 +70,8 @@ sleep:
   br label %idle
 }}
 
-define internal void @launch(i8* %state, i64 %helpers, void (i64*)* %function, i64* %words) {{
+define void @launch(i8* %state, i64 %helpers, void (i64*)* %function, i64* %words) {{
   {_PLACES}
-  store i64 0, i64* %words
   %groups.at = getelementptr i64, i64* %words, i64 1
   %groups = load i64, i64* %groups.at
   %others = sub i64 %groups, 1
@@ -115,29 +116,4 @@ yield:
 done:
   ret void
 }}
-
-define void @run(i8* %state, i64 %helpers, {{void (i64*)*, i64*}}* %steps, i64 %count) {{
-start:
-  br label %next
-next:
-  %at = phi i64 [0, %start], [%after, %next]
-  %step.at = getelementptr {{void (i64*)*, i64*}}, {{void (i64*)*, i64*}}* %steps, i64 %at
-  %step = load {{void (i64*)*, i64*}}, {{void (i64*)*, i64*}}* %step.at
-  %function = extractvalue {{void (i64*)*, i64*}} %step, 0
-  %words = extractvalue {{void (i64*)*, i64*}} %step, 1
-  call void @launch(i8* %state, i64 %helpers, void (i64*)* %function, i64* %words)
-  %after = add i64 %at, 1
-  %more = icmp slt i64 %after, %count
-  br i1 %more, label %next, label %done
-done:
-  ret void
-}}
 """
-
-
-def load() -> list[int]:
-    """The addresses of `serve(state)`, a thread's life, and of `run(state, helpers, steps, count)`.
-
-    A step is a kernel's address and that of its block. There is at least one.
-    """
-    return native.functions("the crew", lambda: _SOURCE, "serve", "run")

@@ -4,6 +4,7 @@ Its one function takes a block of 64-bit words: the next work-group, their numbe
 thread that calls it draws work-groups until none is left. Only kernels with the few built-ins below can be built so.
 """
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,8 @@ from xetile.compiler import cache
 from xetile.core import ENTRY, Launch
 
 _FUNCTION = "run_groups"
+_LARGEST_FRAME = 1 << 20  # bytes, since OpenMP's threads may have stacks of two megabytes
+_SIZES = {"i8": 1, "i16": 2, "i32": 4, "float": 4}
 _DECLARED = re.compile(
     r'^declare spir_func (.+?) @"(_Z\d+(\w+?)(?:j|i{2,3}|[fd]+|Dv\w+|PU3AS1\w+))"\((.*)\).*$', re.MULTILINE
 )
@@ -81,13 +84,22 @@ def _with_local_memory_on_the_stack(text: str) -> str:
 
 
 def _source(launch: Launch) -> str | None:
-    text = _with_local_memory_on_the_stack(launch.staged().source)
+    text = _with_local_memory_on_the_stack(launch.source())
     text = re.sub(rf'define spir_kernel void @"{ENTRY}"\(', f'define internal void @"{ENTRY}"(i64 %group, ', text)
     text = _DECLARED.sub(_stand_in, _GROUP.sub("add i64 %group, 0", text))
-    if "declare spir_func" in text or launch.sub_groups > 1:
+    frame = sum(int(count) * _SIZES.get(kind, 8) for count, kind in re.findall(r"alloca \[(\d+) x (\w+)\]", text))
+    if "declare spir_func" in text or launch.sub_groups > 1 or frame > _LARGEST_FRAME:
         return None
     text = re.sub(r"(?m)^target .*", "", text).replace("spir_func ", "")
     return text + "\n" + _runner(len(launch.parameters.arrays), f'%"scalars_{len(launch.parameters.scalars)}"')
+
+
+def _processor() -> tuple[str, str]:
+    """Its name and its features. The variable that holds Intel's runtime to AVX2 does so here too."""
+    from llvmlite import binding
+
+    is_held = os.environ.get("CL_CONFIG_CPU_TARGET_ARCH") == "core-avx2"
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten() + ",-avx512f" * is_held
 
 
 def _host_machine() -> Any:
@@ -97,7 +109,7 @@ def _host_machine() -> Any:
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=3)
+    return target.create_target_machine(*_processor(), opt=3)
 
 
 def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
@@ -120,8 +132,7 @@ def _object_file(key: str, source: Callable[[], str | None]) -> bytes:
             code = bytes(machine.emit_object(module))
         return code if is_loadable(code) else b""
 
-    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    return cache.cached(f"{key} for {processor}", build, ("llvmlite",), is_loadable)
+    return cache.cached(f"{key} for {_processor()}", build, ("llvmlite",), is_loadable)
 
 
 def functions(key: str, source: Callable[[], str | None], *names: str) -> list[int]:

@@ -54,7 +54,7 @@ def trial(device: Device, target: Backend, checked: bool = True) -> str | None:
         arrays = {name: device.constant(x) for name, x in (hosts | {"out": np.zeros((_M, _N), "f4")}).items()}
         arguments = *(Buffer(name, x.dtype) for name, x in arrays.items()), Size(_M), Size(_N), Size(_K), kind
         try:
-            device.load(Launch(_product, arguments, target, _GROUPS, _MEMBERS))(arrays)
+            device.prepare(Launch(_product, arguments, target, _GROUPS, _MEMBERS))(arrays)
             result = device.read(arrays["out"])
         except Exception as error:  # a driver may refuse at the build, at the kernel's creation or at the launch
             return f"{type(error).__name__}: {str(error).partition(';')[0]}"

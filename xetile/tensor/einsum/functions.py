@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from xetile.core import Operands, View
-from xetile.core.public import public_operation
+from xetile.core.public import planned
 from xetile.core.tensor import SIGNS
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -50,10 +50,10 @@ def _promoted(views: Sequence[View], data: Operands) -> DType:
 def _relabelled(data: Operands, x: Labelled, output: Sequence[Mode], extents: dict[Mode, int]) -> Any:
     """As in NumPy, a transpose or a diagonal is a view, whatever `dtype` is asked for."""
     shape, strides = tuple(extents[mode] for mode in output), tuple(x.stride(mode) for mode in output)
-    return data.device.wrap(data.arrays[x.view.name].restrided(shape, strides))
+    return data.device.result(data.arrays[x.view.name].restrided(shape, strides))
 
 
-@public_operation
+@planned
 def einsum(
     *operands: Any,
     out: Any = None,
@@ -105,7 +105,7 @@ def _paired_axes(axes: Any, a: View, b: View) -> tuple[Sequence[int], Sequence[i
     return left, right
 
 
-@public_operation
+@planned
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     """Sums products over pairs of axes, as `dpnp.tensordot`. It also takes bfloat16 arrays and views."""
     data = Operands()
@@ -124,7 +124,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return data.result()
 
 
-@public_operation
+@planned
 def permute(x: Any, axes: Sequence[int] | None = None, *, out: Any = None) -> Any:
     """A C-ordered copy of an array or a view, with its axes in the order `axes`, or reversed. `out` may convert it."""
     data = Operands()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from xetile.core import Device, Launcher, Operands, View
+from xetile.core.home import tuning_stamp
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType, accumulator
 from xetile.linalg import copies, execution
@@ -12,7 +13,6 @@ from xetile.tensor.kernels import elementwise, rearranging
 from xetile.tensor.kernels.contraction import Contraction
 from xetile.tensor.kernels.reduction import Reduction
 from xetile.tensor.modes import Labelled, extents_of
-from xetile.tuning import store
 
 
 def _sum_type(dtype: DType) -> DType:
@@ -30,7 +30,7 @@ def _product(device: Device, contraction: Contraction, _tuning_file: Any) -> Lau
 def contract(data: Operands, a: Labelled, b: Labelled, out: Labelled, dtype: DType, sign: int) -> None:
     steps = Steps(data, out.view.shape, dtype, accumulator(dtype))
     steps.scale(sign, None, 0)
-    data.device.cached(_product, Contraction(a, b, out, tuple(steps.steps), dtype), store.stamp())(data.values)
+    data.device.cached(_product, Contraction(a, b, out, tuple(steps.steps), dtype), tuning_stamp())(data.values)
 
 
 def _sums(device: Device, reduction: Reduction) -> tuple[list[Launcher], View | None]:

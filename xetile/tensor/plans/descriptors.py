@@ -1,11 +1,13 @@
 """What a plan knows of a tensor: everything but its data."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from xetile.core import Operands, View
+from xetile.core import Operands, Tensor, View
+from xetile.core.program import check_each_call
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.hardware.dtypes import DType
@@ -88,7 +90,7 @@ class TensorDescriptor:
     def nbytes(self) -> int:
         return self._view.nbytes
 
-    def _check(self, view: View, address: int) -> None:
+    def _check(self, view: View, array: Tensor) -> None:
         own, name = self._view, view.name
         if view.dtype != own.dtype:
             raise TypeError(
@@ -101,7 +103,10 @@ class TensorDescriptor:
                 f"{name} does not lie in memory as the plan's tensor does (strides {view.strides} and {own.strides}); "
                 f"describe it with TensorDescriptor.of({name}), or give its descriptor order='C'"
             )
-        if address % self.alignment:
+        check_each_call(functools.partial(self._check_address, name), array)
+
+    def _check_address(self, name: str, array: Tensor) -> None:
+        if array.pointer % self.alignment:
             raise ValueError(f"{name} is not aligned to the {self.alignment} bytes of its descriptor; promise less")
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from xetile.core import ALIGNMENT, KEPT, SCRATCH, Device, Launcher, Operands, Tensor, View
+from xetile.core.calls import note_write
 from xetile.hardware import dtypes
 from xetile.runtime.adoption import adopt
 from xetile.tensor.plans import sparse_blocks, sparse_kernel, sparse_tables
@@ -62,6 +63,7 @@ class Executor(ABC):
             raise ValueError(f"workspace is not aligned to {ALIGNMENT} bytes; pass a whole array, not a slice")
         if any(array.may_overlap(x) for x in arrays):
             raise ValueError("workspace overlaps an operand; give it memory of its own")
+        note_write(array)
         return array
 
 
@@ -134,7 +136,7 @@ class Dense(Executor):
                     if padding is None or name != out
                     else descriptor._view._replace(name=out, dtype=views[out].dtype)
                 )
-                descriptor._check(own, data.arrays[name].pointer)
+                descriptor._check(own, data.arrays[name])
         room = self._workspace(workspace, iter(data.arrays.values()))
         geometry = tuple(views.get(name) or views[out]._replace(name=name) for name in tensors)
         recipe, launchers = self._launchers(geometry, _parts(scalars), borders)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from xetile.core.public import public_operation
+from xetile.core.public import planned, unplanned
 from xetile.hardware.arguments import in_range
 from xetile.layout.views import NullTensorView
 from xetile.tensor.enums import WorkspacePreference, member
@@ -74,6 +74,7 @@ class Plan:
         if self._rank not in self._entry.executors:
             self._entry.executors[self._rank] = executor_for(operation, context._device, limit, self._rank)
         self._executor, self._on_trial = self._entry.executors[self._rank], preference.autotune > 0
+        self._token = object()  # It stands for the plan in a signature, which must not keep the plan alive.
         if preference.jit:
             self._executor.build()
 
@@ -93,8 +94,20 @@ class Plan:
     def required_workspace_size(self) -> int:
         return self._executor.size
 
-    @public_operation
+    def _split(self) -> tuple[object, tuple[()]]:
+        return self._token, ()
+
+    def _joined(self, parts: list[Any]) -> "Plan":
+        return self
+
     def _execute(self, kind: str, scalars: dict[str, Any], tensors: dict[str, Any], workspace: Any = None) -> Any:
+        """A plan that is on trial is timed, and a block-sparse one puts its blocks' addresses in a table."""
+        is_timed = self._on_trial and self._rank not in self._entry.seconds
+        run = _run_step_by_step if is_timed or kind == "block_sparse_contract" else _run_planned
+        run(self, kind, scalars, tensors, workspace)
+        return next(reversed(tensors.values()))
+
+    def _run_plan(self, kind: str, scalars: dict[str, Any], tensors: dict[str, Any], workspace: Any) -> None:
         if kind != self._operation.kind:
             raise TypeError(f"this plan is for {self._operation.kind}, not {kind}; call that, or make another plan")
         numbers = [self._operation._scalar(x, name) for name, x in scalars.items()]
@@ -107,7 +120,6 @@ class Plan:
             self._entry.seconds[self._rank] = device.seconds(start)
         else:
             start()
-        return next(reversed(tensors.values()))
 
     def permute(self, alpha: complex, a: Any, b: Any) -> Any:
         return self._execute("permute", {"alpha": alpha}, {"a": a, "b": b})
@@ -140,3 +152,6 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<plan for {self._operation!r}, with {self.required_workspace_size:,} bytes of workspace>"
+
+
+_run_planned, _run_step_by_step = planned(Plan._run_plan), unplanned(Plan._run_plan)
