@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from xetile.core.constants import Constants
 from xetile.linalg.autotune import calibration
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 
 SIZES = (1536, 1536, 1536), (512, 3072, 768), (128, 4096, 4096), (32, 2048, 8192), (2000, 200, 3000), (256, 256, 16384)
 WRONG = {"bandwidth": (1, 1 / 30, 1), "peak": (1 / 30, 1, 1), "all three": (10, 100, 50)}  # factors

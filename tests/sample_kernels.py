@@ -4,8 +4,9 @@ import numpy as np
 
 import xetile as xt
 from xetile.core import ENTRY, Buffer, Launch
+from xetile.core.adoption import adopt
 from xetile.runtime import offline
-from xetile.runtime.adoption import adopt, default_device
+from xetile.runtime.devices import default_device
 from xetile.targets.xe.devices import GPUS
 
 

@@ -1,18 +1,14 @@
 """XeTLA's GEMM stack in Python. Names load on first use, so the tables need no device and no compiler."""
 
 import importlib
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
-from xetile.core import links
-from xetile.hardware import links as hardware_links
-from xetile.layout import arrays
-
 if TYPE_CHECKING:
     from xetile.core.timing import benchmark
     from xetile.core.traffic import counting_traffic
+    from xetile.interop.array import Array
     from xetile.interop.arrays import asarray, asnumpy
     from xetile.interop.creation import empty, zeros
     from xetile.interop.patch import patch_dpnp
@@ -24,7 +20,6 @@ if TYPE_CHECKING:
     from xetile.linalg.weights.classes import PackedWeights, QuantizedWeights
     from xetile.linalg.weights.packing import pack, quantize
     from xetile.linalg.weights.saving import load_weights, save_weights
-    from xetile.runtime.array import Array
     from xetile.runtime.compiling import compiling_for
     from xetile.runtime.recording import Recording, record
     from xetile.tensor.einsum.functions import einsum, permute, tensordot
@@ -51,7 +46,7 @@ _HOMES = {
     "linalg.weights.classes": ["PackedWeights", "QuantizedWeights"],
     "linalg.weights.packing": ["pack", "quantize"],
     "linalg.weights.saving": ["load_weights", "save_weights"],
-    "runtime.array": ["Array"],
+    "interop.array": ["Array"],
     "runtime.compiling": ["compiling_for"],
     "runtime.recording": ["Recording", "record"],
     "tensor.einsum.functions": ["einsum", "permute", "tensordot"],
@@ -69,38 +64,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-def _connect(room: Any, name: str, home: str) -> None:
-    """Gives a room a function of a later one, which is imported at its first call."""
-
-    def first_call(*arguments: Any) -> Any:
-        function: Callable[..., Any] = getattr(importlib.import_module(f"xetile.{home}"), name)
-        setattr(room, name, function)
-        return function(*arguments)
-
-    setattr(room, name, first_call)
-
-
-_connect(arrays, "adopt", "runtime.adoption")
-_connect(arrays, "adopt_plainly", "runtime.adoption")
-_connect(arrays, "reader_for", "runtime.adoption")
-_connect(arrays, "adopt_in_place", "runtime.adoption")
-_connect(hardware_links, "adopt_in_place", "runtime.adoption")
-_connect(hardware_links, "blank_descriptor", "tile.surfaces.live")
-_connect(hardware_links, "descriptor_of", "tile.surfaces.live")
-_connect(links, "machine_named", "targets")
-_connect(links, "matmul", "linalg.matmul")
-_connect(links, "convert", "interop.conversions")
-_connect(links, "arithmetic", "interop.arithmetic")
-_connect(links, "without_gradient", "torch.calls")
-
-
-def _as_operator(*arguments: Any) -> Any:
-    """With an import that `torch.compile` can trace."""
-    from xetile.torch.calls import as_operator
-
-    return as_operator(*arguments)
-
-
-links.as_operator = _as_operator

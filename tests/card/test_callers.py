@@ -11,7 +11,7 @@ import torch
 import xetile as xt
 from xetile import epilogue as ep
 from xetile.cli.main import main
-from xetile.runtime.adoption import adopt
+from xetile.core.adoption import adopt
 from xetile.runtime.cuda import cards, libraries
 
 SPLIT = {"global_kslicing_ratio": 4}

@@ -16,7 +16,7 @@ from xetile.cli.main import main
 from xetile.cli.report import anonymous
 from xetile.core.constants import Constants
 from xetile.linalg.autotune import calibration
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 from xetile.tuning import store
 
 

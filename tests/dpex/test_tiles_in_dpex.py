@@ -169,3 +169,14 @@ def test_tiles_need_a_tile_range_and_spirv():
         dpex.call_kernel(kernel, dpex.Range(1), x)
     with xt.compiling_for("sm_90"), pytest.raises(TypeError, match="sm_90 cannot run"):
         dpex.call_kernel(kernel, dpex.tile_range(1), x)
+
+
+def test_a_recording_refuses_these_kernels():
+    @dpex.kernel
+    def fill(item, x):
+        x[item.get_id(0)] = 1
+
+    x = xt.zeros((8, 32))
+    for call in lambda: dpex.call_kernel(fill, dpex.Range(32), x[0]), lambda: layer(x, x.T, x[0, :8], xt.zeros((8, 8))):
+        with pytest.raises(RuntimeError, match="numba-dpex compiles this kernel, which xt.record cannot replay"):
+            xt.record(call)

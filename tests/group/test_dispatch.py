@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import GPUS, assert_product, bf16, check_gemm, random
 
 import xetile as xt
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 from xetile.tuning import SnakeSwizzle
 
 POLICIES = {

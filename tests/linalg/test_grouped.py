@@ -129,7 +129,7 @@ def test_new_sizes_take_one_launch_and_no_new_kernel(monkeypatch):
     sizes = [xt.asarray(np.array(x, "i4")) for x in ([10, 20, 10], [0, 40, 0])]
     xt.grouped_gemm(a, b, sizes[0])
     monkeypatch.setattr("xetile.core.public.Planner", None)
-    device = xt.runtime.adoption.adopt(a, "a").device
+    device = xt.core.adoption.adopt(a, "a").device
     before, result = device.launches, xt.grouped_gemm(a, b, sizes[1])
     assert device.launches == before + 1
     assert_product(xt.asnumpy(result), xt.asnumpy(a), xt.asnumpy(b)[1])

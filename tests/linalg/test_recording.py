@@ -5,12 +5,13 @@ import threading
 
 import numpy as np
 import pytest
+from processes import run
 from support import assert_product, bf16, random, wide, xp
 
 import xetile as xt
 from xetile import epilogue as ep
 from xetile import tile
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 
 
 def chain(x, w):
@@ -54,6 +55,63 @@ def test_what_cannot_be_replayed_is_refused():
     with pytest.raises(TypeError, match="pass the call itself"):
         xt.record(x)
     assert len(xt.record(lambda: xt.gemm(x, x))) == 1
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: x.copy().__setitem__(..., x),
+        lambda x: x[:2].__setitem__(..., x[2:]),
+        lambda x: x.__setitem__(0, 1),
+        lambda x: x[[1, 3]],
+        lambda x: x.T.reshape(-1),
+        lambda x: float(x[0, 0]),
+        lambda x: xt.asarray(x.bits, "float16"),
+        lambda x: xt.asarray(np.ones(3)),
+        xt.asnumpy,
+    ],
+)
+@pytest.mark.sycl
+def test_work_that_is_no_launch_is_refused(work):
+    x = xt.asarray(np.ones((4, 4)), bf16)
+    with pytest.raises(RuntimeError, match="which xt.record cannot replay"):
+        xt.record(lambda: work(x))
+
+
+@pytest.mark.sycl
+def test_views_conversions_and_arithmetic_are_replayed():
+    x = xt.asarray(np.ones((4, 4)), bf16)
+    step = xt.record(lambda: xt.asarray(x.reshape(2, 8)[1:].T * 2 + xt.zeros(1, bf16), "float16"))
+    x[...] = 3
+    assert (xt.asnumpy(step()) == 6).all()
+
+
+@pytest.mark.sycl
+def test_a_resized_array_is_noticed():
+    x = np.ones((64, 64), "f4")
+    step = xt.record(lambda: xt.gemm(x, x))
+    x.resize((2, 2), refcheck=False)
+    with pytest.raises(RuntimeError, match="an array has been resized.+record again"):
+        step()
+
+
+@pytest.mark.slow
+@pytest.mark.sycl
+def test_a_thread_with_a_small_stack(tmp_path):
+    script = """
+        import threading
+        def work(x):
+            return xt.nn.softmax(xt.nn.attention(x, x, x))
+        arrays = [make(np.ones((1, 2, 300, 128), "f4")) for make in (np.asarray, xt.asarray)]
+        calls = [xt.record(lambda: work(x)) for x in arrays] + [lambda: work(arrays[0])]
+        calls[-1]()
+        threading.stack_size(128 << 10)
+        for call in calls:
+            thread = threading.Thread(target=lambda: print(np.allclose(xt.asnumpy(call()), 1 / 128)))
+            thread.start()
+            thread.join()
+    """
+    assert run(script, tmp_path).split() == ["True"] * 3
 
 
 @pytest.mark.sycl

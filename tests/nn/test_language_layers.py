@@ -8,7 +8,7 @@ from support import GPUS, Guarded, bf16, random, wide
 
 import xetile as xt
 from xetile import epilogue as ep
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 
 TARGETS = ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in GPUS)]
 

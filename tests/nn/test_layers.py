@@ -14,7 +14,7 @@ from support import bf16, random
 import xetile as xt
 from xetile import nn
 from xetile.core import Device
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 
 
 @settings(max_examples=25)

@@ -102,7 +102,9 @@ def test_complex_at_the_edges(dtype):
         found["rcp"] = found["rcp"][0], np.reciprocal(x.astype(np.clongdouble)).astype(dtype)
     for name in found.keys() - {"sigmoid", "swish", "soft_plus", "mish", "soft_sign", "mul", "add"}:
         got, exact = found[name]
-        if (bad := wrong_parts(x, got, exact)).any():
+        # C's libraries disagree on acosh(0 + NaN i).
+        is_settled = (name != "acosh") | (x.real != 0) | ~np.isnan(x.imag)
+        if (bad := wrong_parts(x, got, exact) & is_settled).any():
             wrong[name] = bad.sum(), x[bad][:4], got[bad][:4], exact[bad][:4]
     assert not wrong, "\n".join(map(str, wrong.items()))
     ends = [np.flatnonzero(x == end)[0] for end in (-np.inf, np.inf)]

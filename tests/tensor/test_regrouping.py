@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from xetile.core import View
 from xetile.linalg import traversal
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 from xetile.targets.xe.devices import GPUS
 from xetile.tensor.kernels.contraction import Contraction
 from xetile.tensor.modes import Labelled

@@ -10,7 +10,7 @@ from viewing import Viewed, folded, padded
 import xetile as xt
 from xetile.core import View
 from xetile.linalg import copies
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 from xetile.targets.xe.devices import GPUS
 from xetile.tensor import BlockSparseTensorDescriptor, TensorDescriptor
 from xetile.tensor import OperationDescriptor as Op

@@ -9,7 +9,7 @@ from support import Guarded, random
 
 import xetile as xt
 from xetile import tile
-from xetile.runtime.adoption import adopt
+from xetile.core.adoption import adopt
 from xetile.tuning import store
 
 

@@ -15,7 +15,7 @@ from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg.autotune.reference import Host, Reference
 from xetile.linalg.plan import plan_gemm
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 from xetile.tuning.keys import to_json
 
 QUICK_TYPES = ("fp32", "bf16", "int8")

@@ -9,6 +9,7 @@ from typing import Any
 
 from xetile.cli.type_names import HELP, usual_name
 from xetile.core import COL_MAJOR, ROW_MAJOR, Operands, View
+from xetile.core.targets import GPU_NAMES, machine_named
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES, accumulator
 from xetile.linalg.gemm import _product_type, _result_type
@@ -16,7 +17,6 @@ from xetile.linalg.planning import schedule as planning
 from xetile.linalg.planning.keys import honour
 from xetile.linalg.problem import Problem
 from xetile.linalg.steps import Steps
-from xetile.targets import GPU_NAMES, machine_named
 from xetile.tuning.keys import as_count, from_json, normalize
 
 LAYOUTS = (ROW_MAJOR, COL_MAJOR)

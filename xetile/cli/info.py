@@ -9,7 +9,7 @@ import xetile
 from xetile.core import Machine
 from xetile.core.home import home
 from xetile.runtime import offline
-from xetile.runtime.adoption import survey
+from xetile.runtime.devices import survey
 from xetile.tuning import store
 
 _PACKAGES = ("dpnp", "dpctl", "numba", "numba-dpex", "intel-opencl-rt", "llvmlite", "cuda-bindings", "numpy")

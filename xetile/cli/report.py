@@ -19,7 +19,7 @@ from xetile.cli.isolation import StepError, Worker
 from xetile.cli.type_names import TYPES, needs_fp64
 from xetile.linalg.autotune.reference import Reference
 from xetile.linalg.plan import plan_gemm
-from xetile.runtime.adoption import default_device, survey
+from xetile.runtime.devices import default_device, survey
 
 _SIZES = (1024, 1024, 1024), (2048, 2048, 2048), (512, 4096, 1024), (8, 4096, 4096), (1000, 1001, 1003)
 _DAY = 86_400

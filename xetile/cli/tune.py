@@ -12,7 +12,7 @@ from xetile.cli.type_names import TYPES, precision_of
 from xetile.core import COL_MAJOR, Device, View
 from xetile.linalg.autotune import calibration
 from xetile.linalg.autotune.tuner import BUDGET, autotune, check_budget
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 from xetile.tuning import store
 from xetile.tuning.config import KEYS
 from xetile.tuning.keys import to_json

@@ -54,7 +54,7 @@ class LoadedProgram:
     """It was planned for arguments that overlap as `planned_overlaps` says, and serves no others."""
 
     def __init__(self, program: Program, addresses: list[int]) -> None:
-        self.program, self.written = program, program.written
+        self.written, self.returned = program.written, program.returned
         self._execute = load_steps(program.steps)
         self._allocators = [x.device.allocator(x.view, x.space, x.is_result) for x in program.allocations]
         self._result = _getter(program, program.results)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from xetile.base.arrays import adopt_in_place
+from xetile.core.adoption import adopt, check_is_argument
 from xetile.core.calls import note_write
 from xetile.core.device import Device
 from xetile.core.tensor import Tensor
 from xetile.core.views import View
 from xetile.hardware.cache_hints import check_lsc_cache_hint
 from xetile.hardware.dtypes import DType
-from xetile.layout import arrays
 from xetile.layout.expressions import Table
 from xetile.layout.maps import IndexMap
 from xetile.layout.tensor_map import DataType, L2Promotion, TensorMap
@@ -46,7 +47,9 @@ class Operands:
         if isinstance(x, TensorMap):
             return self._tensor_of(name, x, argument, action)
         is_view = isinstance(x, TensorView)
-        array: Tensor = arrays.adopt_in_place(x.buffer, argument) if is_view else arrays.adopt(x, argument)
+        if is_view:
+            check_is_argument(x.buffer)
+        array = adopt_in_place(x.buffer, argument) if is_view else adopt(x, argument)
         if self.device is None:
             self.device = array.device
         elif array.device is not self.device:

@@ -122,6 +122,7 @@ class Program:
     steps: tuple[Step, ...]
     written: tuple[int, ...]  # the arguments that the steps write to
     results: Tensor | tuple[Tensor, ...] | None
+    returned: int | str | None = None  # the place or the name of an argument that is the result, as a view may be
 
     def __str__(self) -> str:
         lines = [f"{x.owner.name}: {x.dtype} {x.shape}, strides {x.strides}" for x in self.arguments]

@@ -10,20 +10,29 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
-from xetile.core import links, table
+from xetile.core import table
 from xetile.core.calls import CallNotes, current_call
 from xetile.core.device import compiling, recording
 from xetile.core.home import environment, recent_tuning_stamp
 from xetile.core.loading import LoadedProgram
 from xetile.core.program import Planner, Program, UnplannableError, planner
 from xetile.core.signatures import Specs, readers, variable_readers
+from xetile.core.tensor import Tensor
 from xetile.core.torch_state import is_followed, transform_test
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 Options = dict[str, Any]
+
+
+def _torch_calls() -> Any:
+    """It is the one call to a later room, by an import that `torch.compile` can trace."""
+    from xetile.torch import calls
+
+    return calls
 
 
 def without_writes(function: Callable[_P, _T], /, *args: _P.args, **options: _P.kwargs) -> _T:
@@ -40,7 +49,7 @@ def _step_by_step(function: Callable[..., Any], args: tuple[Any, ...], options: 
     """Where PyTorch follows the call, it is one of our operators, or else its results refuse a gradient."""
     torch = sys.modules.get("torch")
     if torch is not None and is_followed(torch, (*args, *options.values())):
-        result = links.as_operator(function.__name__, args, options)
+        result = _torch_calls().as_operator(function.__name__, args, options)
         if result is not None:
             return result
     notes = CallNotes()
@@ -54,13 +63,13 @@ def _step_by_step(function: Callable[..., Any], args: tuple[Any, ...], options: 
         tape.written += written
     if notes.differentiable:
         sources = [x.device.source(x) for x in written]
-        return links.without_gradient(function.__name__, result, sources, notes.differentiable)
+        return _torch_calls().without_gradient(function.__name__, result, sources, notes.differentiable)
     return result
 
 
 def _traced(call: Callable[..., Any], args: tuple[Any, ...], options: Options) -> Any:
     """Under `torch.compile`, a call is one of our operators, or else a graph break."""
-    result = links.as_operator(call.__name__, args, options)
+    result = _torch_calls().as_operator(call.__name__, args, options)
     return sys.modules["torch"].compiler.disable(call)(*args, **options) if result is None else result
 
 
@@ -95,7 +104,10 @@ class _Operation:
         finally:
             planner.set(None)
             current_call.set(None)
-        return plan.finish(results, notes.written)
+        if isinstance(results, Tensor | tuple | None):
+            return plan.finish(results, notes.written)
+        place: Any = next(place for place, x in (*enumerate(args), *options.items()) if x is results)
+        return replace(plan.finish(None, notes.written), returned=place)
 
     def program(self, *args: Any, **options: Any) -> Program:
         """The program of such a call. Inside `compiling_for` it needs no device."""
@@ -161,7 +173,12 @@ def planned(function: Callable[_P, _T], variables: Collection[str | int] = ()) -
             except UnplannableError:
                 program = None
             found = _enter(signature, program, addresses)
-        return found.run(addresses, held, numbers) if found else _step_by_step(function, args, options)
+        if not found:
+            return _step_by_step(function, args, options)
+        results = found.run(addresses, held, numbers)
+        if results is None and found.returned is not None:
+            return options[found.returned] if found.returned in options else args[found.returned]
+        return results
 
     call.program = operation.program  # type: ignore[attr-defined]
     return call

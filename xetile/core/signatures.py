@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import arrays
+from xetile.base.arrays import CONJUGATED
 from xetile.core.integers import SIZE_LIMIT
 from xetile.core.program import FloatVariable, Held, IntVariable, Slot, UnplannableError
-from xetile.core.tensor import CONJUGATED, Spec, Tensor, is_array
+from xetile.core.tensor import Spec, Tensor, is_array
 from xetile.core.views import ALIGNMENT
-from xetile.layout import arrays
 
 # It takes the argument, and the lists of the key, the addresses, their holders and the variables.
 Reader = Callable[[Any, list[Any], list[int], list[Any], list[float]], None]
@@ -75,7 +76,7 @@ def _composite(x: Any, key: list[Any], addresses: list[int], held: list[Any], nu
 
 def read_array(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
     """Of any library. A runtime may enter a quicker reader for its own."""
-    tensor = x if type(x) is Tensor else arrays.adopt_plainly(x)
+    tensor = x if type(x) is Tensor else arrays.as_it_lies(x, "an argument")
     key += tensor.device, tensor.shape, tensor.strides, tensor.dtype, tensor.pointer % ALIGNMENT
     key += tensor.writable, tensor.space, tensor.marks
     addresses.append(tensor.pointer)
@@ -98,8 +99,10 @@ def _unreadable(*_: object) -> None:
 def _reader_for(kind: type) -> Reader:
     if hasattr(kind, "_split"):
         return _composite
-    if kind is Tensor or hasattr(kind, "__dlpack__"):
-        return arrays.reader_for(kind) or read_array
+    if kind is Tensor:
+        return read_array
+    if (runtime := arrays.runtime_of(kind)) is not None:
+        return getattr(runtime, "reader_for", lambda _: None)(kind) or read_array
     if issubclass(kind, tuple | list):
         return _items
     if issubclass(kind, float | complex | np.generic):
@@ -128,7 +131,10 @@ class Specs:
 
     def _spec(self) -> Tensor:
         holder = next(self._held)
-        x: Tensor = holder.tensor if type(holder) is Held else arrays.adopt_plainly(holder)
+        try:
+            x: Tensor = holder.tensor if type(holder) is Held else arrays.as_it_lies(holder, "an argument")
+        except (TypeError, ValueError):  # The operation will say the same, with the argument's name.
+            raise UnplannableError from None
         if x.marks & ~CONJUGATED:
             raise UnplannableError
         spec = Spec(*(getattr(x, field.name) for field in fields(x)))

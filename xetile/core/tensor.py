@@ -8,15 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base.arrays import CONJUGATED, NEGATED, adopters
 from xetile.core.views import ALIGNMENT, View
 from xetile.hardware.dtypes import DType
 
 _EFFORT = 10_000  # candidates that a search for a shared byte tries
-
-# The marks of a tensor whose values are not plainly its memory. Only code that asks `adopt` for such a one gets it.
-CONJUGATED, NEGATED = 1, 2
-MISFIT = 4  # No kernel can take it as it lies, and its strides are in bytes.
-SIGNS, ALL_MARKS = CONJUGATED | NEGATED, CONJUGATED | NEGATED | MISFIT
 
 
 @dataclass(slots=True, eq=False)
@@ -97,6 +93,10 @@ class Spec(Tensor):
     """Stands for a caller's array while its call is planned."""
 
     __slots__ = ()
+
+
+adopters[Tensor] = lambda x, _: x
+adopters[Spec] = lambda x, _: x.restrided(x.shape, x.strides)
 
 
 def is_array(x: Any) -> bool:

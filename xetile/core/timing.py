@@ -6,9 +6,9 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+from xetile.core.adoption import adopt
 from xetile.core.device import Device, compiling, devices
 from xetile.core.tensor import is_array
-from xetile.layout import arrays
 
 _LEAST, _MOST = 3, 1000  # timed calls
 
@@ -18,7 +18,7 @@ def _devices_of(function: Callable[[], object]) -> list[Device]:
     before = {device: device.launches for device in list(devices)}
     result = function()
     results = result if isinstance(result, list | tuple) else [result]
-    used = [arrays.adopt(x, "what function returns").device for x in results if is_array(x)]
+    used = [adopt(x, "what function returns").device for x in results if is_array(x)]
     used += [device for device in list(devices) if device.launches != before.get(device, 0)]
     return list(dict.fromkeys(used))
 

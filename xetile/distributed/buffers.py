@@ -7,11 +7,11 @@ import dpctl
 import numpy as np
 
 from xetile.core import View
+from xetile.core.adoption import adopt
 from xetile.distributed.partition import Pair
 from xetile.distributed.team import Bytes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
-from xetile.runtime.adoption import adopt
 from xetile.runtime.sycl.device import SyclDevice, device_of
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.core.adoption import adopt
 from xetile.distributed import buffers
 from xetile.distributed.matrix import Matrix, label
 from xetile.distributed.partition import Partition, length
@@ -17,7 +18,6 @@ from xetile.hardware.dtypes import accumulator
 from xetile.interop.arrays import asarray
 from xetile.linalg.gemm import describe, gemm
 from xetile.linalg.steps import operations
-from xetile.runtime.adoption import adopt
 
 Readings = dict[str, tuple[tuple[int, ...], list[set[str]]]]  # each array's shape, and what each axis could stand for
 

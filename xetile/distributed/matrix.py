@@ -7,13 +7,13 @@ import dpctl
 import numpy as np
 from mpi4py import MPI
 
+from xetile.core.adoption import adopt
 from xetile.distributed import buffers, waiting
 from xetile.distributed.partition import Pair, Partition, grid_for, length, shifted, strips
 from xetile.distributed.team import Call, Team, check_comm, team_of
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.interop.arrays import asarray, asnumpy
-from xetile.runtime.adoption import adopt
 from xetile.runtime.sycl.device import device_of
 
 _MESSAGE = 16 << 20  # bytes of a block that travel at a time, unless one row is more

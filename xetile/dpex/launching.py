@@ -24,10 +24,10 @@ from xetile import tile
 from xetile.compiler.sources import outer_names
 from xetile.compiler.writes import written_parameters
 from xetile.core import Tensor, View
+from xetile.core.adoption import adopt
 from xetile.core.device import CompiledKernel, check_not_recording, compiling
 from xetile.dpex.compat import typing_arguments
 from xetile.dpex.tile_kernels import TileRange, launch_over_tiles, read_only_error
-from xetile.runtime.adoption import adopt
 from xetile.runtime.sycl import interpreted
 from xetile.runtime.sycl.device import usm_array
 from xetile.runtime.sycl.launching import built_kernel

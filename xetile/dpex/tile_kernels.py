@@ -27,13 +27,13 @@ from xetile import tile
 from xetile.compiler.context import emitter
 from xetile.compiler.writes import written_parameters
 from xetile.core import ENTRY, View
+from xetile.core.adoption import adopt
 from xetile.core.tensor import is_array
 from xetile.dpex.constants import bind_constants, inline_device_functions
 from xetile.dpex.lowering import lower
 from xetile.dpex.symbols import number_type
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
-from xetile.runtime.adoption import adopt
 from xetile.tile.jit import MOST_SUB_GROUPS, Kernel, as_grid
 
 

@@ -62,7 +62,7 @@ def working_type(dtype: DType, formula: Formula, arguments: Iterable[DType]) -> 
     return dtypes.float64 if dtype.itemsize == 8 or dtypes.float64 in kinds else dtypes.float32
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # A frozen one takes twice as long to make, and most calls make their own.
 class Operand:
     """An array among an operation's arguments."""
 
@@ -100,7 +100,7 @@ class Position:
     strides: tuple[int, ...] | None = None  # where the product is a view of the result
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Operation:
     """One step of an epilogue, made by a function of `xetile.epilogue`."""
 

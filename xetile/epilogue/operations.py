@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
-from xetile.core.tensor import ALL_MARKS
+from xetile.base.arrays import adopters, dtype_of
 from xetile.epilogue import complex_math, formulas, scaling, tracing
 from xetile.epilogue.complex_ufuncs import evaluate
 from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES
-from xetile.layout import arrays
 from xetile.layout.views import TensorView
 from xetile.tile.surfaces.mapped import Mapped
 
@@ -27,23 +26,28 @@ _SCALE_OFFSET = Formula(
     complex_form=lambda z, scale, offset: evaluate("add", evaluate("multiply", z, scale), offset),
 )
 _COMPLEX_SILU = complex_math.FUNCTIONS["swish"]
+_SURFACES = tile.Descriptor, Mapped
 _GELUS = {"tanh": (formulas.gelu, formulas.gelu_slope), "none": (formulas.exact_gelu, formulas.exact_gelu_slope)}
+_PLAIN_GELUS = {form: Operation("gelu", Formula(f"gelu {form}", x)) for form, (x, _) in _GELUS.items()}
 
 
 def _array(label: str, argument: str, x: Any, by: str = "column", written: bool = False) -> Operand:
     if not isinstance(by, str) or by not in ("column", "row"):
         raise ValueError(f"ep.{label}: by is {by!r}; use 'column' or 'row'")
-    if isinstance(x, tile.Descriptor | Mapped):
+    if isinstance(x, _SURFACES):
         return Operand(argument, x, by == "row", written, x.dtype)
-    try:  # a distributed matrix has its array as `local`
-        tensor = arrays.adopt(x.buffer if isinstance(x, TensorView) else getattr(x, "local", x), argument, ALL_MARKS)
+    array = x.buffer if type(x) is TensorView else x
+    try:  # A distributed matrix has its array as `local`.
+        dtype = dtype_of(array if type(array) in adopters else getattr(array, "local", array), argument)
     except TypeError as error:
         raise TypeError(f"ep.{label}: {error}") from None
-    return Operand(argument, x, by == "row", written, tensor.dtype)
+    return Operand(argument, x, by == "row", written, dtype)
 
 
 def _value(label: str, argument: str, x: Any, by: str = "column") -> Any:
     """A number or an array."""
+    if type(x) in adopters:
+        return _array(label, argument, x, by)
     if isinstance(x, tile.Scalar):
         return x
     if isinstance(x, tracing.NUMBERS) and by in ("column", "row"):
@@ -111,21 +115,25 @@ def maximum(other: Any) -> Operation:
     )
 
 
+@functools.cache
 def relu() -> Operation:
     """0 where `x` is at most 0, else `x`. NaN passes."""
     return Operation("relu", Formula("relu", lambda x: tile.where(x <= 0, 0, x), exact=True, ordered=True))
 
 
+@functools.cache
 def tanh() -> Operation:
     """The hyperbolic tangent of `x`."""
     return Operation("tanh", Formula("tanh", tile.tanh, complex_form=complex_math.FUNCTIONS["tanh"]))
 
 
+@functools.cache
 def sigmoid() -> Operation:
     """`1 / (1 + exp(-x))`."""
     return Operation("sigmoid", Formula("sigmoid", formulas.sigmoid, complex_form=complex_math.FUNCTIONS["sigmoid"]))
 
 
+@functools.cache
 def silu() -> Operation:
     """`x * sigmoid(x)`."""
     return Operation("silu", Formula("silu", formulas.silu, complex_form=_COMPLEX_SILU))
@@ -145,7 +153,7 @@ def gelu(approximate: str = "tanh", *, derivative: Any = None) -> Operation:
     """GELU in XeTLA's tanh form, or exact with `approximate="none"`. It stores its slope at `x` to `derivative`."""
     function, slope = _gelu_form("gelu", approximate)
     if derivative is None:
-        return Operation("gelu", Formula(f"gelu {approximate}", function))
+        return _PLAIN_GELUS[approximate]
 
     def both(x: tile.Tile, store: formulas.Store) -> Any:
         store(slope(x))

@@ -1,9 +1,9 @@
 """Tensor descriptors of arrays, which a kernel can load from and store to."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
-from xetile.hardware import links
+from xetile.base.arrays import adopt_in_place
 from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import mem_space
 from xetile.hardware.limits import broken_block_rule
@@ -15,6 +15,7 @@ from xetile.hardware.tdescriptor import (
     block_word,
     get_tdesc,
     is_run_time,
+    live_kind,
 )
 
 
@@ -57,9 +58,8 @@ def tdesc_of(array: Any, block_width: int, block_height: int, *, array_len: int 
     A kernel takes it as an argument. In a kernel, `array` is one of the kernel's own matrices.
     """
     if is_run_time(getattr(array, "base", None)):
-        live: TDescriptor = links.descriptor_of(array, block_word(block_width, block_height, array_len))
-        return live
-    x = links.adopt_in_place(array, "array")
+        return cast(TDescriptor, live_kind().of_matrix(array, block_word(block_width, block_height, array_len)))
+    x = adopt_in_place(array, "array")
     if x.ndim not in (1, 2) or not x.size:
         raise ValueError(f"array has shape {x.shape}; pass a matrix or a vector that is not empty")
     if x.dtype.kind not in "iufV":

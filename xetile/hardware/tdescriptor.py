@@ -7,12 +7,11 @@ The setters and getters copy raw bits. `fill_tdesc` and `get_tdesc` take sizes i
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xetile.hardware import links
 from xetile.hardware.arguments import element_size, in_range, one_of
 from xetile.hardware.enums import as_member, mem_layout, mem_space
 
@@ -88,6 +87,16 @@ class LiveDescriptor(ABC):
         block = ((self.read(BLOCK) >> shift & 0xFF) + 1 for shift in (0, 8, 16))
         return DecodedTDescriptor(self.address(), width, height, pitch, self.read(X), self.read(Y), *block)
 
+    @classmethod
+    @abstractmethod
+    def blank(cls, element: Any, base: Any) -> Self:
+        """For an element type, and a pointer or an address."""
+
+    @classmethod
+    @abstractmethod
+    def of_matrix(cls, matrix: Any, block: int) -> Self:
+        """For one of the kernel's matrices, and a block's word."""
+
 
 # While a kernel is compiled: what stands in it for each descriptor of its closure and its globals, by `id`.
 captured: ContextVar[dict[int, LiveDescriptor]] = ContextVar("captured")
@@ -97,6 +106,11 @@ def as_descriptor(desc: object) -> TDescriptor | LiveDescriptor:
     if not isinstance(desc, TDescriptor | LiveDescriptor):
         raise TypeError(f"desc must be a TDescriptor, not {type(desc).__name__}; TDescriptor(words) makes one")
     return captured.get({}).get(id(desc), desc)
+
+
+def live_kind() -> type[LiveDescriptor]:
+    """The tile language has the one subclass."""
+    return LiveDescriptor.__subclasses__()[0]
 
 
 def is_run_time(x: Any) -> bool:
@@ -288,9 +302,9 @@ def get_tdesc(
     """
     if as_member(mem_layout, layout, "layout") is mem_layout.col_major:
         width, height, offset_x, offset_y = height, width, offset_y, offset_x
-    desc: TDescriptor = links.blank_descriptor(element, base) if is_run_time(base) else TDescriptor()
+    desc: Any = live_kind().blank(element, base) if is_run_time(base) else TDescriptor()
     surface = base, width, height, pitch, offset_x, offset_y
     fill_tdesc(
         desc, element, *surface, block_width=block_width, block_height=block_height, array_len=array_len, space=space
     )
-    return desc
+    return cast(TDescriptor, desc)

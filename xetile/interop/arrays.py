@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Device
+from xetile.core.adoption import adopt
 from xetile.core.device import check_not_recording
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
@@ -12,8 +13,8 @@ from xetile.interop.conversions import convert, is_narrow
 from xetile.layout.tensor_map.handle import TensorMap
 from xetile.layout.views import TensorView
 from xetile.linalg.weights.classes import Weights
-from xetile.runtime.adoption import adopt, card_named
 from xetile.runtime.array import is_held
+from xetile.runtime.devices import card_named
 
 
 def _as_array(x: Any) -> Any:

@@ -11,11 +11,11 @@ from xetile.group.operands import Changed
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies, surfaces, traversal
-from xetile.runtime.array import Array
+from xetile.runtime.array import holding
 
 
 def is_narrow(x: Any) -> bool:
-    return isinstance(x, Array) and x.dtype not in dtypes.FOREIGN
+    return hasattr(type(x), "bits") and getattr(x, "dtype", None) in dtypes.NARROW
 
 
 @dataclass(frozen=True)
@@ -70,4 +70,5 @@ def convert(x: Any, dtype: DType) -> Any:
             return x
     if dtype not in dtypes.NARROW:
         return copies.convert(x, dtype)
-    return Array(_looked_up(x if x.dtype == dtypes.float32 else copies.convert(x, dtypes.float32), dtype, False), dtype)
+    floats = x if x.dtype == dtypes.float32 else copies.convert(x, dtypes.float32)
+    return holding(_looked_up(floats, dtype, False), dtype)

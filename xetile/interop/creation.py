@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Device, Tensor, View
+from xetile.core.adoption import adopt
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
+from xetile.interop.array import Array
 from xetile.interop.arrays import asarray
 from xetile.linalg import copies
-from xetile.runtime.adoption import adopt
-from xetile.runtime.array import Array
 
 _MOST = 1 << 62  # bytes
 

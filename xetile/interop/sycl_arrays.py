@@ -8,8 +8,9 @@ import numpy as np
 
 from xetile.core.device import check_not_recording
 from xetile.hardware.dtypes import DType
+from xetile.interop.array import Array
 from xetile.interop.conversions import convert
-from xetile.runtime.array import Array, bits_type, is_held
+from xetile.runtime.array import bits_type, is_held
 from xetile.runtime.sycl.device import check_process
 from xetile.runtime.sycl.discovery import default_queue
 from xetile.runtime.sycl.waits import turn_to_block

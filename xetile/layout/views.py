@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import arrays
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag
 from xetile.hardware.cache_hints import is_legal
 from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import as_member, cache_hint, lsc_action
-from xetile.layout import arrays
 from xetile.layout.descriptors import (
     ViewDescriptor,
     as_descriptor,

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from xetile.base.arrays import CONJUGATED, SIGNS
 from xetile.core import COL_MAJOR, Operands, View
+from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned_with
-from xetile.core.tensor import CONJUGATED, SIGNS, sign_of
+from xetile.core.tensor import sign_of
 from xetile.epilogue.operation import Operation
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES, DType, accumulator
@@ -14,7 +16,6 @@ from xetile.linalg import execution
 from xetile.linalg.problem import Problem, result_shape
 from xetile.linalg.steps import Steps, number_type, operations
 from xetile.linalg.weights.classes import add_operands
-from xetile.runtime.adoption import adopt_factor
 from xetile.tuning.keys import normalize
 
 _NUMBERS = int, float, complex  # those that can take an operand's sign

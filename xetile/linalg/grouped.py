@@ -7,6 +7,7 @@ from typing import Any
 
 from xetile import epilogue as ep
 from xetile.core import ALIGNMENT, Tensor, View
+from xetile.core.adoption import adopt
 from xetile.core.public import planned
 from xetile.epilogue.operation import Operation, Step
 from xetile.epilogue.scaling import ADD
@@ -17,7 +18,6 @@ from xetile.linalg.gemm import describe
 from xetile.linalg.integers import Known, check_known, integers
 from xetile.linalg.problem import NOTHING
 from xetile.linalg.weights.classes import Weights, add_operands
-from xetile.runtime.adoption import adopt
 
 
 def _check_sizes(shape: tuple[int, ...], sizes: Known | None) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from xetile.core import Device, Tensor
 from xetile.core.device import compiling
 from xetile.core.program import check_each_call
-from xetile.runtime.adoption import integers_on
+from xetile.runtime.devices import integers_on
 from xetile.runtime.dlpack import as_numpy
 
 Known = NDArray[np.integer[Any]]

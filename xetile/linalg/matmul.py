@@ -7,9 +7,11 @@ import numpy as np
 from numpy.exceptions import AxisError
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from xetile.base.arrays import SIGNS
 from xetile.core import Operands, View
+from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned
-from xetile.core.tensor import SIGNS, sign_of
+from xetile.core.tensor import sign_of
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import as_flag
 from xetile.hardware.dtypes import DType, accumulator
@@ -17,7 +19,6 @@ from xetile.linalg import execution
 from xetile.linalg.problem import Problem, result_shape
 from xetile.linalg.steps import Steps
 from xetile.linalg.weights.classes import add_operands
-from xetile.runtime.adoption import adopt_factor
 
 _CASTINGS = "no", "equiv", "safe", "same_kind", "unsafe"
 

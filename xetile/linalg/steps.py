@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base.arrays import ALL_MARKS, CONJUGATED
 from xetile.core import Number, Operands, View
+from xetile.core.adoption import adopt, adopt_factor
 from xetile.core.program import Variable
-from xetile.core.tensor import ALL_MARKS, CONJUGATED, is_array
+from xetile.core.tensor import is_array
 from xetile.epilogue import scaling
 from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position, Step, working_type
 from xetile.epilogue.tracing import NUMBERS
@@ -17,7 +19,6 @@ from xetile.hardware.dtypes import DType
 from xetile.layout.tensor_map.handle import TensorMap
 from xetile.layout.views import TensorView
 from xetile.linalg.problem import POSITIONS
-from xetile.runtime.adoption import adopt, adopt_factor
 
 
 def operations(epilogue: Any) -> tuple[Operation, ...]:

@@ -8,12 +8,12 @@ from typing import Any
 
 from xetile import layout
 from xetile.core import Operands, Tensor, View
+from xetile.core.adoption import adopt
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
 from xetile.linalg.integers import Integers, integers
 from xetile.linalg.matmul import can_cast
-from xetile.runtime.adoption import adopt
 
 
 class Arrays:

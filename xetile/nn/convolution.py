@@ -7,6 +7,7 @@ from typing import Any
 
 from xetile import layout
 from xetile.core import SIZE_LIMIT, Backend, Tensor, round_up
+from xetile.core.adoption import adopt
 from xetile.core.public import planned
 from xetile.epilogue.operation import Operand, Operation, Position
 from xetile.hardware import dtypes
@@ -25,7 +26,6 @@ from xetile.linalg.gemm import describe, natural_type
 from xetile.linalg.steps import operations
 from xetile.nn import sliding
 from xetile.nn.arrays import Arrays
-from xetile.runtime.adoption import adopt
 
 _FULL_RUN = 16  # channels that fill registers by themselves
 _RUN_BYTES = 16

@@ -10,8 +10,8 @@ import numpy as np
 from xetile.core import Device, Launch, Machine, Tensor
 from xetile.core.device import CompiledKernel, compiling
 from xetile.core.program import Executable, Step
+from xetile.core.targets import machine_named
 from xetile.hardware import dtypes
-from xetile.targets import machine_named
 
 _NO_LAUNCH = "there is no device to launch on; pass arrays from xt.asarray"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base.arrays import MISFIT
 from xetile.core import Device, Tensor, View
-from xetile.core.tensor import MISFIT
 from xetile.hardware import dtypes
 from xetile.runtime.capsules import capsule_contents, capsule_name
 

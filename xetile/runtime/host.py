@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base.arrays import MISFIT
 from xetile.core import ALIGNMENT, Device, Launch, Machine, Tensor, View
 from xetile.core.calls import PlainCopy
 from xetile.core.device import Allocator, Tape, compiling
 from xetile.core.program import Executable, Step
-from xetile.core.tensor import MISFIT
+from xetile.core.signatures import Reader
 from xetile.hardware import dtypes
 from xetile.runtime import compiling as stand_ins
 from xetile.runtime import direct, dlpack
@@ -117,7 +118,7 @@ HOST = HostDevice()
 torch_host = functools.cache(TorchHost)
 
 
-def read_numpy(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
+def _read(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
     """For a signature."""
     address = _word_at(id(x) + _DATA).value
     key += HOST, x.shape, x.strides, x.dtype, address % ALIGNMENT, x.flags.writeable
@@ -125,7 +126,11 @@ def read_numpy(x: Any, key: list[Any], addresses: list[int], held: list[Any], nu
     held.append(x)
 
 
-def adopt_numpy(x: Any, argument: str) -> Tensor | None:
+def reader_for(kind: type) -> Reader | None:
+    return _read if kind is np.ndarray else None
+
+
+def adopt(x: Any, argument: str) -> Tensor | None:
     if not isinstance(x, np.ndarray):
         return None
     if compiling.get() is not None:

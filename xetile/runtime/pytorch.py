@@ -1,18 +1,21 @@
 """What PyTorch's tensors need on any device. PyTorch is imported only once the caller has done so."""
 
+import functools
 import importlib
-from types import ModuleType
+import sys
 from typing import Any
 
+from xetile.base.arrays import CONJUGATED, NEGATED
 from xetile.core import ALIGNMENT, Device, Tensor, View
 from xetile.core.calls import PlainCopy, current_call
 from xetile.core.device import Allocator, Tape
 from xetile.core.program import UnplannableError
 from xetile.core.signatures import Reader, read_array
-from xetile.core.tensor import CONJUGATED, NEGATED
 from xetile.core.torch_state import active_transform, is_in_forward_mode
 from xetile.hardware import dtypes
 from xetile.runtime import dlpack
+from xetile.runtime.compiling import NoDevice
+from xetile.runtime.devices import runtime
 
 
 def refuses_gradients(x: Any) -> bool:
@@ -20,17 +23,18 @@ def refuses_gradients(x: Any) -> bool:
     return hasattr((x if x._base is None else x._base).grad_fn, "refused")
 
 
-def tensor_reader(torch: ModuleType, kind: type) -> Reader:
+def reader_for(kind: type) -> Reader:
     """For a signature. It takes a plain tensor on the host or on a card as it is, and adopts any other."""
+    torch = sys.modules["torch"]
     is_plain, is_grad_enabled = kind in (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled
 
     def read(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
         if (x.requires_grad and is_grad_enabled()) or x.is_neg():
             raise UnplannableError
-        place = is_plain and (-1 if x.is_cpu else x.is_cuda and 1 + x.get_device())
-        if not place:
+        if not (is_plain and ((is_cuda := x.is_cuda) or x.is_cpu)):
             return read_array(x, key, addresses, held, numbers)
         address = x.data_ptr()  # It raises for a tensor that is not strided, as `shape` does for a nested one.
+        place = x.get_device() if is_cuda else -1
         key += place, x.shape, x.stride(), x.dtype, address % ALIGNMENT if address else None, x.is_conj()
         addresses.append(address)
         return held.append(x)
@@ -136,3 +140,25 @@ class TorchArrays(Device):
         if x.is_conj() or x.is_neg():
             tensor.marks = CONJUGATED * x.is_conj() | NEGATED * x.is_neg()
         return tensor if pointer and not pointer % 16 else dlpack.checked(tensor, argument)
+
+
+def adopt(x: Any, argument: str) -> Tensor:
+    """One on another kind of device is refused later, so that the message can name the other operands' device too."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_dynamo_compiling():  # Its tensors have no memory.
+        untraced: Tensor = torch.compiler.disable(adopt)(x, argument)
+        return untraced
+    if x.is_cuda:
+        device = runtime("cuda.libraries").torch_device(x.get_device())
+    elif x.is_cpu:
+        device = runtime("host").torch_host()
+    elif x.is_xpu:
+        device = runtime("sycl.borrowed").torch_xpu(torch.xpu.current_stream(x.device))
+    else:
+        dtype = dtypes.as_dtype(str(x.dtype).removeprefix("torch."), argument)
+        return Tensor(0, tuple(x.shape), x.stride(), dtype, _elsewhere(f"PyTorch's device {x.device}"), x)
+    tensor: Tensor = device.adopt(x, argument)
+    return tensor
+
+
+_elsewhere = functools.cache(NoDevice)

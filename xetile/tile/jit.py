@@ -12,11 +12,12 @@ from xetile.compiler.facts import NATURAL
 from xetile.compiler.snapshots import Snapshot
 from xetile.compiler.sources import is_library, outer_names
 from xetile.compiler.staging import function
-from xetile.core import SIZE_LIMIT, Backend, Buffer, Device, Launch, Launcher, Operands, Size, flatten, links
+from xetile.core import SIZE_LIMIT, Backend, Buffer, Device, Launch, Launcher, Operands, Size, flatten
 from xetile.core.calls import note_write
 from xetile.core.device import compiling
 from xetile.core.launch import Built
 from xetile.core.public import planned
+from xetile.core.targets import machine_named
 from xetile.hardware import dtypes
 from xetile.hardware.arguments import in_range
 from xetile.hardware.array_descriptors import ArrayDescriptor
@@ -175,7 +176,7 @@ class Kernel:
 
     def compile(self, arch: str, grid: Any, /, *args: Any, sub_groups: int | None = None, **options: Any) -> Any:
         """What the vendor's offline compiler makes of such a launch for the GPU `arch`. Nothing runs."""
-        target = links.machine_named(arch, "arch").target
+        target = machine_named(arch, "arch").target
         work = self._launch(self._describe(args, options)[0], as_grid(grid), sub_groups, target)
         report = target.inspect(work.code())
         return replace(report, gathers=tuple(found)) if (found := work.staged().emitter.gathers) else report

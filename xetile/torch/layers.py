@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
+from xetile.base.arrays import ALL_MARKS, MISFIT
+from xetile.core.adoption import adopt
 from xetile.core.device import Tape, check_not_recording, recording
-from xetile.core.tensor import ALL_MARKS, MISFIT
 from xetile.core.torch_state import is_followed
 from xetile.linalg.weights.packing import LIMIT
-from xetile.runtime.adoption import adopt
 from xetile.torch import operators
 from xetile.torch.linear import linear
 from xetile.torch.quantized import ACTIVATIONS, QuantizedTensor, plain

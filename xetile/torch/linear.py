@@ -4,9 +4,9 @@ import json
 
 from torch import Tensor
 
+from xetile.core.adoption import adopt
 from xetile.core.public import planned
 from xetile.linalg.gemm import gemm
-from xetile.runtime.adoption import adopt
 from xetile.torch.library import define
 from xetile.torch.stored import Stored
 

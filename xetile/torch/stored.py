@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from xetile.core import Backend
+from xetile.core.adoption import adopt
 from xetile.linalg.weights.classes import QuantizedWeights
 from xetile.linalg.weights.formats import SCALES, WORDS, Format
 from xetile.linalg.weights.packing import quantize
-from xetile.runtime.adoption import adopt, has_sycl
+from xetile.runtime.devices import has_sycl
 from xetile.torch.library import define
 from xetile.torch.operators import our_type
 

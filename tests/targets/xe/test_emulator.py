@@ -10,9 +10,9 @@ from xetile.compiler.code import I8, I32
 from xetile.compiler.context import emitter
 from xetile.compiler.hints import checked_hints
 from xetile.core import Size, Stride
+from xetile.core.adoption import adopt
 from xetile.hardware import dtypes
 from xetile.hardware.surfaces import BLOCK_SHAPES
-from xetile.runtime.adoption import adopt
 from xetile.runtime.sycl.device import device_of
 from xetile.targets.xe import emitter as xe
 from xetile.targets.xe.builtins import Message

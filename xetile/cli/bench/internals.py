@@ -7,7 +7,7 @@ import numpy as np
 
 from xetile.cli.type_names import TYPES
 from xetile.hardware import dtypes
-from xetile.runtime.adoption import card_named, default_device
+from xetile.runtime.devices import card_named, default_device
 from xetile.runtime.sycl.dry_run import is_dry_run
 
 __all__ = ["card_number", "card_seconds", "device_facts", "is_dry_run", "only_products", "wait"]

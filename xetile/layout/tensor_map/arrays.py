@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from xetile.base import arrays
 from xetile.hardware.dtypes import DType
-from xetile.layout import arrays
 
 
 class Memory(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from xetile.core import Device, Operands, Size, Tensor, View, links
+from xetile.core import Device, Operands, Size, Tensor, View
 from xetile.core.device import compiling
 from xetile.core.public import planned
 from xetile.group.operands import Converted, Loader
@@ -18,7 +18,7 @@ from xetile.hardware.dtypes import DType
 from xetile.linalg import copies, surfaces, traversal
 from xetile.linalg.weights import picking
 from xetile.linalg.weights.formats import INDEX, WORDS, Format
-from xetile.runtime.adoption import device_of_kind
+from xetile.runtime.devices import device_of_kind
 
 _ACTIVATIONS = dtypes.float32, *dtypes.HALVES, *dtypes.FLOAT8
 _ROWS = 8  # move at once: whole words of any format
@@ -63,7 +63,9 @@ class Weights:
         raise TypeError("packed or quantised weights go on the right of @; pack the transpose and swap the operands")
 
     def __rmatmul__(self, other: Any) -> Any:
-        return links.matmul(other, self)
+        from xetile.linalg.matmul import matmul  # It imports this module.
+
+        return matmul(other, self)
 
     def __getitem__(self, index: int) -> Self:
         """One matrix of 3-D weights, in the same memory."""

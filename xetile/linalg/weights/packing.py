@@ -3,13 +3,13 @@
 from typing import Any
 
 from xetile.core import Operands, Size, View
+from xetile.core.adoption import adopt
 from xetile.group.quantising import Levels, Ranges, greatest_level
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import BYTES
 from xetile.linalg.weights import published
 from xetile.linalg.weights.classes import PackedWeights, QuantizedWeights, padded
 from xetile.linalg.weights.formats import WORDS, ZEROS, Format
-from xetile.runtime.adoption import adopt
 from xetile.tuning.keys import as_count
 
 LIMIT = 1 << 22  # of K and N, so that the one panel of Xe is a legal surface

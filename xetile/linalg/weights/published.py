@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xetile.core import Buffer, Number, Operands, Size, Stride, View, cdiv
+from xetile.core.adoption import adopt
 from xetile.core.device import compiling
 from xetile.group.operands import Converted, Loader
 from xetile.group.quantising import Fields, Padded, Powers, Shifted
@@ -16,7 +17,6 @@ from xetile.hardware.dtypes import BYTES, DType
 from xetile.linalg import surfaces
 from xetile.linalg.weights.classes import padded
 from xetile.linalg.weights.formats import FLOAT4, INDEX, SCALES, WORDS, ZEROS, Format
-from xetile.runtime.adoption import adopt
 
 BLOCK = 128  # the default group size, and the side of a block of fp8 weights that share a scale
 BITS = 4, 8

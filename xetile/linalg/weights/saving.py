@@ -13,11 +13,12 @@ import numpy as np
 import safetensors.numpy
 
 from xetile.core import Device
+from xetile.core.adoption import adopt
 from xetile.core.files import replacing
 from xetile.core.tensor import is_array
 from xetile.hardware import dtypes
 from xetile.linalg.weights.classes import Host, PackedWeights, QuantizedWeights, Weights
-from xetile.runtime.adoption import adopt, default_device
+from xetile.runtime.devices import default_device
 
 VERSION, _KEY = 1, "xetile"
 _AS_BYTES = *dtypes.FLOAT8, dtypes.complex128  # which safetensors cannot give to NumPy

@@ -6,10 +6,12 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from xetile.core import Tensor
+from xetile.core import ALIGNMENT, Tensor, View
+from xetile.core.device import Allocator
+from xetile.core.signatures import Reader
 from xetile.hardware import dtypes
 from xetile.runtime import dlpack
-from xetile.runtime.array import Array
+from xetile.runtime.array import holding
 from xetile.runtime.cuda.cards import Card, call, card, driver
 from xetile.runtime.cuda.device import CudaDevice
 from xetile.runtime.pytorch import TorchArrays
@@ -44,9 +46,23 @@ class CupyDevice(CudaDevice):
             self._captured.append(memory)
         return memory.ptr, memory
 
+    def allocator(self, view: View, space: str, is_result: bool) -> Allocator:
+        in_any_case, cupy, index = super().allocator(view, space, is_result), self._cupy, self.card.index
+        if view.dtype in dtypes.FLOAT8 or view.strides != View.dense("", view.dtype, view.shape).strides:
+            return in_any_case
+
+        def allocate(addresses: list[int], held: list[Any]) -> None:
+            if cupy.cuda.runtime.getDevice() != index or cupy.cuda.get_current_stream(index).is_capturing():
+                return in_any_case(addresses, held)
+            x = cupy.ndarray(view.shape, view.dtype)
+            addresses.append(x.data.ptr)
+            return held.append(x)
+
+        return allocate
+
     def wrap(self, tensor: Tensor) -> Any:
         if tensor.dtype in dtypes.FLOAT8:  # which CuPy lacks
-            return Array(self.wrap(tensor.restrided(tensor.shape, tensor.strides, dtypes.uint8)), tensor.dtype)
+            return holding(self.wrap(tensor.restrided(tensor.shape, tensor.strides, dtypes.uint8)), tensor.dtype)
         memory = getattr(tensor.owner, "data", tensor.owner)
         strides = tuple(stride * tensor.itemsize for stride in tensor.strides) if tensor.size else None
         return self._cupy.ndarray(tensor.shape, tensor.dtype, memory + (tensor.pointer - memory.ptr), strides)
@@ -98,7 +114,19 @@ def default_device(index: int) -> CudaDevice:
     return device
 
 
-def adopt_cupy(x: Any, argument: str) -> Tensor:
+def _read(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
+    """For a signature."""
+    memory = x.data
+    key += CupyDevice, memory.device_id, x.shape, x.strides, x.dtype, memory.ptr % ALIGNMENT
+    addresses.append(memory.ptr)
+    held.append(x)
+
+
+def reader_for(kind: type) -> Reader:
+    return _read
+
+
+def adopt(x: Any, argument: str) -> Tensor:
     tensor: Tensor = _device(CupyDevice, x.device.id).adopt(x, argument)
     return tensor
 

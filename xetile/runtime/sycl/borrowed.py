@@ -8,9 +8,9 @@ from typing import Any
 import dpctl
 import dpctl.memory
 
+from xetile.base.arrays import MISFIT
 from xetile.core import Tensor, View
 from xetile.core.device import Allocator
-from xetile.core.tensor import MISFIT
 from xetile.runtime.capsules import new_capsule
 from xetile.runtime.pytorch import TorchArrays
 from xetile.runtime.sycl.device import SyclDevice, device_of

@@ -21,7 +21,7 @@ from xetile.core.program import Executable, Step
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.runtime import direct
-from xetile.runtime.array import Array, bits_type
+from xetile.runtime.array import bits_type, holding
 from xetile.runtime.sycl import discovery, memory, recycling
 from xetile.runtime.sycl.dry_run import is_dry_run
 from xetile.runtime.sycl.launching import Submission, kernel_of
@@ -95,7 +95,7 @@ class SyclDevice(Device):
 
     def wrap(self, tensor: Tensor) -> Any:
         array = dpnp.ndarray._create_from_usm_ndarray(usm_array(tensor))
-        return Array(array, tensor.dtype) if tensor.dtype in dtypes.FOREIGN else array
+        return holding(array, tensor.dtype) if tensor.dtype in dtypes.FOREIGN else array
 
     def returned(self, out: Any) -> Any:
         return dpnp.ndarray._create_from_usm_ndarray(out) if isinstance(out, dpnp.tensor.usm_ndarray) else out

@@ -12,9 +12,9 @@ import dpctl
 import dpctl.utils
 
 from xetile.core import Backend, Machine
+from xetile.core.targets import machine_named
 from xetile.runtime.sycl.dry_run import is_dry_run
 from xetile.runtime.sycl.installation import OLDEST_DRIVER, Unseen, unseen_gpus
-from xetile.targets import machine_named
 from xetile.targets.cpu import backend as cpu
 from xetile.targets.xe import devices as xe
 from xetile.targets.xe.backend import XeBackend
@@ -121,9 +121,8 @@ def confirmed(context: dpctl.SyclContext, device: dpctl.SyclDevice, emulate: str
     machine, dry = machine_for(record := describe(device), emulate), is_dry_run()
     fast = record.is_gpu and xe.target_for(record.pci_id).intel
     at_once = contextvars.Context().run  # The call that asks may be one that is only planned, or recorded.
-    if fast and (
-        fault := at_once(trial, open_queue(dpctl.SyclQueue(context, device)), machine.target, checked=not dry)
-    ):
+    fault = fast and at_once(trial, open_queue(dpctl.SyclQueue(context, device)), machine.target, checked=not dry)
+    if fault:
         message = (
             f"xetile's {machine.target.name} kernels do not work on {record.name} with driver {record.driver} "
             f"({fault}), so it uses slower plain ones. They need {OLDEST_DRIVER} or later. If you have that, please "

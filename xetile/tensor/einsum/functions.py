@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from xetile.base.arrays import SIGNS
 from xetile.core import Operands, View
+from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned
-from xetile.core.tensor import SIGNS
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
 from xetile.linalg.matmul import can_cast, check_casting_and_order, marks_for
-from xetile.runtime.adoption import adopt_factor
 from xetile.tensor.einsum import subscripts
 from xetile.tensor.einsum.evaluation import evaluate, strategy_of
 from xetile.tensor.modes import Labelled, Mode

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from xetile.hardware.arguments import as_flag, in_range
-from xetile.runtime.adoption import device_at
+from xetile.runtime.devices import device_at
 from xetile.tensor.enums import Algorithm, member
 
 _T = TypeVar("_T")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xetile.core import Device, Tensor
+from xetile.core.adoption import adopt
 from xetile.core.calls import note_write
-from xetile.runtime.adoption import adopt
 from xetile.tensor.plans.descriptors import BlockSparseTensorDescriptor, same_strides
 
 _FEW = 8  # blocks whose bounds meet, up to which each pair is compared

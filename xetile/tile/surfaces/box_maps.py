@@ -7,9 +7,9 @@ from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.operations import indices, maximum, minimum, to_tf32, where
 from xetile.compiler.values import Index, Scalar, Tile, scalar
 from xetile.core import Buffer, Size, Stride
+from xetile.core.adoption import adopt
 from xetile.hardware import dtypes
 from xetile.hardware.dtypes import DType
-from xetile.layout import arrays
 from xetile.layout.tensor_map import DataType, Interleave, OobFill, TensorMap
 from xetile.layout.tensor_map.geometry import Dimension
 from xetile.layout.tensor_map.rules import MAX_RANK
@@ -114,7 +114,7 @@ class BoxMap:
             raise ValueError(f"{argument} has a box of {map.box_nbytes:,} bytes; use one of at most {_MAX_BOX:,}")
         geometry = map._geometry
         walk = Walk(
-            base=Buffer(name, dtypes.uint8, read_only=not arrays.adopt(map.array, argument).writable),
+            base=Buffer(name, dtypes.uint8, read_only=not adopt(map.array, argument).writable),
             cell=Size(geometry.cell),
             width=Stride(geometry.width),
             length=Size(geometry.length),

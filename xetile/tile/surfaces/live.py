@@ -8,7 +8,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor, Pointer
@@ -44,6 +44,30 @@ class Live(LiveDescriptor):
         self._address = slot
         for word in _WORDS:
             self._set(word, words[word])
+
+    @classmethod
+    def blank(cls, element: Any, base: Any) -> Self:
+        if not isinstance(base, Pointer):
+            base = Pointer.at_address(as_index(base, "base"), element)
+        elif element_size(element) != base.dtype.itemsize:
+            raise ValueError(f"element is {element!r}, but base points to {base.dtype}; use it, or base.view(type)")
+        return cls(base, dict.fromkeys((*_WORDS, BLOCK), 0))
+
+    @classmethod
+    def of_matrix(cls, matrix: Any, block: int) -> Self:
+        plain = type(matrix) is Descriptor and matrix.row_major and not matrix.base.is_local
+        if not plain or matrix.batch or matrix.rows is None or matrix.cols is None or matrix.dtype == dtypes.bool_:
+            raise ValueError(f"array is {matrix!r}; pass a row-major matrix of numbers in global memory")
+        size = matrix.dtype.itemsize
+        words = (
+            matrix.cols * size - 1,
+            matrix.rows - 1,
+            matrix.row_stride * size - 1,
+            matrix.col_offset,
+            matrix.row_offset,
+        )
+        vouched = matrix.blocks and emitter().target.block_2d and not matrix.may_be_empty
+        return cls(matrix.base, dict(zip(_WORDS, words, strict=True)) | {BLOCK: block}, vouched, matrix.whole_words)
 
     def __repr__(self) -> str:
         return f"<a TDescriptor of {self.dtype}, for blocks of {self.shape}>"
@@ -172,21 +196,3 @@ class Received:
 
     def __call__(self, base: Pointer, *words: Scalar) -> Live:
         return Live(base, dict(zip(_WORDS, words, strict=True)) | {BLOCK: self.block}, True, self.whole_words)
-
-
-def blank_descriptor(element: Any, base: Any) -> Live:
-    if not isinstance(base, Pointer):
-        base = Pointer.at_address(as_index(base, "base"), element)
-    elif element_size(element) != base.dtype.itemsize:
-        raise ValueError(f"element is {element!r}, but base points to {base.dtype}; use that type, or base.view(type)")
-    return Live(base, dict.fromkeys((*_WORDS, BLOCK), 0))
-
-
-def descriptor_of(matrix: Any, block: int) -> Live:
-    plain = type(matrix) is Descriptor and matrix.row_major and not matrix.base.is_local
-    if not plain or matrix.batch or matrix.rows is None or matrix.cols is None or matrix.dtype == dtypes.bool_:
-        raise ValueError(f"array is {matrix!r}; pass a row-major matrix of numbers in global memory")
-    size = matrix.dtype.itemsize
-    words = matrix.cols * size - 1, matrix.rows - 1, matrix.row_stride * size - 1, matrix.col_offset, matrix.row_offset
-    vouched = matrix.blocks and emitter().target.block_2d and not matrix.may_be_empty
-    return Live(matrix.base, dict(zip(_WORDS, words, strict=True)) | {BLOCK: block}, vouched, matrix.whole_words)

@@ -7,7 +7,7 @@ import xetile as xt
 from xetile.cli import check
 from xetile.cli.type_names import TYPES, needs_fp64
 from xetile.linalg.planning import schedule as planning
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 from xetile.targets.xe.backend import XeBackend
 from xetile.targets.xe.devices import PARTS
 from xetile.targets.xe.trial import trial

@@ -9,7 +9,7 @@ from pathlib import Path
 from calls import CALLS
 
 from xetile.core import ENTRY
-from xetile.runtime.adoption import default_device
+from xetile.runtime.devices import default_device
 from xetile.runtime.sycl import device as runtime
 from xetile.targets.xe import offline, registers
 

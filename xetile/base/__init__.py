@@ -1,0 +1,1 @@
+"""What every room needs: element types, the checks of arguments, and the table of array libraries. Private."""
