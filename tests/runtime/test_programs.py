@@ -73,9 +73,7 @@ def fresh(call, case):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize(
-    "places", [[None], pytest.param(CHOICES["place"], marks=pytest.mark.slow)], ids=["host", "all"]
-)
+@pytest.mark.parametrize("places", [[None], pytest.param([*QUEUES, None], marks=pytest.mark.slow)], ids=["host", "all"])
 def test_one_change_at_a_time(name, places):
     rng, choices = random.Random(name), CHOICES | {"place": places}
     first = {key: values[0] for key, values in choices.items()}
