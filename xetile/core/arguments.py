@@ -6,7 +6,7 @@ The five kinds of leaf below reach the kernel at run time. All else in the tree 
 import dataclasses
 import functools
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,10 @@ import numpy as np
 
 from xetile.hardware.dtypes import REAL, DType, int32, int64
 from xetile.layout.tensor_map import TensorMap
+
+_PLAIN = frozenset([int, bool, str, bytes, type(None)])  # Two equal constants of one such type print alike.
+_MOST_TEXTS = 1024
+_texts: dict[tuple[Any, ...], str] = {}  # Printing a tree takes several times as long as walking it.
 
 
 class Size(int):
@@ -70,9 +74,9 @@ def substitute(tree: Any, replace: Callable[[Any], Any], kind: Any = Leaf) -> An
         return replace(tree)
     if type(tree) is tuple:
         return tuple(substitute(item, replace, kind) for item in tree)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+    if (names := _fields(type(tree))) is not None:
         twin = object.__new__(type(tree))
-        vars(twin).update({f.name: substitute(getattr(tree, f.name), replace, kind) for f in dataclasses.fields(tree)})
+        vars(twin).update({name: substitute(getattr(tree, name), replace, kind) for name in names})
         return twin
     return tree
 
@@ -91,14 +95,17 @@ class Parameters(NamedTuple):
     def of(cls, leaves: list[Leaf]) -> "Parameters":
         arrays = tuple(dict.fromkeys(leaf.name for leaf in leaves if isinstance(leaf, Buffer)))
         scalars: list[Size | Stride | Number] = [Stride(0)] * len(arrays)
-        for leaf in (leaf for leaf in leaves if not isinstance(leaf, MapOf)):
-            if not isinstance(leaf, Buffer):
+        maps: list[MapOf] = []
+        for leaf in leaves:
+            if isinstance(leaf, MapOf):
+                maps.append(leaf)
+            elif not isinstance(leaf, Buffer):
                 scalars.append(leaf)
             elif leaf.stored is None:
                 scalars.append(Stride(leaf.offset))
             else:
                 scalars += Stride(leaf.offset), Size(REAL.index(leaf.stored)), Size(leaf.stored.itemsize)
-        return cls(arrays, tuple(scalars), tuple(leaf for leaf in leaves if isinstance(leaf, MapOf)))
+        return cls(arrays, tuple(scalars), tuple(maps))
 
 
 class ScalarBlock:
@@ -108,7 +115,10 @@ class ScalarBlock:
         scalars = parameters.scalars
         self.planned: list[Any] = [0 if isinstance(x, Number) else int(x) for x in scalars]
         self.numbers = [(at, x.name, _converter(x.dtype)) for at, x in enumerate(scalars) if isinstance(x, Number)]
-        self.codes = [x.char + "xxxx" * (x.itemsize == 4) for x in map(type_of, scalars)]
+        self.codes = ["ixxxx" if type(x) is Size else "q" for x in scalars]
+        for at, _, _ in self.numbers:
+            dtype = type_of(scalars[at])
+            self.codes[at] = dtype.char + "xxxx" * (dtype.itemsize == 4)
         self.format = struct.Struct("".join(self.codes))
 
     def filled(self, values: Mapping[str, Any]) -> list[Any]:
@@ -130,16 +140,51 @@ def type_of(scalar: Size | Stride | Number) -> DType:
     return scalar.dtype if isinstance(scalar, Number) else int32 if isinstance(scalar, Size) else int64
 
 
+@functools.cache
+def _fields(kind: type) -> tuple[str, ...] | None:
+    return tuple(x.name for x in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else None
+
+
+def _gather(items: Iterable[Any], traits: list[Any], leaves: list[Leaf], arrays: dict[str, int]) -> None:
+    """Appends the leaves, and all that the tree's text depends on."""
+    for x in items:
+        kind = type(x)
+        traits.append(kind)
+        if kind is Size or kind is Stride or kind is MapOf:
+            leaves.append(x)
+        elif kind in _PLAIN or isinstance(x, np.dtype):
+            traits.append(x)
+        elif kind is tuple:
+            traits.append(len(x))
+            _gather(x, traits, leaves, arrays)
+        elif kind is Buffer:
+            leaves.append(x)
+            traits += x.dtype, arrays.setdefault(x.name, len(arrays)), x.stored is None, x.read_only
+        elif kind is Number:
+            leaves.append(x)
+            traits.append(x.dtype)
+        elif (names := _fields(kind)) is not None:
+            _gather([getattr(x, name) for name in names], traits, leaves, arrays)
+        else:
+            traits.append(repr(x))
+
+
 def flatten(tree: Any) -> tuple[str, list[Leaf]]:
     """A text that is equal for trees that share a kernel, and the leaves."""
+    traits: list[Any] = []
     leaves: list[Leaf] = []
     arrays: dict[str, int] = {}
+    _gather([tree], traits, leaves, arrays)
 
     def kind(leaf: Leaf) -> str:
-        leaves.append(leaf)
         if isinstance(leaf, Buffer):
-            array = arrays.setdefault(leaf.name, len(arrays))
-            return f"{leaf.dtype} in array {array}" + " of any type" * (leaf.stored is not None) + "!" * leaf.read_only
+            place = f"{leaf.dtype} in array {arrays[leaf.name]}"
+            return place + " of any type" * (leaf.stored is not None) + "!" * leaf.read_only
         return "a map" if isinstance(leaf, MapOf) else str(type_of(leaf))
 
-    return repr(substitute(tree, kind)), leaves
+    text = _texts.get(key := tuple(traits))
+    if text is None:
+        if len(_texts) >= _MOST_TEXTS:
+            _texts.clear()
+        text = _texts[key] = repr(substitute(tree, kind))
+    return text, leaves

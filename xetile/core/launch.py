@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xetile.core.arguments import Parameters, ScalarBlock, flatten
+from xetile.core.arguments import Leaf, Parameters, ScalarBlock, flatten
 from xetile.core.backend import Backend
 from xetile.core.views import View
 
@@ -17,7 +17,7 @@ ENTRY = "xetile_kernel"
 SCRATCH = "scratch"  # names a workspace whose contents last for one launch
 COUNTERS = "counters"  # names a workspace that every kernel finds zero and leaves zero
 KEPT = "kept alive"  # names a list of the further tensors that a launch reaches, by address
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
 class Built(NamedTuple):
@@ -51,8 +51,12 @@ class Launch:
         return self.workspaces.get(SCRATCH, 0)
 
     @functools.cached_property
+    def flat(self) -> tuple[str, list[Leaf]]:
+        return flatten(self.arguments)
+
+    @functools.cached_property
     def parameters(self) -> Parameters:
-        return Parameters.of(flatten(self.arguments)[1])
+        return Parameters.of(self.flat[1])
 
     @functools.cached_property
     def scalars(self) -> ScalarBlock:
@@ -73,8 +77,8 @@ class Launch:
 
         That may read globals which change later. So it is staged once, and its key and its code stay together.
         """
-        form = f"{flatten(self.arguments)[0]} {self.target!r} {self.target.bounds(self.sub_groups)}"
-        if self.forms is None and Path(inspect.unwrap(self.kernel).__code__.co_filename).is_relative_to(_PACKAGE):
+        form = f"{self.flat[0]} {self.target!r} {self.target.bounds(self.sub_groups)}"
+        if self.forms is None and inspect.unwrap(self.kernel).__code__.co_filename.startswith(_PACKAGE):
             return Built(f"{self.kernel.__module__}.{self.kernel.__qualname__} {form}")
         forms = {} if self.forms is None else self.forms
         if form not in forms:

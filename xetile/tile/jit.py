@@ -1,5 +1,6 @@
 """`@tile.kernel`: a function over tiles that is launched on arrays."""
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -12,7 +13,7 @@ from xetile.compiler.facts import NATURAL
 from xetile.compiler.snapshots import Snapshot
 from xetile.compiler.sources import is_library, outer_names
 from xetile.compiler.staging import function
-from xetile.core import SIZE_LIMIT, Backend, Buffer, Device, Launch, Launcher, Operands, Size, flatten
+from xetile.core import SIZE_LIMIT, Backend, Buffer, Device, Launch, Launcher, Operands, Size
 from xetile.core.calls import note_write
 from xetile.core.device import compiling
 from xetile.core.launch import Built
@@ -136,16 +137,17 @@ class Kernel:
             self._sub_groups if sub_groups is None else sub_groups, "sub_groups", 1, target.sub_group_limit
         )
         rest = binding.arguments(described, target)
-        doubles = doubles or any(isinstance(x, Buffer) and x.dtype == dtypes.float64 for x in flatten(rest)[1])
         rest = binding.with_doubles(rest) if doubles else rest
         head = self._call, tuple(map(Size, grid)), sub_groups, doubles
-        form = flatten((head, rest))[0], target
-        arguments = (
-            *head,
-            reports.Log(Buffer(reports.LOG, dtypes.int32), self._sites) if form in self._logged else None,
-            *rest,
+        work = Launch(
+            _entry, (*head, None, *rest), target, math.prod(grid), sub_groups, {}, self._built, self._fn.__name__
         )
-        work = Launch(_entry, arguments, target, math.prod(grid), sub_groups, {}, self._built, self._fn.__name__)
+        if not doubles and any(isinstance(x, Buffer) and x.dtype == dtypes.float64 for x in work.flat[1]):
+            return self._launch(described, grid, sub_groups, target, True)
+        form = work.flat[0], target
+        if form in self._logged:
+            log = reports.Log(Buffer(reports.LOG, dtypes.int32), self._sites)
+            work = dataclasses.replace(work, arguments=(*head, log, *rest))
         try:
             work.code()
         except reports.LogNeededError:
