@@ -12,8 +12,10 @@ CARD_PYTHON ?= python3
 
 COVERING := tests/compiler tests/interop/test_host_arrays.py tests/runtime/test_processes.py \
   tests/tile/test_kernel_errors.py tests/tile/test_meaning.py tests/targets/xe/test_local_memory.py
+IN_ORDER := tests/runtime/test_programs.py tests/linalg/test_recording.py tests/linalg/test_matmul_repeats.py
+AVX2 := tests/linalg/test_large_activations.py tests/tile/test_meaning.py
 
-.PHONY: run test test-card test-slow test-newest sweep conformance stress lint docs bench bench-model peers ocloc driver
+.PHONY: run test test-card test-slow test-newest test-variants sweep conformance stress lint docs bench bench-model peers ocloc driver
 
 ifeq ($(CARD),)
 run: .venv/.base
@@ -34,6 +36,10 @@ test-newest: .venv-newest/.dev ocloc
 	$(NEWEST_BIN)/python -m pytest -m "not slow" -n 2 --dist worksteal $(COVERING)
 	$(WITH_OCLOC) $(NEWEST_BIN)/python -m pytest -n 2 --dist worksteal \
 	  tests/test_install.py tests/targets/xe/test_loop_lengths.py
+
+test-variants: .venv/.dev
+	$(BIN)/python -m pytest -m "not slow" -n 2 --dist worksteal --in-order $(IN_ORDER)
+	CL_CONFIG_CPU_TARGET_ARCH=core-avx2 $(BIN)/python -m pytest -m "not slow" -n 2 --dist worksteal $(AVX2)
 
 # CARD_PYTHON needs the packages that docs/nvidia.md lists.
 test-card:

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from llvmlite import binding
 
+from xetile.compiler.passes import optimise
+
 Value: TypeAlias = binding.ValueRef
 Place = tuple[Value, bool]  # a value or, with True, the memory that it points to
 
@@ -83,10 +85,6 @@ def written_parameters(text: str, kernel: str) -> frozenset[int]:
     The optimiser first inlines calls and takes tuples apart, so that a pointer is not mistaken for its neighbour.
     """
     module = binding.parse_assembly(text, binding.create_context())
-    machine = binding.Target.from_default_triple().create_target_machine()
-    options = binding.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    builder = binding.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    optimise(module, binding.Target.from_default_triple().create_target_machine())
     flow, parameters = _Flow(module), module.get_function(kernel).arguments
     return frozenset(at for at, x in enumerate(parameters) if x.type.is_pointer and flow.is_written(x))

@@ -30,7 +30,8 @@ def operations(epilogue: Any) -> tuple[Operation, ...]:
                 if callable(item)
                 else "use those of xetile.epilogue"
             )
-            raise TypeError(f"epilogue[{index}] is a {type(item).__name__}, not an operation; {mend}")
+            kind = "function" if callable(item) else type(item).__name__
+            raise TypeError(f"epilogue[{index}] is a {kind}, not an operation; {mend}")
     return items
 
 
