@@ -172,6 +172,10 @@ def planned(function: Callable[_P, _T], variables: Collection[str | int] = ()) -
                 program = operation.plan(args, options, held, numbers)
             except UnplannableError:
                 program = None
+            except TypeError as error:  # Its message may name the type of a stand-in, so the real arguments raise it.
+                if type(error) is not TypeError:
+                    raise
+                program = None
             found = _enter(signature, program, addresses)
         if not found:
             return _step_by_step(function, args, options)

@@ -27,6 +27,12 @@ class Config:
     reason: str = ""
     seconds: float = field(default=0.0, compare=False)  # the cost model's guess
 
+    def but(self, **changes: Any) -> "Config":
+        """As `dataclasses.replace`, which would take half of a cost model's time."""
+        twin = object.__new__(Config)
+        vars(twin).update(vars(self), **changes)
+        return twin
+
     def blocks(self, work: Workload) -> tuple[int, int]:
         """At most: each group of rows may end in a part of a block."""
         return min(work.m, cdiv(work.m, self.wg_tile_shape[0]) + work.groups), cdiv(work.n, self.wg_tile_shape[1])

@@ -1,5 +1,6 @@
 """From a problem and a configuration to a launch of the GEMM kernel. It needs no device."""
 
+import functools
 import math
 from dataclasses import fields, replace
 from typing import Any
@@ -37,7 +38,7 @@ from xetile.linalg.planning.loaders import Loaders
 from xetile.linalg.planning.pieces import in_pieces
 from xetile.linalg.problem import Problem
 from xetile.tuning import store
-from xetile.tuning.config import Config
+from xetile.tuning.config import KEYS, Config
 from xetile.tuning.kslicing import KSlicing
 from xetile.tuning.stream_k import plan_stream_k
 
@@ -122,6 +123,11 @@ def workload(problem: Problem, target: Backend) -> Workload:
     )
 
 
+@functools.lru_cache(8)  # One plan asks again after it has weighed copies of the operands.
+def _ranked(work: Workload, machine: Machine, constants: Any, *tune: tuple[str, Any]) -> tuple[Config, ...]:
+    return tuple(machine.target.configs(work, dict(tune), replace(machine, constants=constants)))
+
+
 def configurations(problem: Problem, tune: dict[str, Any], machine: Machine) -> list[Config]:
     work = workload(problem, machine.target)
     if (width := tune.get("wg_tile_shape", (0, 0))[1]) % work.n_granule:
@@ -129,7 +135,7 @@ def configurations(problem: Problem, tune: dict[str, Any], machine: Machine) -> 
             f"tune: wg_tile_shape has {width} columns; for these operands use a multiple of {work.n_granule}"
         )
     constants = machine.constants or store.constants(machine.identity)
-    found = machine.target.configs(work.typical, tune, replace(machine, constants=constants))
+    found = list(_ranked(work.typical, machine, constants, *((key, x) for key, x in tune.items() if key in KEYS)))
     if (work.groups or problem.first) and "dispatch_policy" not in tune:  # stream-K would share out empty blocks too
         return [config for config in found if config.dispatch_policy != "stream_k"]
     return found

@@ -63,12 +63,15 @@ def _choices(problem: Problem, target: Backend) -> list[dict[str, Copy]]:
     return list(filter(is_possible, [*singles, needed]))
 
 
-def seconds(problem: Problem, rooms: Collection[View], machine: Machine) -> float:
-    """Of a product, and of the copies to or from these temporary arrays, by the cost model."""
+def _copying_seconds(rooms: Collection[View], machine: Machine) -> float:
     constants = machine.constants or store.constants(machine.identity) or machine.target.nominal.constants(machine.pace)
     launch, slower = (constants.launch / 2, 1) if machine.target.habits.permutes else (constants.launch, _SLOWER)
-    copying = sum(launch + 2 * x.nbytes * slower / constants.bandwidth for x in rooms)
-    return copying + kernels.configurations(problem, {}, machine)[0].seconds
+    return sum(launch + 2 * x.nbytes * slower / constants.bandwidth for x in rooms)
+
+
+def seconds(problem: Problem, rooms: Collection[View], machine: Machine) -> float:
+    """Of a product, and of the copies to or from these temporary arrays, by the cost model."""
+    return _copying_seconds(rooms, machine) + kernels.configurations(problem, {}, machine)[0].seconds
 
 
 def _is_cheaper(after: float, before: float) -> bool:
@@ -92,7 +95,9 @@ def repacked(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, .
     least = seconds(problem, (), machine)
     for copies in choices:
         views: Any = {role: x.out for role, x in copies.items()}
-        cost = seconds(after := replace(problem, **views), [x.room for x in copies.values()], machine)
-        if _is_cheaper(cost, least):
+        rooms, after = [x.room for x in copies.values()], replace(problem, **views)
+        if _is_cheaper(_copying_seconds(rooms, machine), least) and _is_cheaper(
+            cost := seconds(after, rooms, machine), least
+        ):
             best, least = (after, tuple(copies.values())), cost
     return best

@@ -109,7 +109,7 @@ def modelled(problem: Problem, tune: dict[str, Any], machine: Machine, reason: s
     inner, copies = repacked(problem, machine)
     inner, keys, flipped = _oriented(inner, tune, machine)
     config = kernels.configurations(inner, keys, machine)[0]
-    config = replace(config, reason=reason or config.reason)
+    config = config.but(reason=reason or config.reason)
     if not all(problem.out.shape):
         return Schedule(problem, machine, config, None, flipped)
     before = tuple((copy.launch(machine.target), copy.room) for copy in copies)

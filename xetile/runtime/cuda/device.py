@@ -11,7 +11,7 @@ from xetile.core import COUNTERS, Device, Launch, Machine, Tensor
 from xetile.core.device import check_not_recording
 from xetile.core.program import Executable, Step
 from xetile.runtime.cuda.cards import Card, call
-from xetile.runtime.cuda.launching import Graph, Launches, among
+from xetile.runtime.cuda.launching import Graph, among, launches
 
 
 class CudaDevice(Device):
@@ -98,4 +98,6 @@ class CudaDevice(Device):
     def load(self, steps: Sequence[Step], is_replay: bool) -> Executable:
         libraries = {self, *(x.device for step in steps for x in step.tensors())}
         is_graph = is_replay and not self.is_capturing()
-        return among(libraries, self, Graph(self, steps) if is_graph else Launches(self, steps))
+        return among(
+            libraries, self, Graph(self, steps) if is_graph else launches(self, steps, self.stream, self.workspace)
+        )

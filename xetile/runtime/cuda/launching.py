@@ -8,14 +8,15 @@ import itertools
 import struct
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xetile.core import COUNTERS, Launch, round_up
 from xetile.core.launch import largest_workspaces
 from xetile.core.program import Executable, Step
+from xetile.layout.tensor_map import TensorMap
 from xetile.runtime import stub
-from xetile.runtime.cuda.cards import call, check, driver
+from xetile.runtime.cuda.cards import Card, call, check, driver
 
 if TYPE_CHECKING:
     from xetile.runtime.cuda.device import CudaDevice
@@ -37,67 +38,79 @@ def _configuration(launch: Launch, shared_bytes: int, stream: stub.Word) -> list
     return [*memoryview(sizes).cast("Q"), stream, ctypes.addressof(_early_start), 1]
 
 
-class Launches:
-    """The inputs after the addresses are the stream and the workspaces."""
+def _workspaces(steps: Sequence[Step]) -> dict[str, int]:
+    """Those that the device must supply."""
+    return largest_workspaces(x.launch for x in steps if x.launch.workspaces.keys() - x.values.keys())
 
-    def __init__(self, device: CudaDevice, steps: Sequence[Step]) -> None:
-        self._device, self._count, self._lock = device, len(steps), threading.RLock()
-        needy = (x.launch for x in steps if x.launch.workspaces.keys() - x.values.keys())
-        self.workspaces = largest_workspaces(needy)
-        self._unencoded: list[tuple[int, Any, stub.Word]] = []  # Each is a map's place, its form and its array.
-        table = stub.Table(steps, 1 + len(self.workspaces))
-        stream, *rooms = table.further
-        for step in steps:
-            function, shared_bytes = device.card.kernel(step.launch)
-            words = table.parameters(step, dict(zip(self.workspaces, rooms, strict=True)))
-            start, arrays = table.block(words), len(step.launch.parameters.arrays)
-            maps = [self._map(table, x.map, stub.address_of(step.values[x.name])) for x in step.launch.parameters.maps]
-            places = table.block([*range(start, start + 8 * arrays, 8), *maps, start + 8 * arrays])
-            configuration = table.block(_configuration(step.launch, shared_bytes, stream))
-            table.call(_function("cuLaunchKernelEx"), configuration, int(function), places)
-        words, self._pack = table.finish(True)
-        self._run = functools.partial(stub.entry(), words)
-        self._slots, self._variables = table.slots, table.variables
 
-    def _map(self, table: stub.Table, form: Any, address: stub.Word) -> int:
-        place: int = round_up(table.block([0] * (2 * _MAP // 8)), _MAP)
-        self._unencoded.append((place, form, address))
-        if isinstance(address, stub.Input):
-            table.call(_function("cuTensorMapReplaceAddress"), place, address)
-        return place
+class _Map(NamedTuple):
+    """A tensor map among a kernel's parameters. The driver wants a real address for it, which the first call has."""
 
-    def _encode(self, addresses: list[int]) -> None:
-        """The driver wants a real address for a map, which the first call has."""
-        for place, form, word in self._unencoded:
-            encoded = form.to_cuda(addresses[word.number - 1] + word.offset if isinstance(word, stub.Input) else word)
-            ctypes.memmove(place, encoded.getPtr(), _MAP)
-        self._unencoded = []
+    place: int
+    form: TensorMap
+    array: stub.Word
 
-    def enqueue(self, addresses: list[int], further: Iterable[int], numbers: Sequence[float]) -> None:
-        inputs: list[Any] = addresses[: self._slots]
-        inputs += further
-        if self._variables:
-            inputs += [convert(numbers[index]) for index, convert in self._variables]
-        with self._lock:
-            if self._unencoded:
-                self._encode(addresses)
-            status = self._run(self._pack(*inputs))
+    def encode(self, addresses: list[int]) -> None:
+        word = self.array
+        encoded = self.form.to_cuda(addresses[word.number - 1] + word.offset if isinstance(word, stub.Input) else word)
+        ctypes.memmove(self.place, encoded.getPtr(), _MAP)
+
+
+def _add_launch(table: stub.Table, card: Card, step: Step, rooms: Mapping[str, stub.Word]) -> list[_Map]:
+    function, shared_bytes = card.kernel(step.launch)
+    start, arrays = table.block(table.parameters(step, rooms)), len(step.launch.parameters.arrays)
+    maps = [
+        _Map(round_up(table.block([0] * (2 * _MAP // 8)), _MAP), x.map, stub.address_of(step.values[x.name]))
+        for x in step.launch.parameters.maps
+    ]
+    for x in maps:
+        if isinstance(x.array, stub.Input):
+            table.call(_function("cuTensorMapReplaceAddress"), x.place, x.array)
+    places = table.block([*range(start, start + 8 * arrays, 8), *(x.place for x in maps), start + 8 * arrays])
+    configuration = table.block(_configuration(step.launch, shared_bytes, table.further[0]))
+    table.call(_function("cuLaunchKernelEx"), configuration, int(function), places)
+    return maps
+
+
+def launches(
+    device: CudaDevice,
+    steps: Sequence[Step],
+    stream_of: Callable[[], int],
+    workspace_of: Callable[[str, int, int], tuple[int, Any]],
+) -> Executable:
+    """The stub's inputs after the addresses are the stream and the workspaces."""
+    card, count, lock, workspaces = device.card, len(steps), threading.RLock(), list(_workspaces(steps).items())
+    table = stub.Table(steps, 1 + len(workspaces))
+    rooms = dict(zip(dict(workspaces), table.further[1:], strict=True))
+    unencoded = [x for step in steps for x in _add_launch(table, card, step, rooms)]
+    words, pack = table.finish(True)
+    run, slots, variables, is_current = stub.entry(), table.slots, table.variables, card.is_current
+
+    def execute(addresses: list[int], held: list[Any], numbers: Sequence[float]) -> None:
+        if must_enter := not is_current():
+            card.__enter__()
+        try:
+            inputs: list[Any] = addresses[:slots]
+            inputs.append(stream := stream_of())
+            for name, size in workspaces:
+                address, owner = workspace_of(name, size, stream)
+                inputs.append(address)
+                held.append(owner)
+            if variables:
+                inputs += [convert(numbers[index]) for index, convert in variables]
+            device.launches += count
+            with lock:
+                while unencoded:
+                    unencoded[-1].encode(addresses)
+                    unencoded.pop()
+                status = run(words, pack(*inputs))
+        finally:
+            if must_enter:
+                card.__exit__()
         if status:
             check("cuLaunchKernelEx", driver.CUresult(status))
 
-    def __call__(self, addresses: list[int], held: list[Any], numbers: Sequence[float]) -> None:
-        device = self._device
-        if not device.card.is_current():
-            with device.card:
-                return self(addresses, held, numbers)
-        stream = device.stream()
-        further = [stream]
-        for name, size in self.workspaces.items():
-            address, owner = device.workspace(name, size, stream)
-            further.append(address)
-            held.append(owner)
-        device.launches += self._count
-        return self.enqueue(addresses, further, numbers)
+    return execute
 
 
 class Graph:
@@ -106,14 +119,14 @@ class Graph:
     def __init__(self, device: CudaDevice, steps: Sequence[Step]) -> None:
         self._device, self._count = device, len(steps)
         with device.card:
-            self._launches = Launches(device, steps)
-            sizes = self._launches.workspaces
-            self._rooms = {name: device.allocate(size, "device") for name, size in sizes.items()}
+            self._steps, sizes = steps, _workspaces(steps)
+            self._rooms = rooms = {name: device.allocate(size, "device") for name, size in sizes.items()}
             if COUNTERS in sizes:
                 call("cuMemsetD8Async", self._rooms[COUNTERS][0], 0, sizes[COUNTERS], device.stream())
             stream = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            enqueue = launches(device, steps, lambda: int(stream), lambda name, _size, _stream: rooms[name])
             call("cuStreamBeginCapture", stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            self._launches.enqueue([], [int(stream), *(address for address, _ in self._rooms.values())], ())
+            enqueue([], [], ())
             graph = call("cuStreamEndCapture", stream)
             self._graph = call("cuGraphInstantiate", graph, 0)
             call("cuGraphDestroy", graph)
@@ -135,7 +148,7 @@ def _follow(streams: Iterable[int], others: Iterable[int]) -> None:
         call("cuEventDestroy", event)
 
 
-def among(libraries: set[CudaDevice], device: CudaDevice, launches: Executable) -> Executable:
+def among(libraries: set[CudaDevice], device: CudaDevice, launch: Executable) -> Executable:
     """In order with the streams of all the libraries whose arrays take part."""
     is_awaited = any(x.awaited for x in libraries)
 
@@ -144,9 +157,9 @@ def among(libraries: set[CudaDevice], device: CudaDevice, launches: Executable) 
             stream = device.stream()
             others = {x.stream() for x in libraries} - {stream}
             _follow([stream], others)
-            launches(addresses, held, numbers)
+            launch(addresses, held, numbers)
             _follow(others, [stream])
         if is_awaited:
             device.wait()
 
-    return execute if is_awaited or libraries != {device} else launches
+    return execute if is_awaited or libraries != {device} else launch

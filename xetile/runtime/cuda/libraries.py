@@ -29,6 +29,22 @@ class TorchDevice(TorchArrays, CudaDevice):
         stream: int = self._torch._C._cuda_getCurrentRawStream(self.card.index)
         return stream
 
+    def allocator(self, view: View, space: str, is_result: bool) -> Allocator:
+        """PyTorch's compiled code has a quicker way to a new tensor, on the current card."""
+        in_any_case, is_current = super().allocator(view, space, is_result), self.card.is_current
+        new, form = (
+            self._torch._C._dynamo.guards._empty_strided_cuda,
+            (view.shape, view.strides, self._types[view.dtype]),
+        )
+
+        def allocate(addresses: list[int], held: list[Any]) -> None:
+            if not is_current():
+                return in_any_case(addresses, held)
+            addresses.append((x := new(*form)).data_ptr())
+            return held.append(x)
+
+        return allocate
+
 
 class CupyDevice(CudaDevice):
     def __init__(self, card: Card) -> None:

@@ -4,7 +4,6 @@ import heapq
 import itertools
 import operator
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from xetile.core import COL_MAJOR, ROW_MAJOR, STRIDED, Workload, cdiv, round_up
@@ -198,7 +197,7 @@ def candidates(work: Workload, tune: dict[str, Any], target: "CpuBackend", pace:
     bases = [(side, _base(side, target, cache, transposed)) for side, transposed in sides]
     work, base = min(bases, key=lambda pair: _block_cost(pair[1], pair[0], target, 1)(pair[0].m, pair[0].n))
     given = {key: value for key, value in (turned(tune) if base.transposed else tune).items() if key in KEYS}
-    base = replace(base, **given)
+    base = base.but(**given)
     _check(base, work)
     cost = _block_cost(base, work, target, pace.traffic)
     settled = "wg_tile_shape" in given or cost(work.m, work.n) < _SHARE
@@ -215,6 +214,6 @@ def candidates(work: Workload, tune: dict[str, Any], target: "CpuBackend", pace:
     reason = f"{_REASONS[base.loop]}; the least modelled cost of {len(ways) * len(blocks)} choices on {cores} cores"
     ranked = sorted(options, key=operator.itemgetter(0))
     return [
-        replace(base, wg_tile_shape=block, reason=reason, seconds=pace.seconds(cycles), **split)
+        base.but(wg_tile_shape=block, reason=reason, seconds=pace.seconds(cycles), **split)
         for cycles, block, split in ranked
     ]

@@ -166,7 +166,7 @@ def _wgmma_options(
         ROW // stage_types(work)[0].itemsize,
     )
     for keys in _tiles(work, given):
-        base = replace(Config(WGMMA, transposed, (0, 0), depth, (0, 0), "xmx", _STAGES - 1), **keys)
+        base = Config(WGMMA, transposed, (0, 0), depth, (0, 0), "xmx", _STAGES - 1).but(**keys)
         deepest = tiling_of(work, base)
         cramped = (
             deepest.registers and LOADED in deepest.ways and (depth == ROW or len(deepest.ways) == 1)
@@ -185,9 +185,9 @@ def _wgmma_options(
         stages = dict.fromkeys(x for x in (deepest.stages, deepest.stages // 2, deepest.stages // 4) if x > 2)
         distances = [base.prefetch_distance] if "prefetch_distance" in given else [x - 1 for x in stages]
         for distance, split in itertools.product(distances, splits(given, ratios)):
-            config = replace(base, prefetch_distance=distance, **split)
+            config = base.but(prefetch_distance=distance, **split)
             for swizzle in [base.group_swizzle_policy] if "group_swizzle_policy" in given else _swizzles(config, work):
-                config = replace(config, group_swizzle_policy=swizzle)
+                config = config.but(group_swizzle_policy=swizzle)
                 sizes = [replace(work, m=math.ceil(work.m * x)) for x in _UNEVEN] if work.uneven else [work]
                 yield sum(_wgmma_cycles(config, x, pace) for x in sizes) / len(sizes), config
 
@@ -212,7 +212,7 @@ def in_registers(config: Config, work: Workload) -> Config:
     block = down * height, min(cdiv(cols, width), 8 // down) * width
     unit = ENGINE_DEPTH_BYTES // (work.acc if work.tf32 else dtypes.widened(*work.types)[0]).itemsize if engine else 8
     step = unit * (2 if config.wg_tile_k >= 2 * unit and (engine or not work.packed) else 1)
-    return replace(config, wg_tile_shape=block, sg_tile_shape=(height, width), wg_tile_k=step, local_kslicing_ratio=1)
+    return config.but(wg_tile_shape=block, sg_tile_shape=(height, width), wg_tile_k=step, local_kslicing_ratio=1)
 
 
 def register_candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace) -> list[Config]:
@@ -237,7 +237,7 @@ def register_candidates(work: Workload, tune: dict[str, Any], target: Backend, p
     for shape, team, split in itertools.product(tiles, [(4, 2), (2, 2), (4, 1), (1, 4), (1, 1)], splits(given, ratios)):
         height, width = shape = given.get("sg_tile_shape", shape)
         block = height * team[0], round_up(width * team[1], work.n_granule)
-        config = replace(Config(REGISTERS, transposed, block, depth, shape, engine, 0), **given | split)
+        config = Config(REGISTERS, transposed, block, depth, shape, engine, 0).but(**given | split)
         (blocks, parts), part = _pieces(config, work), in_registers(config, work)
         warps, (height, width) = math.prod(part.team), part.sg_tile_shape
         trips = math.prod(map(cdiv, config.wg_tile_shape, part.wg_tile_shape)) * cdiv(work.k, parts * part.wg_tile_k)
@@ -310,8 +310,8 @@ def _streaming_options(work: Workload, given: dict[str, Any], pace: Pace) -> dic
 def _ranked(options: dict[Config, float], pace: Pace) -> list[Config]:
     reason = f"the least modelled cost of {len(options)} choices on {pace.cores} SMs, by waves, padding and traffic"
     return [
-        replace(config, reason=reason, seconds=pace.seconds(options[config]))
-        for config in sorted(options, key=options.__getitem__)
+        config.but(reason=reason, seconds=pace.seconds(cycles))
+        for config, cycles in sorted(options.items(), key=lambda option: option[1])
     ]
 
 

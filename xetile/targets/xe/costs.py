@@ -134,7 +134,7 @@ def _options(work: Workload, given: dict[str, Any], target: Backend, base: Confi
             if team[0] > 1 and work.m <= DPAS_ROWS:  # each further row of sub-groups would read B again, for nothing
                 continue
             block = given.get("wg_tile_shape", (tile[0] * team[0], tile[1] * team[1]))
-            options.append(replace(base, sg_tile_shape=tile, wg_tile_shape=block, **split))
+            options.append(base.but(sg_tile_shape=tile, wg_tile_shape=block, **split))
     return list(dict.fromkeys(options))
 
 
@@ -151,14 +151,14 @@ def _staged_options(work: Workload, given: dict[str, Any], target: Backend, base
     if not any(staged):
         return []
     if all(staged) and "prefetch_distance" not in given:  # the loop fetches a step ahead as it is
-        base = replace(base, prefetch_distance=0)
+        base = base.but(prefetch_distance=0)
     depth = 64 // _operand_size(work, target, "xmx") if base.mma_engine == "xmx" else 16
     depths = (
         [given["wg_tile_k"]]
         if "wg_tile_k" in given
         else [depth, 2 * depth][: 1 + (base.mma_engine == "xmx" and (work.mapped or work.encoded))]
     )
-    bases = (replace(base, loop=staging.STAGED, wg_tile_k=depth) for depth in depths)
+    bases = (base.but(loop=staging.STAGED, wg_tile_k=depth) for depth in depths)
     options = [x for base in bases for x in _options(work, given, target, base) if not _fault(x, work, target)]
     options = [x for x in options if staging.can_stage(x, work, target)]
     if given.get("dispatch_policy") != "stream_k":  # whose loop over blocks takes registers
@@ -195,15 +195,15 @@ def candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace
     work, engine = _with_slices(work, tune), engine_of(work, tune, target)
     given, size = {key: value for key, value in tune.items() if key in KEYS}, _operand_size(work, target, engine)
     depth = (64 if work.aligned else 32) // size if engine == "xmx" else max(8, target.lanes * 4 // max(4, size))
-    base = replace(Config(staging.DIRECT, transposed, (0, 0), depth, (0, 0), engine, 3, 8), **given)
+    base = Config(staging.DIRECT, transposed, (0, 0), depth, (0, 0), engine, 3, 8).but(**given)
     options = _staged_options(work, given, target, base) or _options(work, given, target, base)
     if "sg_tile_shape" not in given and all(_fault(config, work, target) for config in options):
-        options += [replace(config, sg_tile_shape=tile) for tile in _TILES[::-1] for config in options]  # in passes
+        options += [config.but(sg_tile_shape=tile) for tile in _TILES[::-1] for config in options]  # in passes
     fitting = [config for config in dict.fromkeys(options) if _fault(config, work, target) is None]
     if not fitting:
         raise ValueError(f"tune: on {target.name}, {_fault(options[-1], work, target)}")
     reason = (
         f"the least modelled cost of {len(fitting)} choices on {pace.cores} Xe cores, by waves, padding and traffic"
     )
-    costed = (replace(x, reason=reason, seconds=pace.seconds(_cycles(x, work, target, pace))) for x in fitting)
+    costed = (x.but(reason=reason, seconds=pace.seconds(_cycles(x, work, target, pace))) for x in fitting)
     return sorted(costed, key=lambda config: (_leaves_cores_idle(config, work, pace.cores), config.seconds))
