@@ -95,9 +95,10 @@ def repacked(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, .
     least = seconds(problem, (), machine)
     for copies in choices:
         views: Any = {role: x.out for role, x in copies.items()}
-        rooms, after = [x.room for x in copies.values()], replace(problem, **views)
-        if _is_cheaper(_copying_seconds(rooms, machine), least) and _is_cheaper(
-            cost := seconds(after, rooms, machine), least
-        ):
+        rooms = [x.room for x in copies.values()]
+        if not _is_cheaper(_copying_seconds(rooms, machine), least):
+            continue
+        cost = seconds(after := replace(problem, **views), rooms, machine)
+        if _is_cheaper(cost, least):
             best, least = (after, tuple(copies.values())), cost
     return best
