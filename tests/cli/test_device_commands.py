@@ -109,7 +109,7 @@ def test_check_takes_each_name_of_a_type(capsys, monkeypatch, spellings, names):
 
 
 def test_every_type_has_a_name():
-    assert set(type_names.TYPES.values()) == set(xt.hardware.dtypes.ALL)
+    assert set(type_names.TYPES.values()) == set(xt.base.dtypes.ALL)
 
 
 @pytest.mark.parametrize("dtype", ["i4", "i8", "u8"])
@@ -179,7 +179,7 @@ def test_compile_needs_no_device(tmp_path):
 )
 def test_compile_schedules_what_gemm_would(emulate, monkeypatch, dtype, batch, layout_a, tune):
     monkeypatch.setattr("xetile.core.Device.prepare", lambda *_: None)
-    kind = xt.hardware.dtypes.as_dtype(dtype.replace("tf32", "fp32"), "dtype")
+    kind = xt.base.dtypes.as_dtype(dtype.replace("tf32", "fp32"), "dtype")
     a = xt.asarray(np.zeros((batch, 128, 128), kind))
     b = xt.asarray(np.zeros((batch, 128, 192), kind))
     emulate("pvc")

@@ -10,7 +10,7 @@ import pytest
 from support import bf16, random
 
 import xetile as xt
-from xetile.hardware import dtypes
+from xetile.base import dtypes
 
 X, Y = random((9, 40), bf16), random(40, bf16, 1)
 

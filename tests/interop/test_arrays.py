@@ -5,7 +5,7 @@ import pytest
 from support import bf16, random
 
 import xetile as xt
-from xetile.hardware import dtypes
+from xetile.base import dtypes
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)

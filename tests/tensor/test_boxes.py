@@ -13,9 +13,9 @@ from support import dpctl, xp
 
 import xetile as xt
 from xetile import tile
+from xetile.base import dtypes
 from xetile.core import Buffer, Launch, Stride
 from xetile.core.adoption import adopt
-from xetile.hardware import dtypes
 from xetile.layout.tensor_map import encode_im2col, encode_tiled, from_array
 from xetile.runtime.devices import default_device
 from xetile.targets.xe.devices import GPUS

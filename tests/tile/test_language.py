@@ -8,8 +8,8 @@ from sample_kernels import run
 from support import bf16, random
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.core import Size
-from xetile.hardware import dtypes
 from xetile.tile.shaping import row_sum
 
 pytestmark = pytest.mark.usefixtures("target")

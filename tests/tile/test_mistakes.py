@@ -7,8 +7,8 @@ import pytest
 from sample_kernels import run
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.core import Size
-from xetile.hardware import dtypes
 
 F32 = dtypes.float32
 

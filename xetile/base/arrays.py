@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xetile.base.dtypes import DType
     from xetile.core.tensor import Tensor
-    from xetile.hardware.dtypes import DType
 
     Adopter = Callable[[Any, str], Tensor | None]
 

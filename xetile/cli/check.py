@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.cli.info import hardware, show, software
 from xetile.cli.type_names import HELP, TYPES, needs_fp64, precision_of, result_type, usual_name
 from xetile.core import Device
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg.autotune.reference import Host, Reference
 from xetile.linalg.plan import plan_gemm
 from xetile.runtime.devices import default_device

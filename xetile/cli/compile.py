@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import BYTES, accumulator
 from xetile.cli.type_names import HELP, usual_name
 from xetile.core import COL_MAJOR, ROW_MAJOR, Operands, View
 from xetile.core.targets import GPU_NAMES, machine_named
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import BYTES, accumulator
 from xetile.linalg.gemm import _product_type, _result_type
 from xetile.linalg.planning import schedule as planning
 from xetile.linalg.planning.keys import honour

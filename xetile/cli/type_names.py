@@ -2,8 +2,8 @@
 
 import argparse
 
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType, short_name
+from xetile.base import dtypes
+from xetile.base.dtypes import DType, short_name
 
 # NumPy's other spellings are left out: its "float", "i8" and "f8" are 64 bits wide, which few who type them mean.
 _ALIASES = {dtype.name: short_name(dtype) for dtype in dtypes.FLOATS} | {"f16": "fp16", "f32": "fp32", "f64": "fp64"}

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler import float8
 from xetile.compiler.code import F16, F32, I16, I32, I64, Code, element_of, register_type, shaped_like
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTEGER_INSTRUCTIONS = {"and": "and_", "or": "or_", "not": "not_"}

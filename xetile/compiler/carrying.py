@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.promotion import is_weak, joined_type
 from xetile.compiler.values import Scalar, Tile, Value, cast, facts_of, joined, scalar
-from xetile.hardware import dtypes
 
 
 def carriable(x: Any) -> bool:

@@ -4,10 +4,10 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.compiler.carrying import branched, carriable, frame_of, leaves_of, rebuild
 from xetile.compiler.snapshots import unchanged
 from xetile.compiler.values import Scalar, Tile, Value, broadcast_shape, full, joined
-from xetile.hardware import dtypes
 
 Later = Callable[[], Any]
 _BOUND_TO_ITS_FRAME = ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await

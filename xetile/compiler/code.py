@@ -6,8 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64, VOID = ir.HalfType(), ir.FloatType(), ir.DoubleType(), ir.VoidType()

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.operations import maximum, minimum, where
 from xetile.compiler.values import Index, Register, Scalar, as_index, scalar
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 _CHANGED = "the kernel has changed its base, strides or width, which may break a surface rule"
 FAR = 1 << 30  # beyond any surface of a block message

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.compiler.operations import ceil, copysign, floor, maximum, minimum, rint, sqrt, where
 from xetile.compiler.operations import multiply_add as fma
 from xetile.compiler.values import scalar
-from xetile.hardware import dtypes
 
 _LN2 = {4: (0.693145751953125, 1.428606820309417e-06), 8: (0.6931471803691238, 1.9082149292705877e-10)}  # in two parts
 _HALF_PI = 1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33  # in three

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.arithmetic import Arithmetic
 from xetile.compiler.code import I8, I32, I64, VOID, Code, element_of, register_type, shaped_like, stored_type
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 
 def from_memory(code: Code, x: Any, dtype: DType) -> Any:

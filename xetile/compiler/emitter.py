@@ -10,6 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler import half_atomics
 from xetile.compiler.arithmetic import Arithmetic
 from xetile.compiler.builtins import Builtins
@@ -21,8 +23,6 @@ from xetile.compiler.snapshots import Snapshot
 from xetile.compiler.values import Fragment, Index, Register, Scalar, Tile, Value, scalar
 from xetile.compiler.windows import Window
 from xetile.core import Backend
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op, reduce_op
 
 

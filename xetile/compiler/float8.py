@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import F16, F32, I8, I16, I32, Code, shaped_like
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 
 class _Form(NamedTuple):

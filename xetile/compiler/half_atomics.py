@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.arithmetic import Arithmetic
 from xetile.compiler.builtins import Builtins
 from xetile.compiler.code import I8, I16, I32, I64
 from xetile.compiler.hints import Hints
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op
 
 _NAMES = {atomic_op.fadd: "add", atomic_op.fsub: "sub", atomic_op.fmin: "fmin", atomic_op.fmax: "fmax"}

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.compiler.context import emitter
 from xetile.compiler.promotion import is_weak, joined_type
 from xetile.compiler.values import (
@@ -18,7 +19,6 @@ from xetile.compiler.values import (
     lift,
     scalar,
 )
-from xetile.hardware import dtypes
 
 
 def _function(name: str) -> Callable[..., Any]:

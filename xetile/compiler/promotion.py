@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 Number = int | float | np.number | np.bool_
 

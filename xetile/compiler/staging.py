@@ -16,6 +16,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar, cast
 
+from xetile.base import dtypes
 from xetile.compiler import choices, jumps
 from xetile.compiler.carrying import (
     Carried,
@@ -35,7 +36,6 @@ from xetile.compiler.scopes import Scope, assigned_in, indexed_in, words_in
 from xetile.compiler.snapshots import Snapshot, refusal
 from xetile.compiler.sources import statements
 from xetile.compiler.values import Index, Scalar, Tile, Value, joined, scalar
-from xetile.hardware import dtypes
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
 from xetile.compiler.facts import Facts
 from xetile.compiler.promotion import Number, Typed, common_type, is_weak, joined_type, natural_type
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 if TYPE_CHECKING:
     from xetile.compiler.windows import Window

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor, is_constant
 from xetile.compiler.hints import Hints
 from xetile.compiler.values import Index, Shape, facts_of
-from xetile.hardware.dtypes import DType
 
 
 def _vouched(surface: Descriptor, down: Index, along: Index) -> Descriptor:

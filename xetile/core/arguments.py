@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xetile.hardware.dtypes import REAL, DType, int32, int64
+from xetile.base.dtypes import REAL, DType, int32, int64
 from xetile.layout.tensor_map import TensorMap
 
 _PLAIN = frozenset([int, bool, str, bytes, type(None)])  # Two equal constants of one such type print alike.
@@ -74,7 +74,7 @@ def substitute(tree: Any, replace: Callable[[Any], Any], kind: Any = Leaf) -> An
         return replace(tree)
     if type(tree) is tuple:
         return tuple(substitute(item, replace, kind) for item in tree)
-    if (names := _fields(type(tree))) is not None:
+    if (names := _fields(tree.__class__)) is not None:
         twin = object.__new__(type(tree))
         vars(twin).update({name: substitute(getattr(tree, name), replace, kind) for name in names})
         return twin
@@ -141,14 +141,14 @@ def type_of(scalar: Size | Stride | Number) -> DType:
 
 
 @functools.cache
-def _fields(kind: type) -> tuple[str, ...] | None:
+def _fields(kind: Any) -> tuple[str, ...] | None:
     return tuple(x.name for x in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else None
 
 
 def _gather(items: Iterable[Any], traits: list[Any], leaves: list[Leaf], arrays: dict[str, int]) -> None:
     """Appends the leaves, and all that the tree's text depends on."""
     for x in items:
-        kind = type(x)
+        kind: Any = type(x)
         traits.append(kind)
         if kind is Size or kind is Stride or kind is MapOf:
             leaves.append(x)

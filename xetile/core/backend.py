@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+from xetile.base import dtypes
+from xetile.base.dtypes import BYTES, DType
 from xetile.core.constants import Constants, Nominal, Pace
 from xetile.core.views import WHOLE, Cuts, Runs, View
 from xetile.core.workload import Workload
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import BYTES, DType
 
 Shape = tuple[int, int]
 Config: TypeAlias = Any  # that of `tuning`, which comes later

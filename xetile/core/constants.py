@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from xetile.hardware.dtypes import DType
+from xetile.base.dtypes import DType
 
 
 class Constants(NamedTuple):

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core.backend import Machine
 from xetile.core.calls import PlainCopy
 from xetile.core.launch import Launch
@@ -19,8 +21,6 @@ from xetile.core.loading import load_steps
 from xetile.core.program import Executable, Held, Step, planner
 from xetile.core.tensor import Tensor
 from xetile.core.views import View
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 Launcher = Callable[[Mapping[str, Any]], None]  # takes a `Tensor` for each buffer and each number, and does not wait
 Allocator = Callable[[list[int], list[Any]], None]  # appends a new array's address, and what holds it

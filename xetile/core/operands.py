@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xetile.base.arrays import adopt_in_place
+from xetile.base.dtypes import DType
 from xetile.core.adoption import adopt, check_is_argument
 from xetile.core.calls import note_write
 from xetile.core.device import Device
 from xetile.core.tensor import Tensor
 from xetile.core.views import View
 from xetile.hardware.cache_hints import check_lsc_cache_hint
-from xetile.hardware.dtypes import DType
 from xetile.layout.expressions import Table
 from xetile.layout.maps import IndexMap
 from xetile.layout.tensor_map import DataType, L2Promotion, TensorMap

@@ -11,11 +11,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from xetile.base import dtypes
 from xetile.core.integers import round_up
 from xetile.core.launch import KEPT, Launch
 from xetile.core.tensor import Tensor
 from xetile.core.views import View
-from xetile.hardware import dtypes
 
 if TYPE_CHECKING:
     from xetile.core.device import Device

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from xetile.base.arrays import CONJUGATED, NEGATED, adopters
+from xetile.base.dtypes import DType
 from xetile.core.views import ALIGNMENT, View
-from xetile.hardware.dtypes import DType
 
 _EFFORT = 10_000  # candidates that a search for a shared byte tries
 

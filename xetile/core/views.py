@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from xetile.base.dtypes import DType
 from xetile.core.arguments import Stride
 from xetile.core.integers import round_up
-from xetile.hardware.dtypes import DType
 from xetile.layout.maps import IndexMap, Windows
 
 ALIGNMENT = 64

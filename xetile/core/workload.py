@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from xetile.base.dtypes import DType
 from xetile.core.integers import cdiv
 from xetile.core.views import COL_MAJOR, ROW_MAJOR, STRIDED, Runs, View
-from xetile.hardware.dtypes import DType
 
 _OTHER_WAY = {ROW_MAJOR: COL_MAJOR, COL_MAJOR: ROW_MAJOR, STRIDED: STRIDED}
 

@@ -6,11 +6,11 @@ from typing import Any
 import dpctl
 import numpy as np
 
+from xetile.base.dtypes import DType
 from xetile.core import View
 from xetile.core.adoption import adopt
 from xetile.distributed.partition import Pair
 from xetile.distributed.team import Bytes
-from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
 from xetile.runtime.sycl.device import SyclDevice, device_of
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import accumulator
 from xetile.core.adoption import adopt
 from xetile.distributed import buffers
 from xetile.distributed.matrix import Matrix, label
 from xetile.distributed.partition import Partition, length
 from xetile.epilogue import scale, scaling
 from xetile.epilogue.operation import Formula, Operand, Operation, Position
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import accumulator
 from xetile.interop.arrays import asarray
 from xetile.linalg.gemm import describe, gemm
 from xetile.linalg.steps import operations

@@ -7,12 +7,12 @@ import dpctl
 import numpy as np
 from mpi4py import MPI
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core.adoption import adopt
 from xetile.distributed import buffers, waiting
 from xetile.distributed.partition import Pair, Partition, grid_for, length, shifted, strips
 from xetile.distributed.team import Call, Team, check_comm, team_of
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.interop.arrays import asarray, asnumpy
 from xetile.runtime.sycl.device import device_of
 

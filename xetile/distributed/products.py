@@ -3,12 +3,12 @@
 import numbers
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.distributed import waiting
 from xetile.distributed.finishing import Finish, check_readings
 from xetile.distributed.matrix import Matrix, assemble, label
 from xetile.distributed.pipelines import AllGather, Pipeline, ReduceScatter, Summa
 from xetile.distributed.team import Call, Team
-from xetile.hardware import dtypes
 
 _PANEL = 512
 

@@ -13,13 +13,13 @@ from numba.core.typing import signature, templates
 from numba.extending import overload, typeof_impl
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.compiler import context
 from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.facts import Facts
 from xetile.compiler.snapshots import unchanged
 from xetile.compiler.values import Scalar, Tile, facts_of
 from xetile.dpex.symbols import CONTEXT, TileType, lowered_cast, placeholder, rehearsal, type_of
-from xetile.hardware import dtypes
 
 RUN_TIME = object()  # stands among a call's constants for each other argument
 _TAKE_POINTERS = tile.atomic, tile.atomic_scatter, tile.gather, tile.scatter

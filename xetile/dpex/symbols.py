@@ -11,6 +11,8 @@ from numba.core.typeconv import Conversion
 from numba.np.numpy_support import as_dtype, from_dtype
 from numba_dpex.core.descriptor import dpex_kernel_target
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler import context
 from xetile.compiler.carrying import disagreement
 from xetile.compiler.code import GLOBAL, I16, LOCAL, UNDEFINED, Struct
@@ -19,8 +21,6 @@ from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.facts import NATURAL
 from xetile.compiler.values import Scalar, Tile, joined, scalar, zeros
 from xetile.core import Parameters
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 CONTEXT = dpex_kernel_target.target_context
 

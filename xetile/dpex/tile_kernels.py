@@ -24,6 +24,8 @@ from numba_dpex.core.types.kernel_api.local_accessor import LocalAccessorType
 from numba_dpex.kernel_api import LocalAccessor
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.checks import in_range
 from xetile.compiler.context import emitter
 from xetile.compiler.writes import written_parameters
 from xetile.core import ENTRY, View
@@ -32,8 +34,6 @@ from xetile.core.tensor import is_array
 from xetile.dpex.constants import bind_constants, inline_device_functions
 from xetile.dpex.lowering import lower
 from xetile.dpex.symbols import number_type
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
 from xetile.tile.jit import MOST_SUB_GROUPS, Kernel, as_grid
 
 

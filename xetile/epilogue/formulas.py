@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.values import elementwise
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tile import Scalar, Tile
 
 _SLOPE, _CUBIC, _LOG2_E = math.sqrt(2 / math.pi), 0.044715, math.log2(math.e)

@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
 from xetile.compiler.values import as_tile
 from xetile.core import View
@@ -15,8 +17,6 @@ from xetile.epilogue.complex_ufuncs import as_pair
 from xetile.epilogue.formulas import saturate
 from xetile.group.complex import from_parts, parts
 from xetile.group.operands import Batch, Matrix, Strided, Writer
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.memory import as_surface
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.base.arrays import adopters, dtype_of
+from xetile.base.dtypes import BYTES
 from xetile.epilogue import complex_math, formulas, scaling, tracing
 from xetile.epilogue.complex_ufuncs import evaluate
 from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import BYTES
 from xetile.layout.views import TensorView
 from xetile.tile.surfaces.mapped import Mapped
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base.dtypes import DType
 from xetile.epilogue.complex_ufuncs import evaluate
 from xetile.epilogue.formulas import saturate
 from xetile.epilogue.operation import Formula
 from xetile.group.complex import times_i
-from xetile.hardware.dtypes import DType
 from xetile.tile import Tile
 
 

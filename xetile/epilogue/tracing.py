@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.compiler.context import emitter
 from xetile.epilogue.complex_ufuncs import Element, evaluate
 from xetile.epilogue.operation import ComplexNumber, Formula, Operand
 from xetile.epilogue.ufuncs import ALIASES, REAL, SHORT, TWO_RESULTS
-from xetile.hardware import dtypes
 
 _MAX_STEPS, _MAX_ARGUMENTS, _MAX_BRANCHES, _MAX_POWER = 1000, 100, 32, 16
 _DEFERRED_STEPS = 48  # a tile's recipes are followed by recursion, so they are emitted after so many

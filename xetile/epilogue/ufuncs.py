@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.compiler import elementary
 from xetile.compiler.values import Value, elementwise
 from xetile.epilogue import formulas
-from xetile.hardware import dtypes
 
 _fmod = functools.partial(elementwise, "fmod")
 

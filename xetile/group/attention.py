@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.group import scores
 from xetile.group.caches import Cache
 from xetile.group.sums import has_non_finite, is_finite
 from xetile.group.work import Span
-from xetile.hardware import dtypes
 from xetile.tile import Index, Tile
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType, accumulator
 from xetile.compiler.snapshots import unchanged
 from xetile.compiler.values import as_index, as_tile
 from xetile.core import COL_MAJOR, ROW_MAJOR, Workload
 from xetile.group.operands import Batch, Tf32
 from xetile.group.tunes import checked_tune, loop_keys
 from xetile.group.work import Work, counter
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType, accumulator
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.binding import has_parts
 from xetile.tile.memory import as_surface

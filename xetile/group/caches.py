@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from xetile import tile
+from xetile.base.dtypes import DType
 from xetile.core import cdiv
-from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.core import SIZE_LIMIT, cdiv
 from xetile.group.dispatch import Grid
 from xetile.group.work import Span, Work
-from xetile.hardware import dtypes
 from xetile.tile import Index
 
 FEW_GROUPS = 512  # up to which each block adds up the sizes itself, and so spares a launch

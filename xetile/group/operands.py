@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
 from xetile.compiler.values import cast
 from xetile.core import Runs
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
 Batch = tuple[Index, ...]

@@ -6,10 +6,10 @@ from typing import Any, Self, cast
 import ml_dtypes
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.group.operands import Batch, Changed, Strided, Wrapped
 from xetile.group.weights import Quantised
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
 

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType, accumulator
 from xetile.group.sums import is_finite
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType, accumulator
 from xetile.tile import Tile
 
 LOG2_E = math.log2(math.e)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xetile import tile
-from xetile.hardware.dtypes import DType
+from xetile.base.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
 RUN = 32  # terms that are added plainly, before their sum joins a `Total`

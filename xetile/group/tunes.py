@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR
-from xetile.hardware import dtypes
 from xetile.tuning.config import KEYS
 from xetile.tuning.keys import RATIOS, normalize
 from xetile.tuning.optimizers import optimize

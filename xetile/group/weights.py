@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Backend
 from xetile.group.operands import Batch, Wrapped
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.products import from_vnni, per_word, to_vnni
 from xetile.tile.shaping import interleave_rows, row_sum

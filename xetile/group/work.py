@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from xetile import tile
+from xetile.base.dtypes import DType
 from xetile.core import Buffer, Stride, round_up
 from xetile.group.operands import Batch, Loader, Writer
-from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape
 
 Visitor = Callable[[Index, Index, Shape], None]

@@ -4,7 +4,7 @@ import copy
 from typing import Any, cast
 
 from xetile.base.arrays import adopt_in_place
-from xetile.hardware.dtypes import DType
+from xetile.base.dtypes import DType
 from xetile.hardware.enums import mem_space
 from xetile.hardware.limits import broken_block_rule
 from xetile.hardware.surfaces import SURFACE_RULES, Surface

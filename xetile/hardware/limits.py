@@ -7,7 +7,7 @@ is to be sent must pass `surfaces.broken_rule` as well.
 from collections.abc import Iterator
 from itertools import chain
 
-from xetile.hardware.arguments import as_flag, element_size
+from xetile.base.checks import as_flag, element_size
 from xetile.hardware.tdescriptor import DecodedTDescriptor, TDescriptor, as_descriptor
 
 Rules = Iterator[tuple[bool, str]]

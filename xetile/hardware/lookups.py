@@ -1,7 +1,7 @@
 """From XeTLA's enums and sizes to the numbers that ESIMD and the hardware use."""
 
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import element_size, one_of
+from xetile.base import dtypes
+from xetile.base.checks import element_size, one_of
 from xetile.hardware.enums import (
     argument_type,
     as_member,

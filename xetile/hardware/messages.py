@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from xetile.hardware.arguments import element_size, in_range
+from xetile.base.checks import element_size, in_range
 from xetile.hardware.cache_hints import get_cache_hint_code
 from xetile.hardware.enums import atomic_op, cache_hint
 from xetile.hardware.limits import check_load_mode

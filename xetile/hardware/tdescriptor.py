@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from xetile.hardware.arguments import element_size, in_range, one_of
+from xetile.base.checks import element_size, in_range, one_of
 from xetile.hardware.enums import as_member, mem_layout, mem_space
 
 WIDTH, HEIGHT, PITCH, X, Y, BLOCK = range(2, 8)  # words 0 and 1 hold the base address

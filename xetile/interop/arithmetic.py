@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Device, Launcher, Operands, View
 from xetile.core.tensor import is_array
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.interop.conversions import convert, is_narrow
 from xetile.tensor.kernels import elementwise
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core.adoption import adopt
 from xetile.core.device import check_not_recording, recording
 from xetile.core.tensor import is_array
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.interop import arithmetic, conversions
 from xetile.linalg.matmul import matmul
 from xetile.runtime import dlpack

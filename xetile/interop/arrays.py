@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Device
 from xetile.core.adoption import adopt
 from xetile.core.device import check_not_recording
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.interop.conversions import convert, is_narrow
 from xetile.layout.tensor_map.handle import TensorMap
 from xetile.layout.views import TensorView

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Buffer, Device, Launcher, Operands, Tensor, View
 from xetile.group.operands import Changed
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg import copies, surfaces, traversal
 from xetile.runtime.array import holding
 

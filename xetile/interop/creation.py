@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.checks import in_range
 from xetile.core import Device, Tensor, View
 from xetile.core.adoption import adopt
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
 from xetile.interop.array import Array
 from xetile.interop.arrays import asarray
 from xetile.linalg import copies

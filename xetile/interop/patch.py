@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import dpnp
 
+from xetile.base import dtypes
 from xetile.core.adoption import adopt
 from xetile.core.tensor import is_array
-from xetile.hardware import dtypes
 from xetile.layout.views import TensorView
 from xetile.linalg.matmul import matmul
 from xetile.tensor.einsum.functions import einsum, tensordot

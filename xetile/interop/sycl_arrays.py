@@ -6,8 +6,8 @@ import dpnp
 import dpnp.tensor
 import numpy as np
 
+from xetile.base.dtypes import DType
 from xetile.core.device import check_not_recording
-from xetile.hardware.dtypes import DType
 from xetile.interop.array import Array
 from xetile.interop.conversions import convert
 from xetile.runtime.array import bits_type, is_held

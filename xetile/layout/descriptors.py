@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xetile.hardware.arguments import in_range
+from xetile.base.checks import in_range
 from xetile.layout.expressions import Sum, as_sum, axes
 from xetile.layout.maps import Check, IndexMap, dot, nests, packed_strides
 from xetile.layout.transforms import LARGEST, UNKNOWN, Promise, Transform, as_index, integers

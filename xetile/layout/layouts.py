@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from xetile.hardware.arguments import in_range, one_of
+from xetile.base.checks import in_range, one_of
 from xetile.layout.descriptors import ViewDescriptor
 from xetile.layout.expressions import as_sum, axes
 from xetile.layout.maps import IndexMap

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xetile.hardware.arguments import as_flag, in_range
+from xetile.base.checks import as_flag, in_range
 from xetile.layout.expressions import Table, as_sum
 from xetile.layout.maps import digits, dot, nests, packed_strides
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from xetile.base import arrays
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_flag
+from xetile.base import arrays, dtypes
+from xetile.base.checks import as_flag
+from xetile.base.dtypes import DType
 from xetile.hardware.cache_hints import is_legal
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import as_member, cache_hint, lsc_action
 from xetile.layout.descriptors import (
     ViewDescriptor,

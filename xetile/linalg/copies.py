@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Backend, Device, Launch, Launcher, Operands, Size, View
 from xetile.core.public import planned
 from xetile.group.operands import Batch, Loader, Wrapped
 from xetile.group.quantising import Padded
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg import permuting, surfaces, traversal
 from xetile.tile import Index, Shape, Tile
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.base.arrays import CONJUGATED, SIGNS
+from xetile.base.dtypes import BYTES, DType, accumulator
 from xetile.core import COL_MAJOR, Operands, View
 from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned_with
 from xetile.core.tensor import sign_of
 from xetile.epilogue.operation import Operation
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import BYTES, DType, accumulator
 from xetile.layout.views import NullTensorView
 from xetile.linalg import execution
 from xetile.linalg.problem import Problem, result_shape

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from xetile import epilogue as ep
+from xetile.base import dtypes
 from xetile.core import ALIGNMENT, Tensor, View
 from xetile.core.adoption import adopt
 from xetile.core.public import planned
 from xetile.epilogue.operation import Operation, Step
 from xetile.epilogue.scaling import ADD
 from xetile.group.groups import FEW_GROUPS, running_totals
-from xetile.hardware import dtypes
 from xetile.linalg import execution
 from xetile.linalg.gemm import describe
 from xetile.linalg.integers import Known, check_known, integers

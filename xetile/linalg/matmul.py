@@ -7,14 +7,14 @@ import numpy as np
 from numpy.exceptions import AxisError
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from xetile.base import dtypes
 from xetile.base.arrays import SIGNS
+from xetile.base.checks import as_flag
+from xetile.base.dtypes import DType, accumulator
 from xetile.core import Operands, View
 from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned
 from xetile.core.tensor import sign_of
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_flag
-from xetile.hardware.dtypes import DType, accumulator
 from xetile.linalg import execution
 from xetile.linalg.problem import Problem, result_shape
 from xetile.linalg.steps import Steps

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import SIZE_LIMIT, Backend, Buffer, Launch, Size, Stride, View, cdiv
 from xetile.core.views import merge_axes
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg.traversal import TINY
 from xetile.tile import Index, Tile
 

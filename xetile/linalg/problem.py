@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import SIZE_LIMIT, View, layout_of
 from xetile.core.views import merge_axes
 from xetile.epilogue.operation import Step
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg.weights.formats import Format
 
 NOTHING, ARRAYS, VIEWS = "nothing", "arrays", "views too"  # a view may show an element many times

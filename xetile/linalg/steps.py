@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.base.arrays import ALL_MARKS, CONJUGATED
+from xetile.base.dtypes import DType
 from xetile.core import Number, Operands, View
 from xetile.core.adoption import adopt, adopt_factor
 from xetile.core.program import Variable
@@ -14,8 +16,6 @@ from xetile.core.tensor import is_array
 from xetile.epilogue import scaling
 from xetile.epilogue.operation import ComplexNumber, Formula, Operand, Operation, Position, Step, working_type
 from xetile.epilogue.tracing import NUMBERS
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.layout.tensor_map.handle import TensorMap
 from xetile.layout.views import TensorView
 from xetile.linalg.problem import POSITIONS

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import COL_MAJOR, ROW_MAJOR, Buffer, Stride, View, layout_of, round_up
 from xetile.core.views import matrix_strides
 from xetile.group.complex import Pairs
 from xetile.group.operands import Matrix
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tile.surfaces.mapped import Mapped
 
 _ATOMS = 4  # the kernels for all maps come in sizes this far apart

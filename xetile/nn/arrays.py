@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from xetile import layout
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Operands, Tensor, View
 from xetile.core.adoption import adopt
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
 from xetile.linalg.integers import Integers, integers
 from xetile.linalg.matmul import can_cast

@@ -4,12 +4,12 @@ import functools
 import math
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.checks import as_flag, in_range
 from xetile.core import SIZE_LIMIT, Tensor
 from xetile.core.public import planned
 from xetile.core.tensor import is_array
 from xetile.group.attention import Attention, Form
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_flag, in_range
 from xetile.linalg.integers import check_known
 from xetile.nn import pages
 from xetile.nn.arrays import Arrays, common_type, real

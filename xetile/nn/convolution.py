@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from xetile import layout
+from xetile.base import dtypes
+from xetile.base.checks import in_range
+from xetile.base.dtypes import accumulator
 from xetile.core import SIZE_LIMIT, Backend, Tensor, round_up
 from xetile.core.adoption import adopt
 from xetile.core.public import planned
 from xetile.epilogue.operation import Operand, Operation, Position
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
-from xetile.hardware.dtypes import accumulator
 from xetile.layout import make_embed_transform as embed
 from xetile.layout import make_merge_transform as merge
 from xetile.layout import make_pad_transform as pad

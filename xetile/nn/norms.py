@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base.checks import as_flag
 from xetile.core.public import planned
 from xetile.group.scores import sum_type
 from xetile.group.sums import power_of_two
-from xetile.hardware.arguments import as_flag
 from xetile.hardware.enums import reduce_op
 from xetile.nn import reduction, rows
 from xetile.nn.arrays import Arrays, as_rows, common_type, real

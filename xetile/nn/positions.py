@@ -6,12 +6,12 @@ import ml_dtypes
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.checks import as_flag
 from xetile.core import cdiv
 from xetile.core.public import planned
 from xetile.epilogue.formulas import saturate
 from xetile.group.scores import sum_type
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_flag
 from xetile.linalg.integers import check_known
 from xetile.nn import pages
 from xetile.nn.arrays import Arrays

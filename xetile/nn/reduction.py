@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from xetile import tile
+from xetile.base.dtypes import DType
 from xetile.core.public import planned
 from xetile.group.scores import sum_type
 from xetile.group.sums import add_to
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import as_member, reduce_op
 from xetile.nn.arrays import Arrays, as_rows
 from xetile.tile import Index, Tile

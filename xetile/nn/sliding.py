@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.compiler.context import emitter
 from xetile.core import Backend, Buffer, Device, Launch, Launcher, Size, Stride, Tensor, View, cdiv, round_up
 from xetile.group.operands import Writer
-from xetile.hardware import dtypes
 from xetile.layout.maps import Slide
 from xetile.linalg import copies
 from xetile.linalg.gemm import describe

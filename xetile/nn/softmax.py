@@ -6,9 +6,9 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from xetile import tile
+from xetile.base.checks import as_integer
 from xetile.core.public import planned
 from xetile.group.scores import LOG2_E, greater, sum_type
-from xetile.hardware.arguments import as_integer
 from xetile.nn import rows
 from xetile.nn.arrays import Arrays, as_rows, common_type, real
 from xetile.tile import Tile

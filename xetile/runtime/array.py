@@ -6,10 +6,9 @@ The class is in `interop`, above the operations that it calls. Stored pickles na
 import pkgutil
 from typing import Any
 
-from xetile.base import arrays
+from xetile.base import arrays, dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Tensor
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 
 def __getattr__(name: str) -> Any:

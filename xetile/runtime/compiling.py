@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.core import Device, Launch, Machine, Tensor
 from xetile.core.device import CompiledKernel, compiling
 from xetile.core.program import Executable, Step
 from xetile.core.targets import machine_named
-from xetile.hardware import dtypes
 
 _NO_LAUNCH = "there is no device to launch on; pass arrays from xt.asarray"
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.base.arrays import MISFIT
 from xetile.core import Device, Tensor, View
-from xetile.hardware import dtypes
 from xetile.runtime.capsules import capsule_contents, capsule_name
 
 CPU, CUDA, PINNED, MANAGED, ONE_API = 1, 2, 3, 13, 14  # kinds of device

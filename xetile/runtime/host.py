@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.base.arrays import MISFIT
 from xetile.core import ALIGNMENT, Device, Launch, Machine, Tensor, View
 from xetile.core.calls import PlainCopy
 from xetile.core.device import Allocator, Tape, compiling
 from xetile.core.program import Executable, Step
 from xetile.core.signatures import Reader
-from xetile.hardware import dtypes
 from xetile.runtime import compiling as stand_ins
 from xetile.runtime import direct, dlpack
 from xetile.runtime.pytorch import TorchArrays

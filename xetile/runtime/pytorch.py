@@ -5,6 +5,7 @@ import importlib
 import sys
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.base.arrays import CONJUGATED, NEGATED
 from xetile.core import ALIGNMENT, Device, Tensor, View
 from xetile.core.calls import PlainCopy, current_call
@@ -12,7 +13,6 @@ from xetile.core.device import Allocator, Tape
 from xetile.core.program import UnplannableError
 from xetile.core.signatures import Reader, read_array
 from xetile.core.torch_state import active_transform, is_in_forward_mode
-from xetile.hardware import dtypes
 from xetile.runtime import dlpack
 from xetile.runtime.compiling import NoDevice
 from xetile.runtime.devices import runtime

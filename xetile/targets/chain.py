@@ -1,9 +1,9 @@
 """A kernel that does nothing but multiply, to measure what a device can do at best."""
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType, accumulator
 from xetile.core import Backend, Buffer, Launch, Size
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType, accumulator
 from xetile.tile import Index, Shape
 from xetile.tile.products import from_vnni, per_word
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.core import Backend, Buffer, Device, Launch, Launcher, Number, Size, Tensor, cdiv
 from xetile.core.adoption import adopt
 from xetile.core.calls import note_write
 from xetile.core.public import unplanned
-from xetile.hardware import dtypes
 from xetile.layout.tensor_map import TensorMap
 from xetile.layout.tensor_map.geometry import Geometry
 from xetile.layout.tensor_map.rules import MAX_RANK

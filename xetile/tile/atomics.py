@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.operations import indices
 from xetile.compiler.values import Index, Shape, Tile, as_shape, broadcast_shape, full
-from xetile.hardware import dtypes
 from xetile.tile.elements import atomic_scatter
 from xetile.tile.memory import as_surface
 from xetile.tile.shaping import concatenate_rows

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.facts import NATURAL, Facts
 from xetile.compiler.values import Scalar
@@ -15,7 +16,6 @@ from xetile.core.arguments import MapOf, MappedTensor
 from xetile.core.program import Variable
 from xetile.core.tensor import is_array
 from xetile.core.views import matrix_strides
-from xetile.hardware import dtypes
 from xetile.hardware.array_descriptors import ArrayDescriptor, check_rules
 from xetile.hardware.tdescriptor import BLOCK, TDescriptor
 from xetile.layout.tensor_map import Interleave, OobFill, TensorMap

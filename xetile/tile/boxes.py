@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.checks import as_integer, in_range
 from xetile.compiler.context import target
 from xetile.compiler.descriptors import Pointer
 from xetile.compiler.operations import indices, minimum, where
 from xetile.compiler.staging import function
 from xetile.compiler.values import Index, Scalar, Tile, scalar
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_integer, in_range
 from xetile.layout.tensor_map.geometry import LINE, PERIOD
 from xetile.tile.elements import gather, scatter, writable
 from xetile.tile.surfaces.box_maps import BoxMap, MapSurface, Origin, Walk

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Pointer
 from xetile.compiler.hints import checked_hints
 from xetile.compiler.operations import indices
 from xetile.compiler.values import Scalar, Tile, Value, as_tile, broadcast_shape, cast, full, scalar
-from xetile.hardware import dtypes
 from xetile.hardware.enums import as_member, atomic_op
 
 _OPERAND_COUNTS = {"iinc": 0, "idec": 0, "load": 0, "cmpxchg": 2, "fcmpxchg": 2}

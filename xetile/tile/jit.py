@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any, overload
 
+from xetile.base import dtypes
+from xetile.base.checks import in_range
 from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.facts import NATURAL
 from xetile.compiler.snapshots import Snapshot
@@ -19,8 +21,6 @@ from xetile.core.device import compiling
 from xetile.core.launch import Built
 from xetile.core.public import planned
 from xetile.core.targets import machine_named
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
 from xetile.hardware.array_descriptors import ArrayDescriptor
 from xetile.hardware.tdescriptor import captured
 from xetile.tile import binding, reports

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.checks import in_range
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.hints import checked_hints
 from xetile.compiler.values import Index, Shape, Tile, as_index, as_shape, as_tile, zeros
 from xetile.compiler.windows import Window
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
 from xetile.hardware.tdescriptor import LiveDescriptor, TDescriptor, as_descriptor
 from xetile.layout.views import NullTensorView, TensorView
 from xetile.tile.elements import writable

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.checks import in_range
 from xetile.compiler.context import emitter
 from xetile.compiler.staging import function
 from xetile.compiler.values import scalar
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
 from xetile.tile.sync import sub_group_id
 
 _MOST = 15  # sm_90 has 16 and Xe 32, of which one is the work-group's own

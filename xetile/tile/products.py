@@ -1,11 +1,11 @@
 """Products of tiles, and the VNNI words in which matrix engines take them."""
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
 from xetile.compiler.operations import to_tf32
 from xetile.compiler.promotion import common_type, is_weak
 from xetile.compiler.values import Tile, as_tile
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tile.shaping import pad
 
 _SUMS = dtypes.float32, dtypes.float64, dtypes.int32, dtypes.int64

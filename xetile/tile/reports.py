@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter, source_line
 from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.staging import function
@@ -19,8 +21,6 @@ from xetile.compiler.values import Scalar, Tile, Value, full
 from xetile.core import Device, Launcher, View, round_up
 from xetile.core.device import check_not_recording
 from xetile.core.program import check_not_planning
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.tdescriptor import LiveDescriptor, captured
 from xetile.tile.elements import atomic
 from xetile.tile.memory import store

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.checks import in_range
 from xetile.compiler.context import emitter
 from xetile.compiler.operations import indices, where
 from xetile.compiler.values import Tile, as_tile, indices_of_lanes
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
 from xetile.tile.shaping import concatenate_columns, concatenate_rows, reduce
 
 

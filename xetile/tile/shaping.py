@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.checks import as_flag, in_range
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
 from xetile.compiler.operations import fmax, fmin, indices, maximum, minimum, where
 from xetile.compiler.values import Fragment, Register, Scalar, Tile, as_tile, indices_of_lanes, joined, scalar
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_flag, in_range
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import as_member, reduce_op
 
 _COMBINE: dict[reduce_op, Callable[[Any, Any], Any]] = {

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.checks import in_range
 from xetile.compiler.context import emitter
 from xetile.compiler.facts import NATURAL
 from xetile.compiler.values import Index, Scalar, scalar
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
 from xetile.hardware.enums import as_member, fence_op, fence_scope, memory_kind
 
 

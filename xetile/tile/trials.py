@@ -7,8 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.core import Operands, Tensor
-from xetile.hardware import dtypes
 
 Host = np.ndarray[Any, Any]
 _RUNS, _ENOUGH = 7, 0.3  # of a candidate, and the seconds after which it gets no further one

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xetile.hardware import dtypes
+from xetile.base import dtypes
 from xetile.runtime.pytorch import refuses_gradients
 from xetile.torch import operators
 from xetile.torch.library import refuse

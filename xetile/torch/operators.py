@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from xetile import nn
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.linalg import gemm as products
 from xetile.torch.library import Axes, Rules, define, refuse
 

@@ -8,7 +8,7 @@ from functools import partial
 from numbers import Integral, Number
 from typing import Any
 
-from xetile.hardware.dtypes import as_dtype, short_name
+from xetile.base.dtypes import as_dtype, short_name
 from xetile.hardware.enums import as_member, gpu_arch, mem_layout, mem_space, mma_engine
 from xetile.tuning.swizzles import DefaultSwizzle, SnakeSwizzle
 

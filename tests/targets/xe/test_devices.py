@@ -8,10 +8,10 @@ import pytest
 from support import bf16, check_gemm
 
 import xetile as xt
+from xetile.base.dtypes import float32
 from xetile.cli.compile import schedule_for
 from xetile.core import ENTRY, ROW_MAJOR, Machine, Workload
 from xetile.core.constants import Pace
-from xetile.hardware.dtypes import float32
 from xetile.linalg.planning import schedule as planning
 from xetile.runtime.sycl import device, discovery
 from xetile.runtime.sycl.device import device_of

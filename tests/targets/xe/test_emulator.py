@@ -6,12 +6,12 @@ from sample_kernels import run
 from support import bf16, random
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.compiler.code import I8, I32
 from xetile.compiler.context import emitter
 from xetile.compiler.hints import checked_hints
 from xetile.core import Size, Stride
 from xetile.core.adoption import adopt
-from xetile.hardware import dtypes
 from xetile.hardware.surfaces import BLOCK_SHAPES
 from xetile.runtime.sycl.device import device_of
 from xetile.targets.xe import emitter as xe

@@ -13,9 +13,10 @@ import xetile as xt
 from bench.xe_loops import products
 from xetile import epilogue as ep
 from xetile import tile
+from xetile.base import dtypes
 from xetile.cli.compile import schedule_for
 from xetile.core import Buffer, Machine, Size
-from xetile.hardware import atomic_op, cache_hint, dtypes, fence_op, fence_scope, get_cache_hint_code
+from xetile.hardware import atomic_op, cache_hint, fence_op, fence_scope, get_cache_hint_code
 from xetile.linalg.gemm import describe
 from xetile.linalg.planning import schedule as planning
 from xetile.targets.xe.devices import GPUS, PLAIN, XE_CORES

@@ -12,7 +12,7 @@ from support import GPUS, Guarded, assert_product, random
 
 import xetile as xt
 from xetile import epilogue as ep
-from xetile.hardware.dtypes import as_dtype
+from xetile.base.dtypes import as_dtype
 
 SUITES = json.loads((Path(__file__).parents[2] / "data" / "xetla.json").read_text())["gemm_tests"]["suites"]
 CASES = {

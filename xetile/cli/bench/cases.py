@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base.checks import as_flag
+from xetile.base.dtypes import DType, float32
 from xetile.cli.bench.work import Host, Input
 from xetile.cli.type_names import result_type
-from xetile.hardware.arguments import as_flag
-from xetile.hardware.dtypes import DType, float32
 
 Table = Mapping[str, Any]  # It holds whatever JSON or TOML can.
 

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 import xetile as xt
+from xetile.base.dtypes import FLOAT8, DType, bfloat16
 from xetile.cli.bench import internals
 from xetile.cli.bench.timing import Call, Clock, timed
 from xetile.cli.bench.work import Array, Host
-from xetile.hardware.dtypes import FLOAT8, DType, bfloat16
 
 OURS = "xetile"
 TINY_GEMM = "xetile gemm"  # Our product of 16 × 16, beside any other operation whose host time is measured.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.cli.type_names import TYPES
-from xetile.hardware import dtypes
 from xetile.runtime.devices import card_named, default_device
 from xetile.runtime.sycl.dry_run import is_dry_run
 

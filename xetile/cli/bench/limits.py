@@ -12,12 +12,12 @@ import numpy as np
 
 import xetile as xt
 from xetile import tile
+from xetile.base.dtypes import accumulator, real_part
 from xetile.cli.bench import internals
 from xetile.cli.bench.contenders import Bench
 from xetile.cli.bench.timing import Clock
 from xetile.cli.bench.work import Array
 from xetile.cli.type_names import TYPES
-from xetile.hardware.dtypes import accumulator, real_part
 
 LEAST_BYTES = 16e6  # Fewer take so little time that a launch would be much of it.
 MOST_BYTES = 1 << 30  # No cache holds as many, so more would move no faster.

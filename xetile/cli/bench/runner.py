@@ -17,6 +17,7 @@ import numpy as np
 from tqdm import tqdm
 
 import xetile as xt
+from xetile.base.checks import as_flag
 from xetile.cli.bench import contenders
 from xetile.cli.bench.cases import MAX_BYTES, MAX_OPERATIONS, Case, Job, among
 from xetile.cli.bench.contenders import LIBRARIES, OURS, TINY_GEMM, Bench, Library
@@ -25,7 +26,6 @@ from xetile.cli.bench.results import Result, Timing
 from xetile.cli.bench.timing import PAUSE, Call, Clock, take_turn
 from xetile.cli.bench.work import Array, Host, Input, Judge, Way, Work
 from xetile.cli.type_names import DTYPES, SPELLINGS, needs_fp64
-from xetile.hardware.arguments import as_flag
 
 # A peer is slow when it takes SLOW times as long as the compute peak would. A slow peer is timed once if a call takes
 # over ONCE seconds, and skipped if a probe foretells over SKIP.

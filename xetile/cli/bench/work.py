@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from xetile.base.dtypes import DType
 from xetile.cli.type_names import DTYPES
-from xetile.hardware.dtypes import DType
 
 Array = Any  # Any library's array, or a library's module. They share no base class.
 Host = NDArray[Any]

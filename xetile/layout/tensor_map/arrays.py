@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from xetile.base import arrays
-from xetile.hardware.dtypes import DType
+from xetile.base.dtypes import DType
 
 
 class Memory(NamedTuple):

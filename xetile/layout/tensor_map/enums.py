@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.layout.tensor_map.errors import Result, refusal
 
 E = TypeVar("E", bound=IntEnum)

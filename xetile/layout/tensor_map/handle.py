@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_integer
-from xetile.hardware.dtypes import DType
+from xetile.base import dtypes
+from xetile.base.checks import as_integer
+from xetile.base.dtypes import DType
 from xetile.layout.tensor_map import nvidia, rules
 from xetile.layout.tensor_map.arrays import Memory, memory_of
 from xetile.layout.tensor_map.enums import (

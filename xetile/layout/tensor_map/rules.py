@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from xetile.hardware import dtypes
+from xetile.base import dtypes
 from xetile.layout.tensor_map.arrays import Memory
 from xetile.layout.tensor_map.enums import Interleave, OobFill, span, spelling
 from xetile.layout.tensor_map.errors import Result, refusal

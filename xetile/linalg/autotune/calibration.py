@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xetile.base.dtypes import DType
 from xetile.core import Device, Machine, View
 from xetile.core.constants import Constants, Pace
-from xetile.hardware.dtypes import DType
 from xetile.linalg.autotune.trials import Trials
 from xetile.linalg.gemm import describe
 from xetile.linalg.planning import kernels

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from xetile.hardware.dtypes import DType, bool_, complex128, float64, int64, is_float, real_part
+from xetile.base.dtypes import DType, bool_, complex128, float64, int64, is_float, real_part
 
 Host = NDArray[Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.core import ALIGNMENT, Device, Launcher, View
-from xetile.hardware import dtypes
 from xetile.linalg.autotune.reference import Host, Reference
 from xetile.linalg.problem import Problem
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from xetile.base.checks import as_flag
 from xetile.core.device import compiling
-from xetile.hardware.arguments import as_flag
 from xetile.linalg.autotune.search import Search, Tune
 from xetile.linalg.gemm import describe
 from xetile.linalg.planning import schedule as planning

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.core import (
     COL_MAJOR,
     COUNTERS,
@@ -33,7 +34,6 @@ from xetile.group.groups import GroupedGrid
 from xetile.group.pairs import PairDispatch
 from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
-from xetile.hardware import dtypes
 from xetile.linalg.planning.loaders import Loaders
 from xetile.linalg.planning.pieces import in_pieces
 from xetile.linalg.problem import Problem

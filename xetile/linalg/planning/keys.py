@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, View, layout_of
-from xetile.hardware import dtypes
 from xetile.linalg.problem import Problem
 
 

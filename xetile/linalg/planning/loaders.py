@@ -4,14 +4,14 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import STRIDED, Backend, Buffer, Cuts, Stride, View, Workload
 from xetile.core.views import ANYWHERE
 from xetile.epilogue.operation import Broadcast, Counting, Fused, Sink, Step
 from xetile.epilogue.scaling import ALPHA, TRUTH
 from xetile.group.complex import Conjugated, Rotated
 from xetile.group.operands import Converted, Loader, NonNegative, Tf32
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg import surfaces
 from xetile.linalg.problem import POSITIONS, Problem
 from xetile.tuning.config import Config

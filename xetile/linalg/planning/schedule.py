@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.core import COL_MAJOR, Launch, Machine, layout_of
-from xetile.hardware import dtypes
 from xetile.linalg.planning import kernels
 from xetile.linalg.planning.keys import honour
 from xetile.linalg.planning.repacking import Copy, repacked

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Device, Operands, Size, Tensor, View
 from xetile.core.device import compiling
 from xetile.core.public import planned
 from xetile.group.operands import Converted, Loader
 from xetile.group.quantising import Padded
 from xetile.group.weights import Codes
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg import copies, surfaces, traversal
 from xetile.linalg.weights import picking
 from xetile.linalg.weights.formats import INDEX, WORDS, Format

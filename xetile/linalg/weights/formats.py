@@ -8,11 +8,11 @@ from typing import Any, Self
 import ml_dtypes
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Backend, Buffer, Size, Stride, View, cdiv, round_up
 from xetile.core.workload import Coding
 from xetile.group.weights import GRANULE, Column, Groups, Packed, Paneled, Quantised
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 WORDS, SCALES, ZEROS, INDEX = "", " scales", " zeros", " index"  # what the names of the weights' arrays end in
 FLOAT4: DType = np.dtype(ml_dtypes.float4_e2m1fn)

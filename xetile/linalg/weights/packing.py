@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import BYTES
 from xetile.core import Operands, Size, View
 from xetile.core.adoption import adopt
 from xetile.group.quantising import Levels, Ranges, greatest_level
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import BYTES
 from xetile.linalg.weights import published
 from xetile.linalg.weights.classes import PackedWeights, QuantizedWeights, padded
 from xetile.linalg.weights.formats import WORDS, ZEROS, Format

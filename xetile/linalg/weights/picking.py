@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import SIZE_LIMIT, Buffer, Device, Launch, Launcher, Size, Tensor, View, cdiv
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg import copies
 from xetile.linalg.integers import Known, check_known, first_outside, integers
 from xetile.linalg.weights.formats import Format

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import BYTES, DType
 from xetile.core import Buffer, Number, Operands, Size, Stride, View, cdiv
 from xetile.core.adoption import adopt
 from xetile.core.device import compiling
 from xetile.group.operands import Converted, Loader
 from xetile.group.quantising import Fields, Padded, Powers, Shifted
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import BYTES, DType
 from xetile.linalg import surfaces
 from xetile.linalg.weights.classes import padded
 from xetile.linalg.weights.formats import FLOAT4, INDEX, SCALES, WORDS, ZEROS, Format

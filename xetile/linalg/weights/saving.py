@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from xetile.base import dtypes
 from xetile.core import Device
 from xetile.core.adoption import adopt
 from xetile.core.files import replacing
 from xetile.core.tensor import is_array
-from xetile.hardware import dtypes
 from xetile.linalg.weights.classes import Host, PackedWeights, QuantizedWeights, Weights
 from xetile.runtime.devices import default_device
 

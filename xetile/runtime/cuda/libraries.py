@@ -6,10 +6,10 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.core import ALIGNMENT, Tensor, View
 from xetile.core.device import Allocator
 from xetile.core.signatures import Reader
-from xetile.hardware import dtypes
 from xetile.runtime import dlpack
 from xetile.runtime.array import holding
 from xetile.runtime.cuda.cards import Card, call, card, driver

@@ -15,11 +15,11 @@ import dpnp.exceptions
 import dpnp.tensor
 import numpy as np
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Device, Launch, Launcher, Machine, Tensor
 from xetile.core.home import environment
 from xetile.core.program import Executable, Step
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.runtime import direct
 from xetile.runtime.array import bits_type, holding
 from xetile.runtime.sycl import discovery, memory, recycling

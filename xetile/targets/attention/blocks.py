@@ -4,12 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 from xetile import tile
+from xetile.base.dtypes import accumulator
 from xetile.group import scores
 from xetile.group.attention import Head
 from xetile.group.caches import Block
 from xetile.group.sums import has_non_finite
 from xetile.group.work import Span
-from xetile.hardware.dtypes import accumulator
 from xetile.tile import Index, Tile
 
 

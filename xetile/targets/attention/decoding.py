@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xetile import tile
+from xetile.base.dtypes import DType
 from xetile.core import View, cdiv, round_up
 from xetile.group import scores
 from xetile.group.attention import Attention, Head
 from xetile.group.caches import Block
-from xetile.hardware.dtypes import DType
 from xetile.targets.attention.blocks import add_values, repair
 from xetile.tile import Index, Shape, Tile
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import BYTES, DType
 from xetile.compiler.context import emitter
 from xetile.core import Habits, Launch, LaunchShape, Machine, Parameters, Stride, Workload, cdiv, round_up
 from xetile.core.constants import Nominal
 from xetile.group.weights import Paneled, word_share
 from xetile.group.work import Arena, MainLoop, Slots, Workers
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import BYTES, DType
 from xetile.targets.chain import chain
 from xetile.targets.cpu import attention, costs, digits
 from xetile.targets.cpu.loop_setup import cpu_loop

@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from xetile.base.dtypes import BYTES, DType, float32, int8, int32, uint8
 from xetile.core import COL_MAJOR, ROW_MAJOR, STRIDED, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
-from xetile.hardware.dtypes import BYTES, DType, float32, int8, int32, uint8
 from xetile.targets.cpu import digits
 from xetile.tuning.config import KEYS, Config, splits, turned
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler import elementary
 from xetile.compiler.code import F32, GENERIC, I1, I32, I64, Vector, register_type, stored_type
 from xetile.compiler.context import emitter
@@ -16,8 +18,6 @@ from xetile.compiler.hints import Hints
 from xetile.compiler.values import Register, Tile
 from xetile.compiler.windows import Window
 from xetile.core import Backend, Parameters
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op, cache_hint
 from xetile.targets.cpu import edges, large_tiles, scattered, x86
 from xetile.targets.cpu.large_tiles import Address, addressing

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from xetile.base.dtypes import DType
 from xetile.compiler.code import I64, Code, stored_type
 from xetile.compiler.elements import from_memory
 from xetile.compiler.emitter import Emitter
 from xetile.compiler.values import Register, Tile
-from xetile.hardware.dtypes import DType
 from xetile.targets.cpu.scattered import in_private
 
 Address = Callable[[Register, Register], Register]  # of the element at a row and a column

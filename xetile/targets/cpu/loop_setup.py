@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, SCRATCH, Machine, Size, Stride, Workload, cdiv, round_up
 from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
-from xetile.hardware import dtypes
 from xetile.targets.cpu import costs, digits
 from xetile.targets.cpu.loops import Blocked, CpuLoop, Direct, Thin
 from xetile.targets.cpu.panels import Panels

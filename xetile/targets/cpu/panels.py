@@ -6,10 +6,10 @@ Both operands are seen with K down the rows, so A comes transposed. A panel is `
 from dataclasses import dataclass
 
 from xetile import tile
+from xetile.base.dtypes import DType
 from xetile.core import round_up
 from xetile.group.operands import Loader, Transposed
 from xetile.group.work import Slots
-from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.products import from_vnni, per_word, to_vnni
 from xetile.tile.surfaces.mapped import Mapped

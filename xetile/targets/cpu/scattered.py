@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.compiler.code import F32, GENERIC, I32, I64, Code, Vector, register_type, stored_type
 from xetile.compiler.descriptors import Pointer
 from xetile.compiler.elements import from_memory, to_memory
 from xetile.compiler.emitter import Emitter, settled
 from xetile.compiler.values import Register, Tile, scalar
-from xetile.hardware import dtypes
 from xetile.targets.cpu import x86
 
 _UNROLLED = 16  # registers, beyond which a loop builds faster and runs little slower

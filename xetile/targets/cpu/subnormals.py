@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from xetile import tile
+from xetile.base.dtypes import DType, bfloat16, float32, int32, uint16, uint32
 from xetile.compiler.context import emitter
 from xetile.core import Backend
 from xetile.group.operands import Batch, Loader, Wrapped, Writer
 from xetile.group.work import Span, Work
-from xetile.hardware.dtypes import DType, bfloat16, float32, int32, uint16, uint32
 from xetile.tile import Index, Scalar, Shape, Tile
 from xetile.tile.products import from_vnni, to_vnni
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.core import COUNTERS, Size
 from xetile.group.work import Arena, MainLoop, Slots
-from xetile.hardware import dtypes
 from xetile.tile import Index
 
 _DRAWS = 64  # how often a CPU core comes back for work, at most

@@ -4,9 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import I8, I64, VOID, Code
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 EXTENSION = "SPV_INTEL_inline_assembly"
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler import elementary
 from xetile.compiler.arithmetic import Arithmetic
 from xetile.compiler.code import F32, I16, I32, size_of
 from xetile.compiler.values import Scalar
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.cuda.code import PtxCode
 from xetile.targets.cuda.instructions import type_name
 

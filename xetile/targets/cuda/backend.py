@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile import tile
+from xetile.base.dtypes import DType, accumulator
 from xetile.core import (
     ROW_MAJOR,
     STRIDED,
@@ -27,7 +28,6 @@ from xetile.core.constants import Nominal, Pace
 from xetile.core.views import pitch_of
 from xetile.group.weights import Paneled
 from xetile.group.work import Arena, Workers
-from xetile.hardware.dtypes import DType, accumulator
 from xetile.targets.chain import chain
 from xetile.targets.cuda import costs, loops, offline
 from xetile.targets.cuda.boxes import BoxWriter, operand_boxes

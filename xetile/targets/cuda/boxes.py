@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.values import Scalar, scalar
 from xetile.core import MapOf, Size, View
 from xetile.core.views import pitch_of
 from xetile.group.operands import Batch
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.layout.maps import Windows
 from xetile.layout.tensor_map import encode_im2col, encode_tiled
 from xetile.targets.cuda.instructions import ROW, Counter, cuda, once, ptx, publish, word

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, View, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
-from xetile.hardware import dtypes
 from xetile.targets.cuda.instructions import ROW
 from xetile.targets.cuda.tiling import LOADED, TURNED, stage_types, tiling_of, widest
 from xetile.targets.cuda.wide import is_wide

@@ -11,6 +11,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import I8, I32, I64, LOCAL, size_of
 from xetile.compiler.descriptors import Pointer
 from xetile.compiler.elements import from_memory, to_memory
@@ -19,8 +21,6 @@ from xetile.compiler.operations import to_tf32
 from xetile.compiler.values import Fragment, Register, Scalar, Value
 from xetile.compiler.windows import Window
 from xetile.core import ENTRY, Backend, Parameters, round_up
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.cuda import memory
 from xetile.targets.cuda.arithmetic import CudaArithmetic
 from xetile.targets.cuda.builtins import CudaBuiltins

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
 from xetile.compiler.operations import where
 from xetile.compiler.values import Scalar, scalar
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 
 if TYPE_CHECKING:
     from xetile.targets.cuda.emitter import Cuda

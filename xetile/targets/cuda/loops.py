@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.values import scalar
 from xetile.core import SIZE_LIMIT
 from xetile.group.operands import Loader, Transposed, Writer
 from xetile.group.work import Visitor, Work
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.cuda import wgmma
 from xetile.targets.cuda.boxes import UNIT, Boxes, WindowBoxes, box_of, expect, turn
 from xetile.targets.cuda.instructions import ROW, cuda, once, ptx, publish, wait

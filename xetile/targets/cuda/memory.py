@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
 from xetile.compiler.code import stored_type
 from xetile.compiler.elements import from_memory, to_memory
 from xetile.compiler.operations import maximum
 from xetile.compiler.promotion import common_type
 from xetile.compiler.values import Fragment, Register, cast, facts_of, scalar
 from xetile.compiler.windows import Window
-from xetile.hardware import dtypes
 from xetile.tile import Shape, Tile
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.compiler.values import Scalar, scalar
 from xetile.group.work import MainLoop
-from xetile.hardware import dtypes
 from xetile.targets.cuda.boxes import Outbox
 from xetile.targets.cuda.instructions import Counter, cuda, ptx, wait, word
 from xetile.targets.cuda.tiling import BARRIERS, COPIED, SLOT, TURNED, Tiling

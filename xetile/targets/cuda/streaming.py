@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import I32
 from xetile.compiler.values import Scalar, scalar
 from xetile.group.operands import Writer
 from xetile.group.weights import GRANULE, Groups, Quantised
 from xetile.group.work import Visitor, Work
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.cuda import wide
 from xetile.targets.cuda.instructions import cuda, ptx, type_name, type_names
 from xetile.tile import Index, Shape

@@ -4,10 +4,10 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import COL_MAJOR, ROW_MAJOR, STRIDED, View, Workload, cdiv, layout_of, round_up
 from xetile.core.views import pitch_of
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.cuda.instructions import ROW
 from xetile.tile import Shape
 from xetile.tuning.config import Config

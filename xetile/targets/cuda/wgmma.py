@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.values import Scalar, scalar
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.cuda.instructions import ROW, cuda, type_names
 from xetile.targets.cuda.memory import fragments_of
 from xetile.tile import Tile

@@ -5,11 +5,11 @@ order. That does no harm along a summed axis, if both operands have it, and alon
 """
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import F32, I32, I64, stored_type
 from xetile.compiler.values import Fragment, Register, scalar
 from xetile.core import View
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.cuda.instructions import cuda, type_name
 from xetile.tile import Index, Shape, Tile
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.backend import LlvmBackend
 from xetile.core import Habits, Launch, LaunchShape, Machine, Size, Workload, round_up
 from xetile.core.constants import Pace
 from xetile.group.weights import Paneled, word_share
 from xetile.group.work import Arena, MainLoop, Workers
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.chain import chain
 from xetile.targets.gpu.loop import register_loop
 from xetile.tile import Index, Shape

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.builtins import Builtins
 from xetile.compiler.code import I32, stored_type, vector_of
 from xetile.compiler.descriptors import Pointer
 from xetile.compiler.emitter import Emitter, settled
 from xetile.compiler.hints import Hints
 from xetile.compiler.values import Register
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES
 from xetile.tile import Tile

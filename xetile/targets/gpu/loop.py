@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Backend, Workload, cdiv, round_up
 from xetile.group.operands import Loader, Writer
 from xetile.group.work import Visitor, Work
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 from xetile.tuning.config import Config
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from xetile.base import dtypes
 from xetile.core import (
     COL_MAJOR,
     ENTRY,
@@ -20,7 +21,6 @@ from xetile.core import (
 from xetile.core.constants import Nominal, Pace
 from xetile.core.views import pitch_of, runs_of
 from xetile.group.work import Arena, MainLoop, Workers
-from xetile.hardware import dtypes
 from xetile.hardware.surfaces import Surface, broken_rule
 from xetile.targets.gpu.backend import GpuBackend
 from xetile.targets.spirv.backend import SpirvBackend

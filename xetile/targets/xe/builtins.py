@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import F32, GLOBAL, I8, I16, I32, I64, LOCAL, VOID, Code, size_of, vector_of
 from xetile.compiler.hints import Hints
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op, cache_hint, fence_op, fence_scope, memory_kind
 from xetile.hardware.lookups import get_fence_op, get_fence_scope
 from xetile.hardware.surfaces import BLOCK_SHAPES

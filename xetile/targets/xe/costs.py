@@ -10,9 +10,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, Workload, cdiv
 from xetile.core.constants import Nominal, Pace
-from xetile.hardware import dtypes
 from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS
 from xetile.targets.gpu.loop import engine_of, passes
 from xetile.targets.xe import staging

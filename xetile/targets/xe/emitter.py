@@ -8,6 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import F32, I32, I64
 from xetile.compiler.context import source_line
 from xetile.compiler.descriptors import Pointer
@@ -18,8 +20,6 @@ from xetile.compiler.operations import to_tf32
 from xetile.compiler.values import Register, Tile, full
 from xetile.compiler.windows import Window
 from xetile.core import Parameters
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS
 from xetile.hardware.enums import reduce_op
 from xetile.targets.gpu.emitter import Lanes, Recipe

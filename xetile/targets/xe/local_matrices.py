@@ -7,12 +7,12 @@ uses its base address, as a gather does, a last staging makes it row-major again
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from xetile.base import dtypes
 from xetile.compiler.descriptors import Descriptor, Pointer, is_constant
 from xetile.compiler.emitter import Emitter
 from xetile.compiler.hints import checked_hints
 from xetile.compiler.values import zeros
 from xetile.compiler.windows import Window
-from xetile.hardware import dtypes
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES
 from xetile.targets.xe.panels import Panels
 from xetile.tile import barrier, local_memory

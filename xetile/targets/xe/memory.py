@@ -4,6 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import I1, I8, I32, I64, Code, register_type, stored_type
 from xetile.compiler.descriptors import FAR
 from xetile.compiler.elements import from_memory, to_memory
@@ -11,8 +13,6 @@ from xetile.compiler.emitter import Emitter
 from xetile.compiler.operations import maximum
 from xetile.compiler.values import Index, Register, Tile, scalar
 from xetile.compiler.windows import Window
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.gpu.emitter import Recipe
 from xetile.targets.spirv.builtins import SpirvBuiltins
 from xetile.targets.xe.backend import XeBackend

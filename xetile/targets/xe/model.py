@@ -9,12 +9,12 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import F32, I32, I64, VOID, Code, size_of, stored_type
 from xetile.compiler.context import source_line
 from xetile.compiler.hints import Hints
 from xetile.compiler.values import Scalar
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import atomic_op, fence_op, fence_scope, memory_kind
 from xetile.hardware.surfaces import SURFACE_RULES, Surface
 from xetile.targets.spirv.builtins import SpirvBuiltins

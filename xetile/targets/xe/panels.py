@@ -14,6 +14,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.code import stored_type
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Pointer
@@ -21,8 +23,6 @@ from xetile.compiler.elements import from_memory, to_memory
 from xetile.compiler.operations import indices
 from xetile.compiler.values import Index, Register, Tile, facts_of, scalar
 from xetile.compiler.windows import Window
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.gpu.emitter import Recipe
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES
 from xetile.tile.products import from_vnni, to_vnni

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter, source_line
 from xetile.compiler.hints import checked_hints
 from xetile.compiler.windows import Window
 from xetile.group.operands import Loader
 from xetile.group.work import Work
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES, RegisterLoop
 from xetile.targets.xe.panels import Panels
 from xetile.targets.xe.sharing import Operand, Sharing, sharing

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from xetile.base.dtypes import DType
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, Workload
-from xetile.hardware.dtypes import DType
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES, passes
 from xetile.targets.xe.sharing import Operand, Sharing, sharing
 from xetile.tile.products import per_word

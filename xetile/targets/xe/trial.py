@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.staging import at_least_once, function
 from xetile.compiler.values import Index, zeros
 from xetile.core import Backend, Buffer, Device, Launch, Size
-from xetile.hardware import dtypes
 from xetile.tile import Tile, barrier, local_matrix
 from xetile.tile.memory import load, prefetch, store
 from xetile.tile.products import mma

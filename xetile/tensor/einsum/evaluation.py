@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType, partial_type
 from xetile.core import Operands, View
 from xetile.core.tensor import sign_of
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType, partial_type
 from xetile.linalg.matmul import can_cast
 from xetile.tensor.einsum import launches
 from xetile.tensor.modes import Labelled, Mode

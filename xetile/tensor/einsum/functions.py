@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from xetile.base import dtypes
 from xetile.base.arrays import SIGNS
+from xetile.base.dtypes import DType
 from xetile.core import Operands, View
 from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg.matmul import can_cast, check_casting_and_order, marks_for
 from xetile.tensor.einsum import subscripts
 from xetile.tensor.einsum.evaluation import evaluate, strategy_of

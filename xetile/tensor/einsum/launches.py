@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType, accumulator
 from xetile.core import Device, Launcher, Operands, View
 from xetile.core.home import tuning_stamp
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType, accumulator
 from xetile.linalg import copies, execution
 from xetile.linalg.steps import Steps
 from xetile.tensor.enums import Operator

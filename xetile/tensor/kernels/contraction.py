@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from xetile.base.dtypes import DType, accumulator
 from xetile.core import Backend, Launch, Machine, cdiv
 from xetile.epilogue.operation import Step
-from xetile.hardware.dtypes import DType, accumulator
 from xetile.linalg.planning import schedule as planning
 from xetile.linalg.problem import NOTHING, VIEWS, Problem
 from xetile.tensor.modes import Digit, Labelled, Mode, extents_of

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Backend, Launch, Number, View
 from xetile.epilogue.scaling import times
 from xetile.group.operands import Batch
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.linalg import surfaces, traversal
 from xetile.tensor.enums import Operator
 from xetile.tensor.kernels import operators

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from xetile import tile
+from xetile.base.dtypes import DType
 from xetile.epilogue import complex_math, formulas
 from xetile.group.complex import from_parts, is_imaginary, parts
-from xetile.hardware.dtypes import DType
 from xetile.hardware.enums import reduce_op
 from xetile.tensor.enums import Operator
 from xetile.tile import Shape, Tile, shaping

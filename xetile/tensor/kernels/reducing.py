@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import cdiv
 from xetile.epilogue.scaling import times
 from xetile.group.sums import RUN, Total, add_to
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tensor.enums import Operator
 from xetile.tensor.kernels import operators
 from xetile.tensor.kernels.elementwise import Term

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from xetile.base.dtypes import DType
 from xetile.core import SIZE_LIMIT, Launch, Machine, Size, View, cdiv, round_up
-from xetile.hardware.dtypes import DType
 from xetile.linalg.traversal import TINY
 from xetile.tensor.enums import Operator
 from xetile.tensor.kernels import reducing

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from xetile.hardware.arguments import as_flag, in_range
+from xetile.base.checks import as_flag, in_range
 from xetile.runtime.devices import device_at
 from xetile.tensor.enums import Algorithm, member
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from xetile.base import dtypes
+from xetile.base.checks import in_range
+from xetile.base.dtypes import DType
 from xetile.core import Operands, Tensor, View
 from xetile.core.program import check_each_call
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import in_range
-from xetile.hardware.dtypes import DType
 from xetile.layout.maps import IndexMap, packed_strides
 from xetile.layout.transforms import integers
 

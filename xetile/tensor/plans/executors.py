@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from xetile.base import dtypes
 from xetile.core import ALIGNMENT, KEPT, SCRATCH, Device, Launcher, Operands, Tensor, View
 from xetile.core.adoption import adopt
 from xetile.core.calls import note_write
-from xetile.hardware import dtypes
 from xetile.tensor.plans import sparse_blocks, sparse_kernel, sparse_tables
 from xetile.tensor.plans.operations import OperationDescriptor
 from xetile.tensor.plans.recipes import Call, Recipe

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import as_integer
-from xetile.hardware.dtypes import DType
+from xetile.base import dtypes
+from xetile.base.checks import as_integer
+from xetile.base.dtypes import DType
 from xetile.layout.transforms import integers
 from xetile.tensor.enums import BINARY, UNARY, Compute, Operator, member
 from xetile.tensor.kernels.operators import REAL_ONLY

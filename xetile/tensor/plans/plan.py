@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from xetile.base.checks import in_range
 from xetile.core.public import planned, unplanned
-from xetile.hardware.arguments import in_range
 from xetile.layout.views import NullTensorView
 from xetile.tensor.enums import WorkspacePreference, member
 from xetile.tensor.plans.context import Context, PlanPreference

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import Launch, Machine, Number, View, round_up
 from xetile.epilogue.operation import Step
 from xetile.epilogue.scaling import ALPHA, BETA
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.tensor.enums import Compute, Operator
 from xetile.tensor.kernels import elementwise
 from xetile.tensor.kernels.contraction import Contraction

@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType, accumulator
 from xetile.core import Buffer, Launch, Machine, Size, Workload, substitute
 from xetile.epilogue.scaling import times
 from xetile.group.complex import Rotated
 from xetile.group.operands import Batch
 from xetile.group.work import Arena, MainLoop, Work, Workers
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType, accumulator
 from xetile.tensor.kernels.elementwise import scalar_parts
 from xetile.tensor.plans.sparse_tables import Column, Forms, Tables
 from xetile.tile import Index, Shape, Tile

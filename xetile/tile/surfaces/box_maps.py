@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.operations import indices, maximum, minimum, to_tf32, where
 from xetile.compiler.values import Index, Scalar, Tile, scalar
 from xetile.core import Buffer, Size, Stride
 from xetile.core.adoption import adopt
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.layout.tensor_map import DataType, Interleave, OobFill, TensorMap
 from xetile.layout.tensor_map.geometry import Dimension
 from xetile.layout.tensor_map.rules import MAX_RANK

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xetile.base import dtypes
 from xetile.compiler.descriptors import is_constant
 from xetile.compiler.operations import maximum, minimum, where
 from xetile.compiler.values import Index, Tile, cast, full
 from xetile.core import Buffer, Size, Stride
 from xetile.core.operands import table_name
-from xetile.hardware import dtypes
 from xetile.layout.expressions import Atom, Axis, Lookup, Quotient, Sum, Xor, expanded
 from xetile.layout.maps import IndexMap
 from xetile.tile.elements import gather

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from xetile.base import dtypes
+from xetile.base.checks import element_size
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.facts import NATURAL, Facts
 from xetile.compiler.operations import where
 from xetile.compiler.staging import function
 from xetile.compiler.values import Scalar, Shape, Tile, as_index, as_tile, facts_of, scalar
-from xetile.hardware import dtypes
-from xetile.hardware.arguments import element_size
 from xetile.hardware.array_descriptors import verdicts
 from xetile.hardware.limits import broken_block_rule
 from xetile.hardware.tdescriptor import BLOCK, HEIGHT, PITCH, WIDTH, LiveDescriptor, X, Y

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter, target
 from xetile.compiler.descriptors import Descriptor, Pointer, fix_first
 from xetile.compiler.hints import Hints, checked_hints
@@ -17,8 +19,6 @@ from xetile.compiler.staging import function
 from xetile.compiler.values import Index, Shape, Tile, full, scalar
 from xetile.compiler.windows import Window
 from xetile.core import Buffer, Runs, Size
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.layout.maps import IndexMap
 from xetile.layout.views import TensorView
 from xetile.tile.elements import atomic_scatter, gather, scatter

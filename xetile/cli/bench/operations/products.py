@@ -12,11 +12,11 @@ from unittest import mock
 import numpy as np
 
 import xetile as xt
+from xetile.base.dtypes import FLOAT8
 from xetile.cli.bench.cases import Case
 from xetile.cli.bench.contenders import on_card
 from xetile.cli.bench.operations import epilogues
 from xetile.cli.bench.work import Array, Host, Inputs, Judge, Way, Work, alike, by_numpy, ends, near, wide
-from xetile.hardware.dtypes import FLOAT8
 from xetile.linalg.autotune.reference import Reference
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.core import Tensor, View, cdiv, round_up
 from xetile.core.arguments import MappedTensor
 from xetile.group import scores
 from xetile.group.attention import Attention, Head
 from xetile.group.sums import has_non_finite
-from xetile.hardware import dtypes
 from xetile.targets.attention.blocks import work_out_again
 from xetile.targets.cuda import wgmma
 from xetile.targets.cuda.boxes import Boxes, BoxWriter, Outbox, expect

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import cdiv, round_up
 from xetile.group.attention import Attention, Head
 from xetile.group.caches import Block
-from xetile.hardware import dtypes
-from xetile.hardware.dtypes import DType
 from xetile.targets.attention import decoding
 from xetile.targets.cuda import wide
 from xetile.targets.cuda.instructions import cuda

@@ -1,8 +1,8 @@
 """Which kernel a call takes, and in which tiles."""
 
+from xetile.base.dtypes import accumulator
 from xetile.core import Backend, round_up
 from xetile.group.attention import Attention
-from xetile.hardware.dtypes import accumulator
 from xetile.targets.attention.blocks import Tiling
 from xetile.targets.gpu import attention as plain
 from xetile.targets.xe.attention import decoding, direct, staged

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xetile.hardware.dtypes import as_dtype
+from xetile.base.dtypes import as_dtype
 
 
 def as_integer(value: object, argument: str) -> int:
