@@ -106,3 +106,11 @@ def test_intels_compiler_gives_clean_code(ocloc, target):
     a = np.empty((2048, 2048), E4M3)
     (report,) = clean_reports(target, lambda: xt.gemm(a, a.T))
     assert ("dpas" in report.assembly) == (target != "mtl")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_autotuner_accepts_right_sums():
+    a, b = random((128, 512), E4M3), random((512, 128), E4M3)
+    left, right = xt.asarray(a), xt.asarray(b)
+    tune = xt.autotune(left, right, out_dtype="f4", candidates=[{"global_kslicing_ratio": 2}])
+    assert_close(xt.asnumpy(xt.gemm(left, right, out_dtype="f4", tune=tune)), a, b)

@@ -135,3 +135,16 @@ def test_a_program_needs_no_device_and_reuses_its_temporaries():
         text = str(xt.einsum.program(*chain, optimize=["einsum_path", (0, 1), (0, 4), (0, 3), (0, 2), (0, 1)]))
     assert (text.count("launch gemm"), text.count("allocate temporary")) == (5, 2)
     assert text.endswith("return result 0 as bfloat16 (256, 256)")
+
+
+def test_what_a_kernel_computes_while_it_is_compiled_is_no_part_of_its_program():
+    @tile.kernel
+    def fill(out):
+        total = xt.gemm(np.ones((1, 3), "f4"), np.full((3, 1), 2, "f4"))
+        tile.store(out, 0, 0, tile.full((1, 4), float(total[0, 0]), "f4"))
+
+    out = np.zeros((1, 4), "f4")
+    replay = xt.record(lambda: fill[1](out))
+    assert len(replay) == 1 and (out == 6).all()
+    fill[1](wide := np.zeros((1, 4), "f8"))
+    assert (wide == 6).all()

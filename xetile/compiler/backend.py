@@ -1,5 +1,6 @@
 """The part of a back end that is alike for all: staging through LLVM, and the kernel cache."""
 
+import contextvars
 import functools
 from abc import abstractmethod
 from collections.abc import Callable
@@ -7,6 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from xetile.compiler import cache
 from xetile.core import Backend, Parameters
+from xetile.core.calls import current_call
+from xetile.core.device import recording
+from xetile.core.program import planner
 
 if TYPE_CHECKING:
     from xetile.compiler.emitter import Emitter
@@ -28,7 +32,10 @@ class LlvmBackend(Backend):
     def stage(self, kernel: Callable[..., None], arguments: tuple[Any, ...], sub_groups: int) -> "Staged":
         from xetile.compiler import module
 
-        return module.stage(kernel, arguments, functools.partial(self.emitter, sub_groups=sub_groups))
+        apart = contextvars.copy_context()  # What a kernel's Python calls is no part of the call that compiles it.
+        for variable in planner, recording, current_call:
+            apart.run(variable.set, None)
+        return apart.run(module.stage, kernel, arguments, functools.partial(self.emitter, sub_groups=sub_groups))
 
     def binary(self, key: str, staged: Callable[[], "Staged"]) -> bytes:
         return cache.cached(key, lambda: self.compile(staged()), self.toolchain)

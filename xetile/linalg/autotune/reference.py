@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from xetile.base.dtypes import DType, bool_, complex128, float64, int64, is_float, real_part
+from xetile.base.dtypes import FLOAT8, DType, bool_, complex128, float64, int64, is_float, real_part
 
 Host = NDArray[Any]
 
@@ -50,7 +50,8 @@ class Reference:
         # Summing K terms of random sign loses about √K roundings of Σ|a||b|, which the two norms bound. The
         # worst case, K roundings, would pass a result of all zeros at the largest K.
         rounding = 0.0 if self.exact else 2.0**-53 if float64 in types else 2.0**-24
-        loss = (4 * math.sqrt(k) + 2) * rounding + tf32 * 2.0**-10
+        is_coarse = tf32 or all(x in FLOAT8 for x in types)  # NVIDIA's tensor cores keep about 14 bits of such sums.
+        loss = (4 * math.sqrt(k) + 2) * rounding + is_coarse * 2.0**-10
         step = max(1, CHUNK // max(1, k))
         for place, index in enumerate(self.matrices.values()):
             left = a[index][self.rows].astype(wide)

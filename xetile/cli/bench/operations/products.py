@@ -14,7 +14,6 @@ import numpy as np
 import xetile as xt
 from xetile.base.dtypes import FLOAT8
 from xetile.cli.bench.cases import Case
-from xetile.cli.bench.contenders import on_card
 from xetile.cli.bench.operations import epilogues
 from xetile.cli.bench.work import Array, Host, Inputs, Judge, Way, Work, alike, by_numpy, ends, near, wide
 from xetile.linalg.autotune.reference import Reference
@@ -96,9 +95,7 @@ def gemm(new: Inputs, beside: str = "", out: bool = False, **sizes: Any) -> Work
         peers[f"xetile {beside}"] = _YARDSTICKS[beside]
 
     def check(a: Host, b: Host) -> Judge:
-        # NVIDIA's tensor cores keep only about 14 bits of a sum of 8-bit floats, so those get tf32's allowance.
-        is_coarse = new.name == "tf32" or (new.dtype in FLOAT8 and on_card())
-        reference = Reference(a, b, tf32=is_coarse, boolean=new.name == "bool", brief=True)
+        reference = Reference(a, b, tf32=new.name == "tf32", boolean=new.name == "bool", brief=True)
         return lambda results: reference.fault(results[0])
 
     return Work(inputs, ours, peers, check, case.operations_in(new.dtype))
