@@ -42,8 +42,10 @@ from xetile.tuning.config import KEYS, Config
 from xetile.tuning.kslicing import KSlicing
 from xetile.tuning.stream_k import plan_stream_k
 
-_TINY = 1 << 13  # multiplications that take less time than the launch
-_TINY_MIXED = 1 << 17  # or, among many pairs of types, less than a kernel for each would be worth
+# The most multiplications for the one kernel that serves all types and layouts, and takes about 1 µs for 2,000.
+_TINY_SINGLE = 1 << 10  # in float32, whose own kernel most programs need anyway
+_TINY = 1 << 13
+_TINY_MIXED = 1 << 17  # among many pairs of types, where a kernel for each would not repay its compiling
 
 
 def _is_universal(problem: Problem, target: Backend) -> bool:
@@ -51,9 +53,9 @@ def _is_universal(problem: Problem, target: Backend) -> bool:
     mixed = len({problem.a.dtype, problem.b.dtype, problem.out.dtype}) > 1 and problem.out.dtype != problem.acc
     size = math.prod(max(4, size) for size in problem.sizes) * math.prod(problem.batch)
     changed = problem.filtered or problem.out.operation != "set" or problem.a.rounded is not None
-    return (
-        target.habits.shares_tiny and problem.is_turnable and not changed and size <= (_TINY_MIXED if mixed else _TINY)
-    )
+    is_single = problem.a.dtype == problem.b.dtype == problem.out.dtype == dtypes.float32
+    most = _TINY_MIXED if mixed else _TINY_SINGLE if is_single else _TINY
+    return target.habits.shares_tiny and problem.is_turnable and not changed and size <= most
 
 
 def _unfolded(x: View) -> View:
