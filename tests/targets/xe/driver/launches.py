@@ -11,10 +11,11 @@ from calls import CALLS
 from xetile.core import ENTRY
 from xetile.runtime.devices import default_device
 from xetile.runtime.sycl import device as runtime
+from xetile.runtime.sycl import launching
 from xetile.targets.xe import offline, registers
 
 binaries, seen, launches = {}, set(), []
-build = runtime._kernel
+build = launching.kernel_of
 
 
 def spy(queue, launch, far):
@@ -40,7 +41,7 @@ def spy(queue, launch, far):
     return kernel
 
 
-runtime._kernel = spy
+runtime.kernel_of = launching.kernel_of = spy
 device = default_device()
 print(json.dumps({"target": device.machine.target.name, "fast": device.machine.target.intel, **device.facts()}))
 for name in filter(re.compile(sys.argv[1]).search, CALLS):
