@@ -72,6 +72,7 @@ nav:
       - hardware.md
       - devices.md
       - xe.md
+      - machine-code.md
       - commands.md
       - performance.md
       - architecture.md

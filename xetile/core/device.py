@@ -99,7 +99,7 @@ class Device(ABC):
     @property
     def has_real_times(self) -> bool:
         """Whether a launch takes the time that the target's hardware needs for it."""
-        return not self.machine.target.emulated
+        return not (self.machine.target.emulated or self.machine.target.interpreted)
 
     def cached(self, make: Callable[..., _T], *signature: Hashable) -> _T:
         """`make(self, *signature)`, worked out once for each machine that the device stands for."""

@@ -73,7 +73,7 @@ class SyclDevice(Device):
 
     @property
     def has_real_times(self) -> bool:
-        return super().has_real_times and not (self.machine.target.interpreted or is_dry_run())
+        return super().has_real_times and not is_dry_run()
 
     def facts(self) -> dict[str, object]:
         return discovery.facts(self.queue.sycl_device)
