@@ -141,6 +141,9 @@ def test_tf32_is_opt_in():
 
 def test_a_new_shape_compiles_nothing(monkeypatch):
     check_gemm(100, 200, 300)
+    check_gemm(
+        700, 800, 900
+    )  # A brief product runs on this thread and a long one on the queue, each with its own build.
     monkeypatch.setattr(lowering, "stage", lambda *_: pytest.fail("a kernel was compiled"))
     for size in (101, 333, 90), (260, 512, 700), (48, 640, 64):
         check_gemm(*size, batch=(2,))

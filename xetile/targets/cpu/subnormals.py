@@ -12,7 +12,7 @@ from typing import Self
 from xetile import tile
 from xetile.base.dtypes import DType, bfloat16, float32, int32, uint16, uint32
 from xetile.compiler.context import emitter
-from xetile.core import Backend
+from xetile.core import Backend, round_up
 from xetile.group.operands import Batch, Loader, Wrapped, Writer
 from xetile.group.work import Span, Work
 from xetile.tile import Index, Scalar, Shape, Tile
@@ -23,6 +23,7 @@ _SMALL = 2.0**-40  # of a sum: 2**24 times what 2**30 terms can lose
 _TINY = 2.0**-51  # of an operand: a product of two larger ones is 2**24 times what a sum can lose
 _NORMAL = 2.0**-126
 _RUN = 512  # terms that are summed from zero
+_ROWS = 4  # that are summed again at once
 _HALVES = 0x10001  # repeats a number in both halves of a word
 _LINES = 4  # of memory, that a search reads at once
 _UNKNOWN = -1
@@ -108,15 +109,20 @@ class _Block:
 
     @tile.function
     def widened(self, row: Index, col: Index, shape: Shape) -> Tile:
-        """One tile of the product, by float32 arithmetic."""
-        total = tile.zeros(shape, float32)
-        for start in range(self.work.k, self.work.k_end, _RUN):
-            acc = tile.zeros(shape, float32)
-            for k in range(start, tile.minimum(start + _RUN, self.work.k_end), 2):
-                left, right = self.a.load(row, k, (shape[0], 2)), self.b.load(k, col, (2, shape[1]))
-                acc = tile.mma(left.astype(float32), right, acc)
-            total += acc
-        return total
+        """One tile of the product, by float32 arithmetic. A whole one at once would make the main loop spill."""
+        rows, cols = min(shape[0], _ROWS), shape[1]
+        memory = emitter().private_memory(round_up(shape[0], rows) * cols, float32)
+        room = tile.Descriptor(tile.Pointer(float32, memory), None, None, cols)
+        for top in range(0, tile.scalar(shape[0]), rows):
+            total = tile.zeros((rows, cols), float32)
+            for start in range(self.work.k, self.work.k_end, _RUN):
+                acc = tile.zeros((rows, cols), float32)
+                for k in range(start, tile.minimum(start + _RUN, self.work.k_end), 2):
+                    left, right = self.a.load(row + top, k, (rows, 2)), self.b.load(k, col, (2, cols))
+                    acc = tile.mma(left.astype(float32), right, acc)
+                total += acc
+            tile.store(room, top, 0, total)
+        return tile.load(room, 0, 0, shape)
 
 
 @dataclass(frozen=True)
