@@ -92,3 +92,9 @@ def test_a_launchs_arrays_are_let_go_with_no_further_call():
     while watched() is not None and time.monotonic() < deadline:
         time.sleep(0.01)
     assert watched() is None and (xt.asnumpy(result) == 300).all()
+
+
+def test_a_timing_blocks_since_the_cpu_runtime_leaves_a_core_idle_while_we_poll(monkeypatch):
+    x = dpnp.ones((300, 300), dtype="f4")
+    monkeypatch.setattr("xetile.runtime.sycl.stream.poll", lambda _: pytest.fail("it polled"))
+    assert xt.benchmark(lambda: xt.nn.softmax(x), seconds=0.01) > 0

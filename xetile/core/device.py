@@ -196,12 +196,16 @@ class Device(ABC):
     def seconds(self, run: Callable[[], object], calls: int = 1) -> float:
         """For each of `calls` launches in a row."""
         check_not_recording("this call times kernels", "make it once before")
-        self.wait()
+        self.join()
         start = time.perf_counter()
         for _ in range(calls):
             run()
-        self.wait()
+        self.join()
         return (time.perf_counter() - start) / calls
+
+    def join(self) -> None:
+        """As `wait`, for work that is being timed. It lends the device this thread, so Ctrl-C may have to wait too."""
+        self.wait()
 
     def facts(self) -> dict[str, object]:
         """For `xetile check`."""

@@ -44,7 +44,7 @@ def benchmark(function: Callable[[], object], seconds: Any = 0.5) -> float:
         start = time.perf_counter()
         function()
         for device in awaited:
-            device.wait()
+            device.join()
         return time.perf_counter() - start
 
     once()

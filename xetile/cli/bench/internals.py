@@ -24,7 +24,7 @@ def device_facts() -> tuple[str, int]:
 
 
 def wait() -> None:
-    default_device().wait()
+    default_device().join()
 
 
 def card_seconds(call: Callable[[], object]) -> float:

@@ -171,6 +171,10 @@ class SyclDevice(Device):
     def wait(self) -> None:
         self.stream.wait()
 
+    def join(self) -> None:
+        """Intel's CPU runtime leaves one core to the thread that blocks in it, and that core idles while we poll."""
+        self.stream.drain()
+
 
 def device_of(queue: dpctl.SyclQueue) -> SyclDevice:
     check_process()
