@@ -10,7 +10,7 @@ import xetile
 
 COMMANDS = {
     "info": "show the devices, the target chosen for each, and the versions",
-    "bench": "time GEMM on real workloads against other libraries",
+    "bench": "time operations on real workloads against other libraries",
     "check": "check the kernels' results on this device",
     "compile": "compile a kernel for a GPU, with no GPU present",
     "report": "check and time this device, and write a file for a bug report",
