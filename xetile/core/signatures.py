@@ -26,6 +26,10 @@ _LONGEST = 512  # items of a list or a tuple
 _SELF_CONTAINED = str, bytes, range, enum.Enum, np.dtype, type, types.FunctionType, np.ufunc
 
 
+class Extents(tuple[int, ...]):
+    """Plain integers, which a key takes all at once."""
+
+
 def _constant(x: Any, key: list[Any], *_: object) -> None:
     key += type(x), x
 
@@ -117,7 +121,7 @@ class _Readers(dict[type, Reader]):
         return self.setdefault(kind, _reader_for(kind))
 
 
-readers = _Readers({type(None): _none, dict: _dict})
+readers = _Readers({type(None): _none, dict: _dict, Extents: _constant})
 variable_readers = _Readers(readers | {int: _int_variable, float: _float_variable})
 
 

@@ -9,6 +9,7 @@ from xetile.base import dtypes
 from xetile.base.checks import in_range
 from xetile.core import Device, Tensor, View
 from xetile.core.adoption import adopt
+from xetile.core.device import recording
 from xetile.interop.array import Array
 from xetile.interop.arrays import asarray
 from xetile.linalg import copies
@@ -21,8 +22,9 @@ def _new(shape: Any, dtype: Any, like: Any, place: dict[str, Any], zeroed: bool)
     shape = tuple(in_range(size, f"shape[{axis}]", 0, _MOST) for axis, size in enumerate(sizes))
     if like is not None and any(x is not None for x in place.values()):
         raise ValueError("like already names the device; leave out device, usm_type and sycl_queue")
-    # An empty context has no recording, which would refuse this array that only tells the device.
-    model = contextvars.Context().run(asarray, np.empty(0, np.uint8), **place) if like is None else like
+    unrecorded = contextvars.copy_context()  # A recording would refuse this array, which only tells the device.
+    unrecorded.run(recording.set, None)
+    model = unrecorded.run(asarray, np.empty(0, np.uint8), **place) if like is None else like
     home = adopt(model.bits if isinstance(model, Array) else model, "like")
     default = dtypes.float32 if like is None else like.dtype if isinstance(like, Array) else home.dtype
     dtype = default if dtype is None else dtypes.as_stored(dtype, "dtype")

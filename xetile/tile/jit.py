@@ -20,6 +20,7 @@ from xetile.core.calls import note_write
 from xetile.core.device import compiling
 from xetile.core.launch import Built
 from xetile.core.public import planned
+from xetile.core.signatures import Extents
 from xetile.core.targets import machine_named
 from xetile.hardware.array_descriptors import ArrayDescriptor
 from xetile.hardware.tdescriptor import captured
@@ -43,15 +44,17 @@ def _entry(
         raise TypeError("a kernel returns nothing; store its results in an array")
 
 
-def as_grid(grid: Any) -> tuple[int, ...]:
-    extents = tuple(grid) if isinstance(grid, (tuple, list)) else (grid,)
+def as_grid(grid: Any) -> Extents:
+    if type(grid) is int and 0 <= grid <= SIZE_LIMIT:
+        return Extents((grid,))
+    extents: tuple[int, ...] = tuple(grid) if isinstance(grid, (tuple, list)) else (grid,)
     for extent in extents:
         if type(extent) is not int or not 0 <= extent <= SIZE_LIMIT:
             extents = tuple(in_range(x, f"grid[{axis}]", 0, SIZE_LIMIT) for axis, x in enumerate(extents))
             break
     if not extents or math.prod(extents) > SIZE_LIMIT:
         raise ValueError(f"grid is {grid!r}; give one or more extents, with at most {SIZE_LIMIT:,} work-groups in all")
-    return extents
+    return Extents(extents)
 
 
 class Kernel:

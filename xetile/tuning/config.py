@@ -30,7 +30,7 @@ class Config:
     def but(self, **changes: Any) -> "Config":
         """As `dataclasses.replace`, which would take half of a cost model's time."""
         twin = object.__new__(Config)
-        vars(twin).update(vars(self), **changes)
+        object.__setattr__(twin, "__dict__", vars(self) | changes)
         return twin
 
     def blocks(self, work: Workload) -> tuple[int, int]:

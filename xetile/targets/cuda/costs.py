@@ -11,7 +11,7 @@ from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, View, Workload, cdiv, rou
 from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
 from xetile.targets.cuda.instructions import ROW
-from xetile.targets.cuda.tiling import LOADED, TURNED, stage_types, tiling_of, widest
+from xetile.targets.cuda.tiling import LOADED, TURNED, Tiling, stage_types, tiling_of, widest
 from xetile.targets.cuda.wide import is_wide
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES, engine_of
 from xetile.tuning.config import KEYS, Config, splits, turned
@@ -66,22 +66,23 @@ class Rates(NamedTuple):
     blend: float = 2.05  # the higher, the better the slowest resource hides the others
 
 
-NOMINAL = Nominal(dtypes.bfloat16, 4096, Rates().memory, 1.755e9, 7.4e-6)
+_RATES = Rates()
+NOMINAL = Nominal(dtypes.bfloat16, 4096, _RATES.memory, 1.755e9, 7.4e-6)
 
 
 def _slowest(rates: Rates, *times: float) -> float:
-    return float(sum(time**rates.blend for time in times) ** (1 / rates.blend))
+    return float(sum([time**rates.blend for time in times]) ** (1 / rates.blend))
 
 
 def _overlap(x: View | None) -> float:
     """How many windows hold each pixel."""
-    slides = (x.windows.down, x.windows.across) if x and x.windows else ()
-    return math.prod(max(1, s.outputs * s.taps / s.length) for s in slides)
+    if x is None or not x.windows:
+        return 1
+    return math.prod(max(1, s.outputs * s.taps / s.length) for s in (x.windows.down, x.windows.across))
 
 
-def _wgmma_cycles(config: Config, work: Workload, pace: Pace, rates: Rates = Rates()) -> float:  # noqa: B008
-    cores = pace.cores
-    tiling, (blocks, parts) = tiling_of(work, config), _pieces(config, work)
+def _wgmma_cycles(config: Config, tiling: Tiling, work: Workload, pace: Pace) -> float:
+    cores, rates, (blocks, parts) = pace.cores, _RATES, _pieces(config, work)
     (groups, width), (rows, cols), places = (tiling.groups, tiling.width), config.blocks(work), cores // tiling.cluster
     tiles, steps = math.prod(map(cdiv, config.wg_tile_shape, tiling.shape)), cdiv(work.k, tiling.depth)
     turns, length = (
@@ -165,6 +166,7 @@ def _wgmma_options(
         {key: x for key, x in tune.items() if key in KEYS},
         ROW // stage_types(work)[0].itemsize,
     )
+    sizes = [replace(work, m=math.ceil(work.m * x)) for x in _UNEVEN] if work.uneven else [work]
     for keys in _tiles(work, given):
         base = Config(WGMMA, transposed, (0, 0), depth, (0, 0), "xmx", _STAGES - 1).but(**keys)
         deepest = tiling_of(work, base)
@@ -184,12 +186,12 @@ def _wgmma_options(
         ]
         stages = dict.fromkeys(x for x in (deepest.stages, deepest.stages // 2, deepest.stages // 4) if x > 2)
         distances = [base.prefetch_distance] if "prefetch_distance" in given else [x - 1 for x in stages]
+        tilings = {x: tiling_of(work, base.but(prefetch_distance=x)) for x in distances}
         for distance, split in itertools.product(distances, splits(given, ratios)):
             config = base.but(prefetch_distance=distance, **split)
             for swizzle in [base.group_swizzle_policy] if "group_swizzle_policy" in given else _swizzles(config, work):
-                config = config.but(group_swizzle_policy=swizzle)
-                sizes = [replace(work, m=math.ceil(work.m * x)) for x in _UNEVEN] if work.uneven else [work]
-                yield sum(_wgmma_cycles(config, x, pace) for x in sizes) / len(sizes), config
+                config = config if swizzle == config.group_swizzle_policy else config.but(group_swizzle_policy=swizzle)
+                yield sum([_wgmma_cycles(config, tilings[distance], x, pace) for x in sizes]) / len(sizes), config
 
 
 def _orientations(work: Workload, tune: dict[str, Any]) -> list[bool]:
@@ -272,7 +274,7 @@ def _streaming_cycles(config: Config, work: Workload, pace: Pace) -> float:
     moved = work.batch * work.n * work.k * (work.coding.bits / 8 + 4 / (work.coding.group or work.k))
     return _slowest(
         Rates(blend=1.23),
-        0.52 * moved * pace.traffic / (Rates().memory * pace.cores),
+        0.52 * moved * pace.traffic / (_RATES.memory * pace.cores),
         turns * warps * steps * issued / 8,
         cdiv(turns, streams(config, work))
         * (steps * (180 + 1.22 * issued) + 3650 + (parts > 1) * (2800 + 200 * parts)),

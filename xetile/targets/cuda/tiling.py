@@ -79,6 +79,7 @@ class Tiling:
         return 4 * self.groups + (4 if self.helpers or self.registers else 1)
 
 
+@functools.lru_cache(maxsize=64)
 def can_map(view: View | None, dtype: DType) -> bool:
     """Whether a tensor map can describe these matrices."""
     if view is None or view.dtype != dtype or (layout := layout_of(view)) == STRIDED:
@@ -88,6 +89,7 @@ def can_map(view: View | None, dtype: DType) -> bool:
     return view.misalignment % 16 == 0 and len(steps) < 5 and all(0 < step < 2**40 and step % 16 == 0 for step in steps)
 
 
+@functools.lru_cache(maxsize=256)
 def _feed(view: View | None, dtype: DType, along_k: bool, rows: int, block: int) -> Feed:
     """A box must start at a multiple of 16 bytes."""
     copied, halves = can_map(view, dtype) and (along_k or block * dtype.itemsize % 16 == 0), dtype.itemsize == 2
@@ -122,7 +124,6 @@ def _width(work: Workload, config: Config) -> int:
     return int(round_up(width, 8 if width <= 32 else 16))
 
 
-@functools.lru_cache(maxsize=4096)
 def tiling_of(work: Workload, config: Config) -> Tiling:
     (rows, cols), width = config.wg_tile_shape, _width(work, config)
     groups, types = 1 if rows <= 64 else 2, stage_types(work)
