@@ -161,6 +161,10 @@ class Backend(ABC):
     def configs(self, work: Workload, tune: dict[str, Any], machine: "Machine") -> list[Config]:
         """Those that honour `tune`, best first: the cost model lives here."""
 
+    def shortlist(self, work: Workload, machine: "Machine") -> list[Config]:
+        """The first of `configs` with no tune keys, where only the best is wanted."""
+        return self.configs(work, {}, machine)
+
     @abstractmethod
     def neighbours(self, tune: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """For the autotuner: single steps from a configuration, in what the cost model keeps fixed."""

@@ -126,8 +126,15 @@ def workload(problem: Problem, target: Backend) -> Workload:
 
 
 @functools.lru_cache(8)  # One plan asks again after it has weighed copies of the operands.
-def _ranked(work: Workload, machine: Machine, constants: Any, *tune: tuple[str, Any]) -> tuple[Config, ...]:
-    return tuple(machine.target.configs(work, dict(tune), replace(machine, constants=constants)))
+def _shortlist(work: Workload, machine: Machine, constants: Any) -> list[Config]:
+    return machine.target.shortlist(work, replace(machine, constants=constants))
+
+
+def best_configuration(problem: Problem, tune: dict[str, Any], machine: Machine) -> Config:
+    if tune.keys() & KEYS or problem.groups is not None or problem.first:
+        return configurations(problem, tune, machine)[0]
+    constants = machine.constants or store.constants(machine.identity)
+    return _shortlist(workload(problem, machine.target), machine, constants)[0]
 
 
 def configurations(problem: Problem, tune: dict[str, Any], machine: Machine) -> list[Config]:
@@ -137,7 +144,7 @@ def configurations(problem: Problem, tune: dict[str, Any], machine: Machine) -> 
             f"tune: wg_tile_shape has {width} columns; for these operands use a multiple of {work.n_granule}"
         )
     constants = machine.constants or store.constants(machine.identity)
-    found = list(_ranked(work.typical, machine, constants, *((key, x) for key, x in tune.items() if key in KEYS)))
+    found = machine.target.configs(work.typical, tune, replace(machine, constants=constants))
     if (work.groups or problem.first) and "dispatch_policy" not in tune:  # stream-K would share out empty blocks too
         return [config for config in found if config.dispatch_policy != "stream_k"]
     return found

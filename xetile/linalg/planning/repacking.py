@@ -71,7 +71,7 @@ def _copying_seconds(rooms: Collection[View], machine: Machine) -> float:
 
 def seconds(problem: Problem, rooms: Collection[View], machine: Machine) -> float:
     """Of a product, and of the copies to or from these temporary arrays, by the cost model."""
-    return _copying_seconds(rooms, machine) + kernels.configurations(problem, {}, machine)[0].seconds
+    return _copying_seconds(rooms, machine) + kernels.best_configuration(problem, {}, machine).seconds
 
 
 def _is_cheaper(after: float, before: float) -> bool:

@@ -108,7 +108,7 @@ def modelled(problem: Problem, tune: dict[str, Any], machine: Machine, reason: s
     """A settled problem's schedule, in which the cost model chooses all that `tune` leaves open."""
     inner, copies = repacked(problem, machine)
     inner, keys, flipped = _oriented(inner, tune, machine)
-    config = kernels.configurations(inner, keys, machine)[0]
+    config = kernels.best_configuration(inner, keys, machine)
     config = config.but(reason=reason or config.reason)
     if not all(problem.out.shape):
         return Schedule(problem, machine, config, None, flipped)

@@ -104,6 +104,9 @@ class CudaBackend(GpuBackend):
     def configs(self, work: Workload, tune: dict[str, Any], machine: Machine) -> list[Config]:
         return costs.candidates(work, tune, self, machine.pace)
 
+    def shortlist(self, work: Workload, machine: Machine) -> list[Config]:
+        return costs.shortlist(work, self, machine.pace)
+
     def register_configs(self, work: Workload, tune: dict[str, Any], pace: Pace) -> list[Config]:
         return costs.register_candidates(work, tune, self, pace)
 

@@ -1,5 +1,6 @@
 """Configurations for sm_90, ranked by a model of their cycles. Its constants were fitted on an H100 and an H200."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ _RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128
 _SCRATCH = 32 << 20  # bytes of partial sums that a default configuration may take
 _FEW_ROWS = 128  # up to which quantised weights may be decoded again for each 16
 _STAGES = 12  # more were slower
+_SHORTLIST = 16  # configurations that are weighed again for a nearby M
 _UNEVEN = 0.45, 0.8, 1.15, 1.6  # the rows of a group, over those of a typical one
 _CACHE = 24 << 20  # bytes of the second-level cache that operands can count on
 
@@ -326,3 +328,26 @@ def candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace
         return _ranked(streaming, pace)
     options = (x for transposed in _orientations(work, tune) for x in _wgmma_options(work, tune, transposed, pace))
     return _ranked(streaming | {config: cycles for cycles, config in options}, pace)
+
+
+@functools.lru_cache(maxsize=1024)
+def _likeliest(work: Workload, target: Backend, pace: Pace) -> list[Config]:
+    return candidates(work, {}, target, pace)[:_SHORTLIST]
+
+
+def shortlist(work: Workload, target: Backend, pace: Pace) -> list[Config]:
+    """Weighing hundreds of choices takes milliseconds, and a model meets a new M with each prompt.
+
+    So those are ranked once for the next M at which the tiles change, and only the likeliest are weighed for this one.
+    """
+    a, b, out = work.plain
+    is_plain = work.batch == 1 and work.layouts[0] == work.layouts[2] == ROW_MAJOR and not work.encoded
+    if not (a and out and is_plain and work.k) or a.windows or engine_of(work, {}, target) == "fpu":
+        return candidates(work, {}, target, pace)
+    m = next((x for x in _WIDTHS if x >= work.m), round_up(work.m, 32 if work.m < 1024 else 64)) if work.m > 1 else 1
+    a, out = (x._replace(shape=(*x.shape[:-2], m, x.shape[-1])) for x in (a, out))
+    sides, weighed = (work, work.transposed()), []
+    for config in _likeliest(replace(work, m=m, plain=(a, b, out)), target, pace):
+        side = sides[config.transposed]
+        weighed.append(config.but(seconds=pace.seconds(_wgmma_cycles(config, tiling_of(side, config), side, pace))))
+    return sorted(weighed, key=lambda config: config.seconds)
