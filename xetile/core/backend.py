@@ -35,6 +35,7 @@ class Habits(NamedTuple):
     broadcasts: bool = False  # a multiply-add can take one element from memory for all its lanes
     long_pieces: bool = False  # memory is walked several registers at a time, and is prefetched
     loads_runs: bool = False  # the emitter has `load_runs` and `store_runs`
+    cuts_anywhere: bool = False  # no block message or run of a staged loop could cross the edge of a slice of K
     shares_tiny: bool = False  # a launch outweighs a tiny problem, so one slow kernel serves all types and layouts
     native_fmax: bool = True  # `fmax` is one instruction
     reciprocals: bool = False  # float32 has a fast `reciprocal`, and a slow division

@@ -23,8 +23,8 @@ class Loaders:
         self.problem, self.work, self.config, self.target = problem, work, config, target
         self.rounds = work.tf32 and (not target.tf32 or config.mma_engine == "fpu")
         slicing = KSlicing(work.k, config.global_kslicing_ratio, config.local_kslicing_ratio, work.granule)
-        # Neither a block message nor a run of the staged loop may cross the edge of a slice. The CPU has neither.
-        slices = [] if target.is_cpu else [part[2:4] for part in slicing.slices(1)]
+        # Neither a block message nor a run of the staged loop may cross the edge of a slice.
+        slices = [] if target.habits.cuts_anywhere else [part[2:4] for part in slicing.slices(1)]
         ends = [end for _, end in slices] + [config.wg_tile_k] * (config.dispatch_policy == "stream_k")
         self.k = Cuts([config.wg_tile_k, *(start for start, _ in slices)], ends)
         self.m, self.n = (

@@ -68,7 +68,8 @@ class CpuBackend(SpirvBackend):
     habits = Habits(
         counter=dtypes.int64, band=0, groups_per_core=4, copy_block=1 << 16, box_block=1 << 16, reduced_block=1 << 16,
         gate_block=1 << 13, reduced_columns=2048, least_side=192, fused_rows=192, kept_row=1 << 14,
-        streams_from=16 << 20, long_pieces=True, loads_runs=True, shares_tiny=True, native_fmax=False,
+        streams_from=16 << 20, long_pieces=True, loads_runs=True, cuts_anywhere=True,
+        shares_tiny=True, native_fmax=False,
         broadcasts=True,
         leaner_tunes=tuple({"wg_tile_shape": block, "wg_tile_k": depth} for block, depth in _SMALLER_BLOCKS),
     )  # fmt: skip
