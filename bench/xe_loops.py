@@ -13,6 +13,7 @@ import numpy as np
 
 import xetile as xt
 from xetile import nn, tile
+from xetile.cli.bench.written import in_tile
 from xetile.targets.xe.devices import GPUS
 from xetile.targets.xe.offline import Report
 
@@ -97,6 +98,9 @@ CASES = {
     "attention, depth 64, causal": _case((12, 12, 24), attention, 64, True),
     "attention, depth 128": _case((12, 12, 24), attention, 128, False),
     "attention, depth 128, causal": _case((12, 12, 24), attention, 128, True),
+    "the tutorial's product": _case((2.5, 2.5, 9), lambda: in_tile.matmul(*[blank(4096, 4096)] * 3)),
+    "group.gemm": _case((2.5, 2.5, 9), lambda: in_tile.group_matmul(*[blank(4096, 4096)] * 3)),
+    "the tutorial's attention": _case((None,) * 3, lambda: in_tile.attention(*[blank(4, 16, 1024, 64)] * 4)),
     "a user's product from local_matrix": _case((12, 12, None), lambda: through_local[8, 4](*[blank(512, 512)] * 3)),
     "a user's grouped product": _case(
         (4, 4, None), lambda: grouped[4, 8](blank(512, 512), blank(4, 512, 512), blank(5, dtype="i4"), blank(512, 512))

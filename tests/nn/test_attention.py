@@ -1,5 +1,3 @@
-import itertools
-
 import nn_reference as reference
 import numpy as np
 import pytest
@@ -10,8 +8,6 @@ from sample_kernels import clean_reports
 from support import bf16, random
 
 import xetile as xt
-from xetile.targets.cpu import attention as attention_cpu
-from xetile.targets.cpu.backend import AVX2, AVX512
 from xetile.targets.xe.devices import GPUS
 
 
@@ -90,17 +86,6 @@ def test_the_deepest(emulate, target, depth, dtype):
     emulate(target)
     mask = np.random.default_rng(0).random((30, 43)) < 0.8
     check(*operands(30, 43, depth, dtype=dtype), mask, causal=dtype == "f8")
-
-
-@pytest.mark.parametrize("target", [AVX2, AVX512])
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_every_depth_fits_local_memory(target, dtype):
-    for queries, depth, width in itertools.product((1, 30, 500), range(8, 1025, 8), (1, 300, 1024)):
-        q, v = (np.broadcast_to(np.zeros((), dtype), (1, 1, queries, n)) for n in (depth, width))
-        tiling = attention_cpu.plan(q, v, q, target)[1]
-        row, panel = tiling.depth + tiling.width, tiling.shape[1]
-        elements = tiling.keys * (row + panel) + tiling.panels * panel * (row + 2)
-        assert elements * q.itemsize <= target.local_memory
 
 
 @pytest.mark.parametrize(

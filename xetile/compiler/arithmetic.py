@@ -19,7 +19,6 @@ _EXP2 = 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0  # lea
 
 class Arithmetic:
     total = False  # every division and shift has NumPy's result, which a user's kernel may count on
-    full_range = False  # `exp2` reaches the ends of float32's range, which xetile's own kernels never need
 
     def __init__(self, code: Code) -> None:
         self.code = code
@@ -52,24 +51,24 @@ class Arithmetic:
             return code.select(keep, x, *more)
         if not name.isidentifier():
             return (code.fcmp_unordered if name == "!=" else code.fcmp_ordered)(name, x, *more)
-        if name == "exp2" and element_of(x) == F32:
-            return self._exp2(x)
+        if name in ("exp2", "quick_exp2"):
+            return self._exp2(x, name == "exp2") if element_of(x) == F32 else self.function("exp2", x)
         return self.function("fabs" if name == "abs" else name, x, *more)
 
     def function(self, name: str, x: Any, *more: Any) -> Any:
         """A function of floats, by its name in C."""
         raise NotImplementedError
 
-    def _exp2(self, x: Any) -> Any:
+    def _exp2(self, x: Any, full_range: bool) -> Any:
         """In line, since a call would cost every register. The nearest integer goes to the exponent's bits.
 
         Without `full_range` it gives 0 below 2**-126 and infinity from 2**127.5.
         """
         code = self.code
-        lowest, highest = (-152.0, 129.0) if self.full_range else (-127.0, 128.0)
+        lowest, highest = (-152.0, 129.0) if full_range else (-127.0, 128.0)
         x = code.select(code.fcmp_ordered("<", x, x.type(lowest)), x.type(lowest), x)
         x = code.select(code.fcmp_ordered(">", x, x.type(highest)), x.type(highest), x)
-        rounder = x.type(_ROUNDER + 127 * self.full_range)
+        rounder = x.type(_ROUNDER + 127 * full_range)
         shifted = code.fadd(x, rounder)
         rest, terms = code.fsub(x, code.fsub(shifted, rounder)), [x.type(c) for c in _EXP2]
         square = code.fmul(rest, rest)  # Estrin's scheme has a shorter chain than Horner's
@@ -77,7 +76,7 @@ class Arithmetic:
         for pair in pairs:
             power = self._float("fma", power, square, pair)
         bits = code.bitcast(shifted, shaped_like(x, I32))
-        half = code.lshr(bits, bits.type(1)) if self.full_range else None  # two factors reach further than one
+        half = code.lshr(bits, bits.type(1)) if full_range else None  # two factors reach further than one
         for exponent in [bits] if half is None else [half, code.sub(bits, half)]:
             power = code.fmul(power, code.bitcast(code.shl(exponent, bits.type(23)), x.type))
         return power

@@ -1,7 +1,6 @@
 """The part of a back end that is alike for all: staging through LLVM, and the kernel cache."""
 
 import contextvars
-import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,7 +22,7 @@ class LlvmBackend(Backend):
     toolchain: ClassVar[tuple[str, ...]]  # the packages whose versions its code depends on
 
     @abstractmethod
-    def emitter(self, parameters: Parameters, sub_groups: int) -> "Emitter":
+    def emitter(self, parameters: Parameters) -> "Emitter":
         """At the start of a new module's kernel, whose last argument holds the scalars."""
 
     @abstractmethod
@@ -35,7 +34,7 @@ class LlvmBackend(Backend):
         apart = contextvars.copy_context()  # What a kernel's Python calls is no part of the call that compiles it.
         for variable in planner, recording, current_call:
             apart.run(variable.set, None)
-        return apart.run(module.stage, kernel, arguments, functools.partial(self.emitter, sub_groups=sub_groups))
+        return apart.run(module.stage, kernel, arguments, sub_groups, self.emitter)
 
     def binary(self, key: str, staged: Callable[[], "Staged"]) -> bytes:
         return cache.cached(key, lambda: self.compile(staged()), self.toolchain)

@@ -1,12 +1,13 @@
 """The variables that a run-time loop or branch can pass on, taken apart into their values and put together again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from xetile.base import dtypes
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor
+from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.promotion import is_weak, joined_type
 from xetile.compiler.values import Scalar, Tile, Value, cast, facts_of, joined, scalar
 
@@ -50,7 +51,13 @@ def frame_of(x: Any) -> Any:
 
 
 def _kind(x: Value) -> str:
+    if isinstance(x, GroupTile):
+        return f"a {x.shape} {'folded ' * (x.folded is not None)}group tile of {x.dtype}"
     return f"a {x.shape} tile of {x.dtype}" if isinstance(x, Tile) else f"a scalar of {x.dtype}"
+
+
+def _form(x: Value) -> tuple[Any, ...]:
+    return isinstance(x, GroupTile), getattr(x, "shape", None), getattr(x, "folded", None)
 
 
 def disagreement(value: Any, other: Any) -> str | None:
@@ -61,20 +68,22 @@ def disagreement(value: Any, other: Any) -> str | None:
         if isinstance(y, Value):
             x = x if isinstance(x, Value) else joined(x, y)
             types_agree = x.dtype == y.dtype or (dtypes.is_float(x.dtype) and dtypes.is_float(y.dtype))
-            if not types_agree or getattr(x, "shape", None) != getattr(y, "shape", None):
+            if not types_agree or _form(x) != _form(y):
                 return f"is {_kind(x)} on one path and {_kind(y)} on another"
     return None
 
 
-def branched(condition: Scalar, arm: Callable[[int], None], results: Callable[[int], list[Value]]) -> list[Value]:
-    """`Emitter.branch`, whose results keep what holds of them on both sides."""
+def branched(
+    condition: Scalar, arm: Callable[[int], None], results: Callable[[int], list[Value]], assigned: Sequence[Any] = ()
+) -> list[Value]:
+    """`WorkGroup.branch`, whose results keep what holds of them on both sides."""
     sides: list[list[Value]] = []
 
     def noted(side: int) -> list[Value]:
         sides.append(results(side))
         return sides[-1]
 
-    merged = emitter().branch(condition.astype(dtypes.bool_), arm, noted)
+    merged = emitter().group.branch(condition.astype(dtypes.bool_), arm, noted, assigned)
     for x, first, second in zip(merged, *sides, strict=True):
         x.weak = first.weak
         if isinstance(x, Scalar) and x.dtype.kind == "i":

@@ -1,15 +1,17 @@
 """Where a kernel's data is: pointers, and descriptors of strided matrices."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.operations import maximum, minimum, where
-from xetile.compiler.values import Index, Register, Scalar, as_index, scalar
+from xetile.compiler.values import Index, Register, Scalar, as_index, facts_of, scalar
 
 _CHANGED = "the kernel has changed its base, strides or width, which may break a surface rule"
+_UNKNOWN: dict[str, Any] = {"blocks": False, "gather_reason": _CHANGED, "alignment": 0, "origin": None}
 FAR = 1 << 30  # beyond any surface of a block message
 
 
@@ -67,6 +69,19 @@ def fix_first(extent: Index, index: Index) -> tuple[Index, Any]:
     return maximum(minimum(as_index(index, "an index"), extent - 1), 0), (index >= 0) & (index < extent)
 
 
+class Origin(NamedTuple):
+    """Which of an argument's matrices a descriptor is, so that a copy engine can be given a map of that argument."""
+
+    name: str
+    is_turned: bool  # it is the transpose of a row-major one
+    place: tuple[Index, ...] = ()  # along the axes in front that are fixed so far; -1 is outside
+    cuts: tuple[bool, bool] = (False, False)  # whether its rows, and its columns, were clipped
+
+    @property
+    def T(self) -> "Origin":
+        return self._replace(is_turned=not self.is_turned, cuts=self.cuts[::-1])
+
+
 @dataclass(frozen=True, eq=False)
 class Descriptor:
     """A strided matrix in memory, or a batch of them. Outside it a load gives zeros and a store is dropped.
@@ -89,6 +104,8 @@ class Descriptor:
     whole_words: bool = False  # its strided axis, and each place along it that is loaded from, fill 4-byte words
     gather_reason: str = ""  # the rule that keeps it from `blocks`
     may_be_empty: bool = False  # its strided axis was clipped, perhaps to nothing
+    alignment: int = 0  # bytes that divide its address, its strides in memory, and the extent of its contiguous axis
+    origin: Origin | None = None
 
     def __repr__(self) -> str:
         if not isinstance(self.base, Pointer):  # it is not staged yet, and this is a part of the kernel's key
@@ -115,10 +132,18 @@ class Descriptor:
     @property
     def T(self) -> Self:
         """With rows and columns exchanged."""
-        strides = {"row_stride": self.col_stride, "col_stride": self.row_stride}
+        strides = {
+            "row_stride": self.col_stride,
+            "col_stride": self.row_stride,
+            "origin": self.origin and self.origin.T,
+        }
         return replace(
             self, rows=self.cols, cols=self.rows, row_offset=self.col_offset, col_offset=self.row_offset, **strides
         )
+
+    def run_at(self, start: Index) -> int:
+        """From this place on its contiguous axis, offset included, runs of so many are aligned and wholly inside or outside."""
+        return math.gcd(max(1, self.alignment // self.dtype.itemsize), facts_of(start).multiple)
 
     def __iter__(self) -> NoReturn:
         raise TypeError("a batch's length is known only at run time; write `for i in range(x.shape[0])`")
@@ -132,6 +157,9 @@ class Descriptor:
             (extent, stride), *rest = matrix.batch
             safe, inside = fix_first(extent, item)
             matrix = replace(matrix, base=matrix.base + scalar(safe, dtypes.int64) * stride, batch=tuple(rest))
+            if origin := matrix.origin:
+                place = where(inside, where(stride == 0, 0, safe), -1)
+                matrix = replace(matrix, origin=origin._replace(place=(*origin.place, place)))
             if matrix.blocks:  # such a surface cannot be empty
                 matrix = replace(matrix, row_offset=where(inside, matrix.row_offset, FAR))
             else:
@@ -139,10 +167,13 @@ class Descriptor:
         return matrix
 
     def set_base(self, base: Pointer) -> Self:
-        return replace(self, base=base, blocks=False, gather_reason=_CHANGED)
+        return replace(self, base=base, **_UNKNOWN)
 
     def set_shape(self, rows: Index | None, cols: Index | None) -> Self:
-        return replace(self, rows=rows, cols=cols, blocks=False, whole_words=False, gather_reason=_CHANGED)
+        length, size = rows if self.column_major else cols, self.dtype.itemsize
+        is_kept = length is None or length is (self.rows if self.column_major else self.cols)
+        alignment = self.alignment if is_kept else math.gcd(self.alignment or size, facts_of(length).multiple * size)
+        return replace(self, rows=rows, cols=cols, whole_words=False, **_UNKNOWN | {"alignment": alignment})
 
     def clipped(self, rows: Index | None, cols: Index | None) -> Self:
         """Without what lies from this row and this column on. None leaves an axis as it is."""
@@ -152,12 +183,17 @@ class Descriptor:
         )
         if rows is self.rows and cols is self.cols:
             return self
+        origin = self.origin
+        if origin:
+            origin = origin._replace(
+                cuts=(origin.cuts[0] or rows is not self.rows, origin.cuts[1] or cols is not self.cols)
+            )
         if self.blocks and (cols is self.cols if self.row_major else rows is self.rows) and emitter().target.block_2d:
             return replace(self, rows=rows, cols=cols, whole_words=False, may_be_empty=True)
-        return self.set_shape(rows, cols)
+        return replace(self.set_shape(rows, cols), origin=origin)
 
     def set_strides(self, row_stride: Index, col_stride: Index = 1) -> Self:
-        return replace(self, row_stride=row_stride, col_stride=col_stride, blocks=False, gather_reason=_CHANGED)
+        return replace(self, row_stride=row_stride, col_stride=col_stride, **_UNKNOWN)
 
     def set_offset(self, row: Index, col: Index) -> Self:
         return replace(self, row_offset=as_index(row, "row"), col_offset=as_index(col, "col"))

@@ -22,6 +22,7 @@ from xetile.compiler.hints import Hints
 from xetile.compiler.snapshots import Snapshot
 from xetile.compiler.values import Fragment, Index, Register, Scalar, Tile, Value, scalar
 from xetile.compiler.windows import Window
+from xetile.compiler.work_group import WorkGroup
 from xetile.core import Backend
 from xetile.hardware.enums import atomic_op, reduce_op
 
@@ -50,6 +51,7 @@ class Emitter(ABC):
     builtins: Builtins
     grid: tuple[Index, ...] = (None,)
     sub_groups = 1
+    is_open = False  # the launch leaves the number of sub-groups to the compiler
     guarded = False  # the kernel is a user's, who vouches for nothing
     real = dtypes.float32  # the default type of floats
     log: Any = None  # for `tile.print` and `tile.check`
@@ -72,6 +74,12 @@ class Emitter(ABC):
         self.arrays: dict[str, Register] = {}  # the address of each of the launch's, by name
         self.written: list[Register] = []  # the pointers that the tile language has stored through
         self.writes_by_address = False  # through a pointer that belongs to none of the launch's arrays
+        self.group = WorkGroup(self)
+        self.wanted_maps: list[Any] = []  # for a copy engine, of the arrays: the launch passes them after its own
+
+    def work_group(self, survey: WorkGroup) -> WorkGroup:
+        """The lowering of a surveyed kernel's group tiles. It sets `sub_groups`, where the launch left that open."""
+        raise NotImplementedError
 
     # Lazy evaluation
 
@@ -85,6 +93,11 @@ class Emitter(ABC):
     def regions(self) -> tuple[int, ...]:
         """Tells apart the loops and branch arms around this point."""
         return self._regions
+
+    @property
+    def epoch(self) -> int:
+        """Changes wherever memory may."""
+        return self._epoch
 
     @property
     def is_outermost(self) -> bool:
@@ -117,6 +130,12 @@ class Emitter(ABC):
     def is_fresh(self, window: Window) -> bool:
         """Whether memory still holds what it held when the load was asked for."""
         return bool(window.load_point.place.epoch == self._epoch)
+
+    @contextlib.contextmanager
+    def earlier(self, load_point: LoadPoint) -> Iterator[None]:
+        """Code goes to that point meanwhile."""
+        with self._visiting(load_point.place):
+            yield
 
     def read(self, load_point: LoadPoint, key: Any, emit: Callable[[], Any]) -> Any:
         if load_point.place.epoch == self._epoch and not self._replaying:
@@ -327,6 +346,8 @@ class Emitter(ABC):
     def lane_extreme(self, op: reduce_op) -> Callable[[Register], Register] | None:
         """The instruction, if there is one, that gives a register's least or greatest float, not counting NaN."""
         return None
+
+    folds_by_lane = False  # a register of a tile with one column may hold a value for each lane
 
     # What a target with fragments defines
 

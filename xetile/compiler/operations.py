@@ -33,9 +33,18 @@ rint, floor, ceil = map(_function, ["rint", "floor", "ceil"])
 power, atan2, hypot, copysign, fmin, fmax = map(_function, ["pow", "atan2", "hypot", "copysign", "fmin", "fmax"])
 
 
-def exp2(x: Any) -> Any:
-    """2 to the `x`: the fastest exponential. In float32 it is within 4 ulp."""
-    return elementwise("exp2", x)
+def exp2(x: Any, flush: bool = False) -> Any:
+    """2 to the `x`: the fastest exponential. In float32 it is within 4 ulp.
+
+    With `flush` it is faster still, but a float32 may be 0 below 2**-126, and infinite from 2**127.5.
+    """
+    return elementwise("quick_exp2" if flush else "exp2", x)
+
+
+def reciprocal(x: Any) -> Any:
+    """`1 / x`. On a GPU that of a float32 is one instruction, which may be off by 1 ulp and gives 0 below 2**-126."""
+    is_quick = emitter().target.habits.reciprocals and isinstance(x, Value) and x.dtype == dtypes.float32
+    return elementwise("reciprocal", x) if is_quick else 1 / x
 
 
 def minimum(x: Any, y: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from xetile.compiler.context import emitter
 from xetile.compiler.operations import maximum, minimum, where
@@ -53,6 +53,13 @@ class Range:
         safe: Scalar = where((moved < counter) == (self.step < 0), moved, scalar(self.stop, moved.dtype))
         safe.facts = moved.facts  # the end is never a value inside the loop
         return safe
+
+
+class Trips(NamedTuple):
+    """A run-time loop that stands among the items of a `for`. A trip gets `item(counter)`, which may be a loop too."""
+
+    steps: Range
+    item: Callable[[Scalar], Any]
 
 
 def _range(*bounds: Index) -> range | Range:

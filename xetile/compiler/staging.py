@@ -31,7 +31,8 @@ from xetile.compiler.carrying import (
 )
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor
-from xetile.compiler.ranges import BUILTINS, Range
+from xetile.compiler.group_tiles import GroupTile
+from xetile.compiler.ranges import BUILTINS, Range, Trips
 from xetile.compiler.scopes import Scope, assigned_in, indexed_in, words_in
 from xetile.compiler.snapshots import Snapshot, refusal
 from xetile.compiler.sources import statements
@@ -81,6 +82,9 @@ class _Frame:
 
     def bind(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Tuple | ast.List):
+            if isinstance(value, tuple | list) and len(value) != len(target.elts):
+                reason = f"each item has {len(value)} values, but the loop names {len(target.elts)}; name them all"
+                raise self.refuse(cast(ast.stmt, target), reason)
             for item, part in zip(target.elts, value, strict=True):
                 self.bind(item, part)
         else:
@@ -88,8 +92,12 @@ class _Frame:
 
     def run(self, body: list[ast.stmt]) -> _Returned | None:
         for node in body:
-            if (returned := self.statement(node)) is not None:
-                return returned
+            try:
+                if (returned := self.statement(node)) is not None:
+                    return returned
+            except Exception as error:  # A loop or a branch may fail in a lazy tile, with none of its lines running.
+                vars(error).setdefault("statements", []).insert(0, (self.code.co_filename, node.lineno))
+                raise
         return None
 
     def statement(self, node: ast.stmt) -> _Returned | None:
@@ -98,7 +106,7 @@ class _Frame:
         elif isinstance(node, ast.Return):
             return _Returned(None if node.value is None else self.evaluate(node.value))
         elif isinstance(node, ast.If):
-            if isinstance(condition := self.evaluate(node.test), Tile):
+            if isinstance(condition := self.evaluate(node.test), Tile | GroupTile):
                 raise self.refuse(node, "`if` takes one answer, and a tile has many; use tile.where, or tile.item")
             if not isinstance(condition, Scalar):
                 return self.run(node.body if condition else node.orelse)
@@ -181,8 +189,11 @@ class _Frame:
 
     def unroll(self, node: ast.For, items: Any) -> _Returned | None:
         """Tiles are lazy, so those that build up over many trips are emitted now and then."""
-        growing = [name for name in assigned_in(node) if isinstance(self.scope.get(name), Tile)]
+        growing = [name for name in assigned_in(node) if isinstance(self.scope.get(name), Tile | GroupTile)]
         for trip, item in enumerate(items, 1):
+            if isinstance(item, Trips):
+                self.count(node, item)
+                continue
             if isinstance(node, jumps.Breakable):
                 if trip > _MOST_GUARDED and isinstance(self.scope[node.flag], Scalar):
                     raise self.refuse(node, "this loop is too long to unroll; loop over a range, or use `while`")
@@ -196,6 +207,9 @@ class _Frame:
             for name in growing if trip % _LAZY_TRIPS == 0 else ():
                 if isinstance(x := self.scope.get(name), Tile) and x.window is None and x.stowed is None:
                     self.scope[name] = emitter().settle(x)
+                elif isinstance(x, GroupTile) and x.is_elementwise:
+                    with emitter().group.using(x):
+                        self.scope[name] = emitter().group.hold(x)
         return None
 
     def iterate(self, node: ast.For, items: Any) -> _Returned | None:
@@ -205,7 +219,11 @@ class _Frame:
             return self.unroll(node, items)
         if isinstance(items.step, int) and not items.step:
             raise self.refuse(node, "a range needs a step other than 0")
-        counter, more = f"{node.lineno} counter", f"{node.lineno} more"
+        self.count(node, Trips(items, lambda x: x))
+        return None
+
+    def count(self, node: ast.For, trips: Trips, level: int = 0) -> None:
+        items, counter, more = trips.steps, f"{node.lineno} counter {level}", f"{node.lineno} more {level}"
         self.scope[counter] = items.first()
 
         def inside() -> Any:
@@ -213,17 +231,19 @@ class _Frame:
             return self.scope[node.flag] & holds if isinstance(node, jumps.Breakable) else holds
 
         def step() -> None:
-            self.bind(node.target, items.item(self.scope[counter]))
-            self.nested(node, node.body)
+            if isinstance(item := trips.item(items.item(self.scope[counter])), Trips):
+                self.count(node, item, level + 1)
+            else:
+                self.bind(node.target, item)
+                self.nested(node, node.body)
             self.scope[counter] = items.after(self.scope[counter])
             self.scope[more] = inside()
 
         if items.surely:
-            self.scope[more] = True
+            self.scope[more] = self.scope[node.flag] if isinstance(node, jumps.Breakable) else True
             self.loop(node, lambda: self.scope[more], step, counter, more)
         else:
             self.loop(node, inside, step, counter)
-        return None
 
     def repeat(self, node: ast.While) -> None:
         def condition() -> Any:
@@ -255,7 +275,7 @@ class _Frame:
                 self.check_agreement(node, name, self.scope.get(name), like)
             return carried.following(values, leaves_of([self.scope[name] for name in names]))
 
-        emitter().loop(carried.start, test, body)
+        emitter().group.loop(carried.start, test, body)
         self.leave(node, tested)
 
     def branch(self, node: ast.If, condition: Scalar) -> None:
@@ -288,7 +308,8 @@ class _Frame:
             own, other = (leaves_of([arms[at][name] for name in shared()]) for at in (side, 1 - side))
             return list(map(joined, own, other))
 
-        merged = branched(condition, lambda side: arm((node.body, node.orelse)[side]), results)
+        assigned = leaves_of([x for x in before.values() if carriable(x)])
+        merged = branched(condition, lambda side: arm((node.body, node.orelse)[side]), results, assigned)
         self.leave(node, {name: rebuild(arms[0][name], merged) for name in shared()})
 
 

@@ -6,7 +6,7 @@ register, so an expression over tiles is emitted register by register and keeps 
 
 import copy
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -47,6 +47,7 @@ class Value(Typed):
     """Something that is known only when the kernel runs."""
 
     __array_ufunc__ = None
+    is_costly = False  # to work out again: it is a quotient, or a function such as `exp`
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -63,6 +64,10 @@ class Value(Typed):
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
     __eq__, __ne__ = _operator("=="), _operator("!=")
     __hash__ = object.__hash__
+
+    def lifted(self, emit: Callable[..., Register], dtype: DType, operands: Sequence["Value"]) -> Any:
+        """An element-wise operation, for a kind of value that does not hold registers itself. None leaves it to `lift`."""
+        return None
 
     def __neg__(self) -> Any:
         return elementwise("neg", self)
@@ -271,6 +276,8 @@ def as_shape(shape: Any) -> Shape:
 
 
 def as_tile(x: Any, argument: str) -> Tile:
+    if isinstance(x, Value) and not isinstance(x, Tile | Scalar):
+        raise TypeError(f"{argument} is a group tile, but a sub-group's tile is needed here; make one with tile.load")
     if not isinstance(x, Tile):
         raise TypeError(f"{argument} is a {type(x).__name__}, not a tile; make one with tile.load or tile.full")
     return x
@@ -309,7 +316,7 @@ def _compared(name: str, x: Any, y: Any) -> Any:
     return unsigned | negative if answer else unsigned & ~negative
 
 
-def broadcast_shape(values: Iterable[Tile]) -> Shape:
+def broadcast_shape(values: Iterable[Any]) -> Shape:
     shapes = [x.shape for x in values]
     shape = max(rows for rows, _ in shapes), max(cols for _, cols in shapes)
     if any(size not in (1, full) for given in shapes for size, full in zip(given, shape, strict=True)):
@@ -319,6 +326,9 @@ def broadcast_shape(values: Iterable[Tile]) -> Shape:
 
 def lift(emit: Callable[..., Register], dtype: DType, *operands: Value) -> Any:
     """Applies `emit` to the operands register by register."""
+    for x in operands:
+        if (result := x.lifted(emit, dtype, operands)) is not None:
+            return result
     tiles = [x for x in operands if isinstance(x, Tile)]
     if not tiles:
         return Scalar(dtype, emit(*(x.register for x in operands if isinstance(x, Scalar))))
@@ -361,7 +371,7 @@ def elementwise(name: str, *operands: Any) -> Any:
     value = lift(lambda *xs: emitter().math.apply(name, dtype, *xs), result, *(cast(x, dtype) for x in operands))
     if isinstance(value, Scalar) and result.kind == "i" and result.itemsize >= 4 and len(operands) == 2:
         value.facts = facts_of(operands[0]).after(name, facts_of(operands[1]))
-    value.weak = is_weak(result, *operands)
+    value.weak, value.is_costly = is_weak(result, *operands), name not in _ANY_NUMBER | _BITWISE | {"shl", "shr"}
     return value
 
 

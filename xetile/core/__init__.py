@@ -4,7 +4,7 @@ from xetile.core.arguments import Buffer, MapOf, Number, Parameters, Size, Strid
 from xetile.core.backend import Backend, Habits, LaunchShape, Machine
 from xetile.core.device import Device, Launcher
 from xetile.core.home import IMPORTED
-from xetile.core.integers import SIZE_LIMIT, cdiv, lesser, round_up
+from xetile.core.integers import SIZE_LIMIT, cdiv, lesser, next_power_of_two, round_up
 from xetile.core.launch import COUNTERS, ENTRY, KEPT, SCRATCH, Launch
 from xetile.core.operands import Operands
 from xetile.core.tensor import Tensor

@@ -58,13 +58,6 @@ class MapOf:
     map: TensorMap  # over the address 0
 
 
-class MappedTensor(NamedTuple):
-    """A tensor that a `tile.kernel` gets as a `MapOf`."""
-
-    tensor: Any
-    map: TensorMap
-
-
 Leaf = Size | Stride | Buffer | Number | MapOf
 
 

@@ -28,8 +28,7 @@ class Habits(NamedTuple):
     gate_block: int  # elements of a GRU's state that it updates
     reduced_columns: int  # that it reduces down, in local memory
     least_side: int  # of a product that repays a place of its own in a batch
-    fused_rows: int  # that a work-group of a fused layer needs, to repay its start
-    kept_row: int = 0  # elements of a softmax's row that local memory keeps between its passes
+    row_block: int  # elements that it takes of a layer that works on rows; 1 for a single tile
     streams_from: float = float("inf")  # bytes from which a result is written past the caches
     window_bytes: int = 0  # of a pixel's channels, that a copy engine fetches at once for a convolution
     broadcasts: bool = False  # a multiply-add can take one element from memory for all its lanes
@@ -37,7 +36,6 @@ class Habits(NamedTuple):
     loads_runs: bool = False  # the emitter has `load_runs` and `store_runs`
     cuts_anywhere: bool = False  # no block message or run of a staged loop could cross the edge of a slice of K
     shares_tiny: bool = False  # a launch outweighs a tiny problem, so one slow kernel serves all types and layouts
-    native_fmax: bool = True  # `fmax` is one instruction
     reciprocals: bool = False  # float32 has a fast `reciprocal`, and a slow division
     repacks: bool = False  # an operand that `wants_copy` may be copied first
     permutes: bool = False  # copies go through local memory, and are so fast that a contraction may make some
@@ -134,6 +132,18 @@ class Backend(ABC):
         """Whether every tile of every matrix meets the rules of the target's wide accesses."""
         return False
 
+    def alignment_of(self, view: View) -> int:
+        """As a descriptor's `alignment`, where that changes the target's code."""
+        return 0
+
+    def can_map(self, view: View) -> bool:
+        """Whether a copy engine can be given a map of these matrices."""
+        return False
+
+    def map_of(self, view: View, request: Any) -> Any:
+        """The `MapOf` that a kernel has asked for."""
+        raise NotImplementedError
+
     def wants_copy(self, view: View, role: str) -> bool:
         """Whether the main loop would read a copy of "a" or "b" faster, which is aligned and lies along K."""
         return not self.takes_blocks(view)
@@ -184,8 +194,8 @@ class Backend(ABC):
         return surface
 
     @abstractmethod
-    def inner_loop(self, work: Workload, members: int, tune: dict[str, Any]) -> tuple[MainLoop, Shape]:
-        """A main loop for the sub-groups of a user's kernel, and the block that it takes at once."""
+    def inner_loop(self, work: Workload, members: int | None, tune: dict[str, Any]) -> tuple[MainLoop, Shape]:
+        """A main loop for the sub-groups of a user's kernel, which None leaves open, and the block that it takes at once."""
 
     @abstractmethod
     def sparse_config(self, work: Workload, machine: "Machine") -> Config:
@@ -207,15 +217,23 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(self, call: Any) -> None:
-        """Launches the target's kernels for an `Attention` of `group`."""
+        """Launches the target's kernels for an `Attention` of `kernels`."""
 
     @abstractmethod
-    def row_walk(self, cols: int, dtype: DType) -> tuple[Shape, int]:
-        """The tile in which a kernel walks along rows, and the rows of a work-group."""
+    def row_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int) -> tuple[Shape, int]:
+        """The group tile of a layer that holds so many at once, and its sub-groups. A turned matrix is column-major."""
 
     @abstractmethod
-    def fused_team(self, rows: int, row_bytes: int, cores: int) -> tuple[int, int, int]:
-        """The work-groups that take turns at a fused layer's rows, each one's rows at a time, and its sub-groups."""
+    def column_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool) -> tuple[Shape, int]:
+        """The same, for a reduction of each column."""
+
+    @abstractmethod
+    def softmax_product_tile(self, m: int, n: int, k: int, dtype: DType, cores: int) -> tuple[int, int, int] | None:
+        """The rows, the columns and the step of a product with a softmax, unless separate launches are faster."""
+
+    @abstractmethod
+    def mlp_tile(self, rows: int, inputs: int, outputs: int, dtype: DType, cores: int) -> tuple[int, ...] | None:
+        """The `sizes` of the MLP's kernel, unless two products are faster."""
 
 
 @dataclass(frozen=True, eq=False)

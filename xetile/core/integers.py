@@ -15,3 +15,8 @@ def cdiv(a: Any, b: Any) -> Any:
 
 def round_up(a: Any, b: Any) -> Any:
     return cdiv(a, b) * b
+
+
+def next_power_of_two(a: int) -> int:
+    """The least one that is not below a constant."""
+    return 1 << max(a - 1, 0).bit_length()

@@ -24,6 +24,8 @@ class Built(NamedTuple):
     key: str
     code: bytes = b""  # The cache has that of one of our own kernels, whose source can be staged again.
     source: str = ""
+    sub_groups: int = 0
+    maps: tuple[Any, ...] = ()  # that it asks for, of its arrays
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,14 @@ class Launch:
     arguments: tuple[Any, ...]
     target: Backend
     groups: int
-    sub_groups: int = 1
+    sub_groups: int = 1  # 0 leaves their number to the compiler
     workspaces: Mapping[str, int] = field(default_factory=dict)
     forms: dict[str, Built] | None = None  # of a user's kernel, so far
     label: str = ""
     before: tuple[tuple["Launch", View], ...] = ()  # each fills a temporary array, which this one then reads
     seconds: float = math.inf  # the cost model's guess, if it has one
     pieces: tuple["Launch", ...] = ()  # of the same kernel, which a device runs in turn in place of this one
+    compiled: Built | None = None  # where the compiler has completed its arguments and its sub-groups
 
     @property
     def name(self) -> str:
@@ -72,11 +75,13 @@ class Launch:
         return self.target.stage(self.kernel, self.arguments, self.sub_groups)
 
     @functools.cached_property
-    def _built(self) -> Built:
+    def built(self) -> Built:
         """The cache's fingerprint covers xetile's own source. Any other kernel is known by the code that it emits.
 
         That may read globals which change later. So it is staged once, and its key and its code stay together.
         """
+        if self.compiled:
+            return self.compiled
         form = f"{self.flat[0]} {self.target!r} {self.target.bounds(self.sub_groups)}"
         if self.forms is None and inspect.unwrap(self.kernel).__code__.co_filename.startswith(_PACKAGE):
             return Built(f"{self.kernel.__module__}.{self.kernel.__qualname__} {form}")
@@ -84,22 +89,23 @@ class Launch:
         if form not in forms:
             staged = self.staged()
             key = f"{hashlib.sha256(staged.source.encode()).hexdigest()} {self.target!r}"
-            forms[form] = Built(key, self.target.binary(key, lambda: staged), staged.source)
+            code, emitter = self.target.binary(key, lambda: staged), staged.emitter
+            forms[form] = Built(key, code, staged.source, emitter.sub_groups, tuple(emitter.wanted_maps))
         return forms[form]
 
     @property
     def key(self) -> str:
-        return self._built.key
+        return self.built.key
 
     def code(self) -> bytes:
         """The SPIR-V or the PTX."""
-        return self._built.code or self.target.binary(self.key, self.staged)
+        return self.built.code or self.target.binary(self.key, self.staged)
 
     spirv = code
 
     def source(self) -> str:
         """LLVM's text."""
-        return self._built.source or str(self.staged().source)
+        return self.built.source or str(self.staged().source)
 
 
 def largest_workspaces(launches: Iterable[Launch]) -> dict[str, int]:

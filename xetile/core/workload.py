@@ -45,6 +45,7 @@ class Workload:
     blocks: tuple[bool, bool] = (False, False)  # whether A and B, each by itself, can use block messages
     runs: tuple[Runs | None, Runs | None] = (None, None)  # of each one whose loader has them
     groups: int = 0  # of rows, each with a B of its own, and with a size that only the device knows
+    paired: bool = False  # a work-group goes through its main loop twice, for two products of one A
     uneven: bool = False  # its batch stands for such groups
 
     encoded = property(lambda self: self.coding is not None)

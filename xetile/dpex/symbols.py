@@ -29,7 +29,7 @@ CONTEXT = dpex_kernel_target.target_context
 def rehearsal() -> Iterator[None]:
     """Tile operations go to a scratch module meanwhile."""
     real = emitter()
-    scratch = real.target.emitter(Parameters((), ()), real.sub_groups)  # type: ignore[attr-defined]
+    scratch = real.target.emitter(Parameters((), ()))  # type: ignore[attr-defined]
     scratch.grid, scratch.sub_groups, scratch.log, scratch.line = real.grid, real.sub_groups, real.log, real.line
     scratch.guarded, scratch.real = True, real.real
     token = context.active.set(scratch)

@@ -34,7 +34,7 @@ def _has_reciprocal(x: Tile) -> bool:
 
 
 def _exp2(x: Tile) -> Any:
-    return elementwise("quick_exp2", x)
+    return tile.exp2(x, flush=True)
 
 
 def _root(exponent: Tile) -> tuple[Any, Any]:

@@ -7,10 +7,12 @@ from typing import Any, Self
 from xetile import tile
 from xetile.base import dtypes
 from xetile.base.dtypes import DType, accumulator
+from xetile.compiler.context import emitter
 from xetile.compiler.snapshots import unchanged
 from xetile.compiler.values import as_index, as_tile
 from xetile.core import COL_MAJOR, ROW_MAJOR, Workload
 from xetile.group.operands import Batch, Tf32
+from xetile.group.sources import ends_of, store_part
 from xetile.group.tunes import checked_tune, loop_keys
 from xetile.group.work import Work, counter
 from xetile.tile import Index, Shape, Tile
@@ -28,6 +30,8 @@ class _Surface:
     surface: Any
     steps: tuple[Any, ...] = ()  # of the epilogue
     width: Index = None  # of the whole result
+
+    plain = property(lambda self: self.surface, doc="What a work-group's pipeline can load from.")
 
     @property
     def dtype(self) -> DType:
@@ -53,17 +57,12 @@ class _Surface:
         for top in range(0, x.shape[0], band):
             part = x if band == x.shape[0] else x[top : top + band]
             for step in self.steps:
-                more = {"width": self.width, "ends": _edges(self.surface)} if has_parts(step) else {}
+                more = {"width": self.width, "ends": ends_of(self.surface)} if has_parts(step) else {}
                 with unchanged({"epilogue": step}, "the main loop"):
                     part = tile.full(part.shape, as_tile(step(part, row + top, col, **more), "what epilogue returns"))
             if self.steps and has_parts(last := self.steps[-1]):
                 part = last.finished(part, self.dtype)
-            tile.store(self.surface, row + top, col, part)
-
-
-def _edges(x: Any) -> tuple[Index, Index]:
-    """As seen from its offsets."""
-    return x.shape[0] - getattr(x, "row_offset", 0), x.shape[1] - getattr(x, "col_offset", 0)
+            store_part(self.surface, row + top, col, part)
 
 
 def _steps(epilogue: Any) -> tuple[Any, ...]:
@@ -115,26 +114,33 @@ def gemm(
         raise ValueError(f"precision is {precision!r}; use 'tf32' or None")
     if any(extent is None for extent in (a.shape[1], *out.shape)):
         raise ValueError("a needs its number of columns, and out both of its extents; give them with set_shape")
-    target, promoted = tile.target(), dtypes.promote(a.dtype, b.dtype)
-    tune, width = checked_tune(tune, a, b, out), out.shape[1]
+    emit, promoted = emitter(), dtypes.promote(a.dtype, b.dtype)
+    tune, width, work_group = checked_tune(tune, a, b, out), out.shape[1], emit.group
     steps, tf32 = _steps(tune.get("epilogue_policy")) + _steps(epilogue), "tf32" in (precision, *tune.values())
     work = _workload(a, b, shape, accumulator(promoted), tf32 and promoted == dtypes.float32)
-    loop, block = target.inner_loop(work, tile.num_sub_groups(), loop_keys(tune))
+    work_group.check_together("group.gemm")
+    members = None if emit.is_open else emit.sub_groups
+    loop, block = emit.target.inner_loop(work, members, loop_keys(tune))
     ends = [None if size is None else at + as_index(size, "shape") for at, size in zip((row, col), shape, strict=True)]
-    whole = [
-        isinstance(size, int) and size % step == 0 and loop.stays_inside
+    counts = [
+        size // step if isinstance(size, int) and size % step == 0 else 0
         for size, step in zip(shape, block, strict=True)
     ]
-    out = out.clipped(*(None if exact else end for exact, end in zip(whole, ends, strict=True)))
-    edges = _edges(out)
+    out = out.clipped(*(None if count and loop.stays_inside else end for count, end in zip(counts, ends, strict=True)))
+    edges = ends_of(out)
     row_end, col_end = (edge if end is None else tile.minimum(end, edge) for end, edge in zip(ends, edges, strict=True))
-    depth = a.shape[1] - getattr(a, "col_offset", 0)
-    left, right = (Tf32(_Surface(x)) if work.tf32 and not target.tf32 else _Surface(x) for x in (a, b))
-    if tile.sub_group_id() < loop.members:
-        for top in range(counter(row), row_end, block[0]):
-            for start in range(counter(col), col_end, block[1]):
-                bottom, stop = tile.minimum(top + block[0], row_end), tile.minimum(start + block[1], col_end)
-                part = Work.of((), (row_end, col_end), (top, bottom), (start, stop), (0, depth))
-                loop.multiply(
-                    left, right, part, _Surface(out if loop.stays_inside else out.clipped(bottom, stop), steps, width)
-                )
+    left, right = (Tf32(_Surface(x)) if work.tf32 and not emit.target.tf32 else _Surface(x) for x in (a, b))
+    work_group.main_loops += 1
+    work_group.is_in_main_loop = True
+    for top in [row] if counts[0] == 1 else range(counter(row), row_end, block[0]):
+        for start in [col] if counts[1] == 1 else range(counter(col), col_end, block[1]):
+            bottom, stop = tile.minimum(top + block[0], row_end), tile.minimum(start + block[1], col_end)
+            if (
+                (top < bottom)
+                & (start < stop)
+                & (members in (None, loop.members) or tile.sub_group_id() < loop.members)
+            ):
+                part = Work.of((), (row_end, col_end), (top, bottom), (start, stop), (0, ends_of(a)[1]))
+                own = out if loop.stays_inside else out.clipped(bottom, stop)
+                loop.multiply(left, right, part, _Surface(own, steps, width))
+    work_group.is_in_main_loop = False

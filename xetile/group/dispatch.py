@@ -5,7 +5,7 @@ so the bits do not depend on who that was.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from xetile import tile
@@ -198,4 +198,4 @@ class FromGroup:
 
 def gemm(product: Product, dispatch: Any, workers: Workers) -> None:
     """The GEMM kernel."""
-    workers.each(product.loop, lambda piece, loop: dispatch.run(piece, replace(product, loop=loop)))
+    workers.each(lambda piece: dispatch.run(piece, product))

@@ -76,8 +76,8 @@ class Workers(Protocol):
     @property
     def sub_groups(self) -> int: ...
 
-    def each(self, loop: MainLoop, body: Callable[[Index, MainLoop], None]) -> None:
-        """Calls `body(piece, this sub-group's part in the loop)` for each piece that its work-group takes."""
+    def each(self, body: Callable[[Index], None]) -> None:
+        """Calls `body(piece)` for each piece that its work-group takes."""
 
 
 @dataclass(frozen=True)

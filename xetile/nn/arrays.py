@@ -110,6 +110,11 @@ def real(value: Any, argument: str) -> float:
     return float(value)
 
 
+def is_scaled_first(scale: float) -> bool:
+    """Whether a softmax must scale its scores before it finds their greatest. Otherwise the exponential does."""
+    return not scale > 1e-30
+
+
 @functools.lru_cache(maxsize=256)
 def _merges(shape: tuple[int, ...], axis: int) -> tuple[list[layout.Transform], list[list[int]], list[list[int]]]:
     others = [number for number in range(len(shape)) if number != axis]

@@ -9,10 +9,10 @@ from xetile.base.checks import as_flag, in_range
 from xetile.core import SIZE_LIMIT, Tensor
 from xetile.core.public import planned
 from xetile.core.tensor import is_array
-from xetile.group.attention import Attention, Form
+from xetile.kernels.heads import QUICK_CAP, Attention, Form
 from xetile.linalg.integers import check_known
 from xetile.nn import pages
-from xetile.nn.arrays import Arrays, common_type, real
+from xetile.nn.arrays import Arrays, common_type, is_scaled_first, real
 
 _DEEPEST = 1024
 
@@ -106,13 +106,17 @@ def attention(
         add_scale(arrays, "v_scale", v_scale, v),
     )
     scale = (1 / math.sqrt(depth) if scale is None else real(scale, "scale")) * (1 if factor is None else factor)
-    options = {
+    options: dict[str, Any] = {
         "mask": None if mask is None else _mask(arrays, mask, (batch, heads, queries, keys)),
         "window": None if window is None else min(in_range(window, "window", 1, 2**63), SIZE_LIMIT),
         "lengths": lengths, "table": table, "softcap": softcap,
         "k_scales": k_scales, "v_scales": v_scales, "gain": gain,
     }  # fmt: skip
-    form = _form(causal, 0 if table is None else sides[2])
+    form = _form(causal, 0 if table is None else sides[2])._replace(
+        is_scaled_first=is_scaled_first(scale),
+        has_small_cap=softcap is not None and softcap <= QUICK_CAP,
+        has_one_row=mask is not None and not options["mask"].strides[2],
+    )
     out = arrays.result((batch, heads, queries, width), common_type(q, k, v), out)
     call = Attention(form, q, k, v, out, scale, **options)
     check_known(functools.partial(pages.check_read_keys, call), given_lengths, given_table)

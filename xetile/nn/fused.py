@@ -1,4 +1,4 @@
-"""Products that a work-group finishes while their rows are still in its cache: GEMM with softmax, and the MLP."""
+"""GEMM with softmax, and the MLP. Each is one launch where a work-group's tiles can hold whole rows."""
 
 import functools
 import math
@@ -6,19 +6,23 @@ from collections.abc import Callable
 from typing import Any
 
 from xetile import epilogue as ep
-from xetile import group, tile
+from xetile import tile
+from xetile.base.dtypes import DType
+from xetile.core import Tensor, cdiv
 from xetile.core.public import planned
 from xetile.epilogue import formulas
-from xetile.group.scores import sum_type
+from xetile.kernels import fused
+from xetile.kernels.rows import Tiling
+from xetile.kernels.softmax import Forward, Rescaled, Scaled
+from xetile.kernels.sums import sum_type
 from xetile.linalg.gemm import describe, gemm
 from xetile.linalg.grouped import gated, group_table, multiply_groups
 from xetile.linalg.steps import operations
 from xetile.linalg.weights.classes import QuantizedWeights, Weights
 from xetile.nn import rows
-from xetile.nn.arrays import Arrays, as_rows, common_type, real
-from xetile.nn.softmax import softmax_rows
-from xetile.tile import Index, Tile
+from xetile.nn.arrays import Arrays, as_rows, common_type, is_scaled_first, real
 
+_LONGEST_HIDDEN = 4096  # that one running sum adds up
 _ACTIVATIONS: dict[str, tuple[Callable[[], ep.Operation], Callable[[Any], Any]]] = {
     "relu": (ep.relu, lambda x: tile.where(x <= 0, 0, x)),
     "gelu": (ep.gelu, formulas.gelu),
@@ -26,62 +30,40 @@ _ACTIVATIONS: dict[str, tuple[Callable[[], ep.Operation], Callable[[Any], Any]]]
 }
 
 
-_CACHED_WEIGHTS = 2 << 20  # bytes
+def _are_fast(arrays: Arrays, dtype: DType, *operands: Tensor) -> bool:
+    """Whether a product would take them as they are, with no copy."""
+    target = arrays.target
+    if not all(x.size and x.dtype == dtype for x in operands):
+        return False
+    return not (target.habits.repacks and any(target.wants_copy(x.view(""), "a") for x in operands))
 
 
-def _meet() -> None:
-    """After this, the sub-groups see one another's stores to global memory."""
-    tile.fence(scope="group")
-    tile.barrier()
-
-
-@tile.kernel
-def _gemm_softmax(a: Any, b: Any, out: Any, scratch: Any, scale: float, flipped: bool, walk: rows.Walk) -> None:
-    logits, height = scratch[tile.group_id()], scratch.shape[1]
-    blocks = tile.cdiv(out.rows, height)
-    for task in range(tile.group_id(), out.shape[0] * blocks, tile.num_groups()):
-        batch, top = task // blocks, task % blocks * height
-        group.gemm(a[batch].advance(top, 0), b[batch], logits)
-        _meet()
-        result, step = out[batch].advance(top, 0), walk.shape[0]
-        for row in range(tile.sub_group_id() * step, min(height, out.rows - top), tile.num_sub_groups() * step):
-            softmax_rows(logits, result, rows.Rows(row, logits.cols, walk), scale, flipped)
-        _meet()
+def _softmax_in_tiles(arrays: Arrays, layer: Scaled, b: Tensor, sizes: tuple[int, int, int]) -> None:
+    (*batch, m, n), shape = layer.out.shape, sizes[:2]
+    plan = rows.Plan(arrays, layer.out, 1, shape=(32, shape[1]))
+    notes = plan.notes(layer, n) if n > shape[1] else None
+    fused.product_softmax[math.prod(batch), cdiv(m, shape[0]), cdiv(n, shape[1])](
+        layer, b, notes, sizes[2], Tiling(shape)
+    )
+    if notes is not None:
+        plan.run(Rescaled(layer.out, layer.out, layer.scale, layer.is_scaled_first, notes[0]), notes)
 
 
 @planned
 def gemm_softmax(a: Any, b: Any, *, scale: float = 1.0, out: Any = None) -> Any:
-    """The softmax of each row of `scale * a @ b`, in one launch. Both are matrices, or equal batches of them."""
+    """The softmax of each row of `scale * a @ b`. Both are matrices, or equal batches of them."""
     arrays, scale = Arrays(a=a, b=b), real(scale, "scale")
     a, b = arrays.given
     *batch, m, k = arrays.expect("a", ("batch", "m", "k")[-max(2, min(3, a.ndim)) :])
     n = arrays.expect("b", (*batch, k, "n"))[-1]
-    out, dtype = arrays.result((*batch, m, n), common_type(a, b), out), sum_type(a, b)
-    if out.size:
-        groups, height, team = arrays.target.fused_team(m, n * dtype.itemsize, arrays.cores)
-        scratch, walk = arrays.empty((groups, height, n), dtype), rows.plan(as_rows(out), arrays.target)[2]
-        _gemm_softmax[groups](
-            *(x if batch else x[None] for x in (a, b, out)), scratch, scale, scale < 0, walk, sub_groups=team
-        )
+    out, scaling = arrays.result((*batch, m, n), common_type(a, b), out), (scale, is_scaled_first(scale))
+    sizes = arrays.target.softmax_product_tile(math.prod(batch) * m, n, k, out.dtype, arrays.cores)
+    if sizes and _are_fast(arrays, out.dtype, a, b):
+        _softmax_in_tiles(arrays, Scaled(a, out, *scaling), b, sizes)
+    elif out.size:
+        gemm(a, b, out=(logits := arrays.empty(out.shape, sum_type(out))))
+        rows.run(arrays, Forward(as_rows(logits), as_rows(out), *scaling))
     return arrays.wrap(out)
-
-
-def _biased(x: Tile, bias: Any, col: Index) -> Any:
-    return x if bias is None else x + tile.load(bias, 0, col, (1, x.shape[1]))
-
-
-@tile.kernel
-def _mlp(
-    x: Any, w1: Any, b1: Any, w2: Any, b2: Any, out: Any, scratch: Any, activation: str, fixed: tile.Constant
-) -> None:
-    """A `fixed` number of rows at a time lets Xe store with block messages."""
-    hidden, height, activate = scratch[tile.group_id()], fixed or scratch.shape[1], _ACTIVATIONS[activation][1]
-    for top in range(tile.group_id() * height, x.rows, tile.num_groups() * height):
-        shape = fixed or min(height, x.rows - top), None
-        group.gemm(x.advance(top, 0), w1, hidden, 0, 0, shape, lambda y, _, col: activate(_biased(y, b1, col)))
-        _meet()
-        group.gemm(hidden, w2, out.advance(top, 0), 0, 0, shape, lambda y, _, col: _biased(y, b2, col))
-        _meet()
 
 
 def _checked_shapes(arrays: Arrays, x: Any, groups: tuple[int, ...]) -> tuple[int, int]:
@@ -134,11 +116,9 @@ def mlp(
         b1, b2, b3 = (None if bias is None else bias[:, None] for bias in (b1, b2, b3))
     out = arrays.result((*x.shape[:-1], outputs), dtype, out)
     plain = not (packed or last) and w3 is None and sizes is None and (x.ndim == 2 or x.is_row_major)
-    enough = count >= arrays.cores * arrays.target.habits.fused_rows
-    if plain and enough and w1.size and w2.size and w1.nbytes + w2.nbytes <= _CACHED_WEIGHTS:
-        groups, height, team = arrays.target.fused_team(count, width * dtype.itemsize, arrays.cores)
-        scratch, fixed = arrays.empty((groups, height, width), dtype), height if team > 1 else 0
-        _mlp[groups](as_rows(x), w1, b1, w2, b2, as_rows(out), scratch, activation, fixed, sub_groups=team)
+    tiles = arrays.target.mlp_tile(count, x.shape[-1], outputs, dtype, arrays.cores) if plain else None
+    if tiles and width <= _LONGEST_HIDDEN and _are_fast(arrays, dtype, as_rows(x), w1, w2):
+        fused.mlp[cdiv(count, tiles[0])](as_rows(x), w1, b1, w2, b2, as_rows(out), _ACTIVATIONS[activation][1], tiles)
         return arrays.wrap(out)
     first, second = ([] if bias is None else [ep.bias(bias)] for bias in (b1, b2))
     product: Callable[..., Any] = gemm if sizes is None else functools.partial(multiply_groups, table=sizes)

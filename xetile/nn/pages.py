@@ -3,7 +3,7 @@
 import numpy as np
 
 from xetile.core import cdiv
-from xetile.group.attention import Attention
+from xetile.kernels.heads import Attention
 from xetile.linalg.integers import Known, first_outside
 
 MOST_KEYS = 1 << 30  # of a request

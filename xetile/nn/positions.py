@@ -11,7 +11,7 @@ from xetile.base.checks import as_flag
 from xetile.core import cdiv
 from xetile.core.public import planned
 from xetile.epilogue.formulas import saturate
-from xetile.group.scores import sum_type
+from xetile.kernels.sums import sum_type
 from xetile.linalg.integers import check_known
 from xetile.nn import pages
 from xetile.nn.arrays import Arrays

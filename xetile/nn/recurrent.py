@@ -8,7 +8,7 @@ from xetile import tile
 from xetile.core import Tensor
 from xetile.core.public import planned
 from xetile.epilogue.formulas import sigmoid
-from xetile.group.scores import sum_type
+from xetile.kernels.sums import sum_type
 from xetile.linalg.gemm import gemm
 from xetile.linalg.weights.packing import pack
 from xetile.nn.arrays import Arrays, common_type

@@ -1,105 +1,80 @@
-"""How kernels walk long rows: a work-group takes a run of them, and passes over each a tile at a time."""
+"""The launches of the layers that work on rows. Their kernels are in `kernels/rows.py`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
-from xetile import tile
-from xetile.core import Backend
-from xetile.group.sums import RUN, Total
-from xetile.tile import Index, Shape, Tile
+from xetile.core import Tensor, cdiv
+from xetile.kernels import rows
+from xetile.kernels.rows import Layer, Reduction, Tiling
+from xetile.kernels.sums import sum_type
+from xetile.nn.arrays import Arrays, as_rows
 
-
-class Walk(NamedTuple):
-    shape: Shape
-    hints: tuple[str, str] | None  # for the results
+_LONGEST_SUM = 128  # tiles that a work-group adds up, one after another
+_SUMMING_GROUPS = 4  # for each core, where each leaves a row of sums
 
 
-def plan(out: Any, target: Backend) -> tuple[int, int, Walk]:
-    """The work-groups, the rows of each, and their tiles."""
-    (rows, cols), (shape, share) = out.shape, target.row_walk(out.shape[1], out.dtype)
-    streaming = rows * cols * out.dtype.itemsize >= target.habits.streams_from
-    return tile.cdiv(rows, share), share, Walk(shape, ("streaming", "uncached") if streaming else None)
+def along(axis: int, *arrays: Tensor) -> list[Any]:
+    """Matrices whose rows run along this axis, with no copy. They come in batches, where that keeps them strided."""
+    shape, axis = arrays[0].shape, axis % arrays[0].ndim
+    if math.prod(shape[axis + 1 :]) > 1 and all(x.is_row_major for x in arrays):
+        sides = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+        return [x.reshape(*sides).transpose(0, 2, 1) for x in arrays]
+    return [as_rows(x, axis) for x in arrays]
 
 
-def my_rows(x: Any, share: Index, walk: Walk) -> tuple[Index, Index, int]:
-    """The bounds and the step of this work-group's rows."""
-    first = tile.group_id() * share
-    return first, tile.minimum(first + share, x.shape[0]), walk.shape[0]
+def _is_turned(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.strides[-2] == 1 != x.strides[-1] and min(x.shape[-2:]) > 1
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A tile's place on a walk."""
+class Plan:
+    """How work-groups share out matrices like `x`."""
 
-    row: Index
-    col: Index
-    walk: Walk
-    inside: Any = None  # which of its columns exist, if it may reach beyond the end of the row
+    def __init__(self, arrays: Arrays, x: Any, held: int, sums_columns: bool = False, shape: Any = None) -> None:
+        self._arrays, self._sides, target = arrays, tuple(x.shape), arrays.target
+        *batch, height, length = self._sides
+        shape, sub_groups = (shape, 0) if shape else target.row_tile(height, length, x.dtype, _is_turned(x), held)
+        tiles = cdiv(target.habits.row_block, shape[0] * max(1, min(length, shape[1])))
+        if sums_columns:
+            groups = cdiv(_SUMMING_GROUPS * arrays.cores, cdiv(length, shape[1]))
+            tiles = min(max(tiles, cdiv(height, groups * shape[0])), _LONGEST_SUM)
+        is_large = math.prod(self._sides) * x.dtype.itemsize >= target.habits.streams_from
+        is_looped = sums_columns or target.habits.row_block > 1
+        self.tiling = Tiling(shape, sub_groups, is_looped, ("streaming", "uncached") if is_large else None)
+        self.share = max(1, tiles) * shape[0]
+        self.groups, self._batch = max(1, cdiv(height, self.share)), math.prod(batch)
 
-    def _surface(self, x: Any) -> Any:
-        """A whole piece of one row needs no check of its edges."""
-        plain = isinstance(x, tile.Descriptor) and self.walk.shape[0] == 1
-        return x.set_shape(None, None) if plain and self.inside is None else x
+    def launch(self, kernel: Any, length: int, *arguments: Any) -> None:
+        grid = self._batch, self.groups, cdiv(length, self.tiling.shape[1])
+        kernel[grid](*arguments, self.tiling, sub_groups=self.tiling.sub_groups or None)
 
-    def load(self, x: Any) -> Tile:
-        return tile.load(self._surface(x), self.row, self.col, self.walk.shape)
+    def notes(self, layer: Layer, length: int) -> Tensor:
+        """Room for those of rows so long."""
+        return self._arrays.empty((layer.notes, *self._sides[:-1], cdiv(length, self.tiling.shape[1])), layer.dtype)
 
-    def load_vector(self, x: Any) -> Tile:
-        return tile.load(self._surface(x), 0, self.col, (1, self.walk.shape[1]))
-
-    def store(self, out: Any, x: Any) -> None:
-        tile.store(self._surface(out), self.row, self.col, x, self.walk.hints)
-
-    def prefetch_next(self, x: Any) -> None:
-        tile.prefetch(x, self.row + self.walk.shape[0], self.col, self.walk.shape)
-
-    def keep(self, x: Any, other: float) -> Any:
-        """With `other` beyond the end of the row."""
-        return x if self.inside is None else tile.where(self.inside, x, other)
+    def run(self, layer: Layer, notes: Tensor | None = None) -> None:
+        length = self._sides[-1]
+        while (parts := length if notes is None else notes.shape[-1]) > (
+            self.tiling.shape[1] if notes is None else self.tiling.most_parts
+        ):
+            earlier, notes = notes, self.notes(layer, parts)
+            self.launch(rows.summarise, parts, layer, earlier, notes, self.share)
+        self.launch(rows.finish, length, layer, notes, self.share)
 
 
-@dataclass(frozen=True)
-class Rows:
-    """One tile's height of rows."""
+def run(arrays: Arrays, layer: Layer) -> None:
+    Plan(arrays, layer.inputs[0], layer.held).run(layer)
 
-    row: Index
-    length: Index
-    walk: Walk
-    start: Index = 0
 
-    @tile.function
-    def fold(self, state: Any, step: Callable[[Any, Piece], Any]) -> Any:
-        """`state = step(state, piece)` for each piece. Only the last pays for its edge."""
-        shape = self.walk.shape
-        whole = self.length // shape[1] * shape[1]
-        for col in range(self.start, whole, shape[1]):
-            state = step(state, Piece(self.row, col, self.walk))
-        if whole < self.length:
-            state = step(state, Piece(self.row, whole, self.walk, tile.indices(shape)[1] < self.length - whole))
-        return state
-
-    @tile.function
-    def sums(self, dtype: Any, count: int, terms: Callable[[Piece], Any]) -> list[Tile]:
-        """Each row's sum of each of the `count` terms."""
-
-        def add(sums: list[Tile], at: Piece) -> list[Tile]:
-            return [total + at.keep(term, 0) for total, term in zip(sums, terms(at), strict=True)]
-
-        shape, run = self.walk.shape, RUN * self.walk.shape[1]
-        totals = [Total.zeros((shape[0], 1), dtype)] * count
-        for start in tile.at_least_once(0, self.length, run):
-            part = replace(self, start=start, length=tile.minimum(start + run, self.length))
-            sums = part.fold([tile.zeros(shape, dtype)] * count, add)
-            totals = [total.plus(tile.reduce(x, "sum", 1)) for total, x in zip(totals, sums, strict=True)]
-        return [total.value for total in totals]
-
-    def sum(self, dtype: Any, term: Callable[[Piece], Any]) -> Tile:
-        return self.sums(dtype, 1, lambda at: [term(at)])[0]
-
-    def write(self, out: Any, term: Callable[[Piece], Any]) -> None:
-        def step(nothing: Any, at: Piece) -> Any:
-            at.store(out, term(at))
-            return nothing
-
-        self.fold((), step)
+def reduce_columns(arrays: Arrays, jobs: list[Reduction], op: str) -> None:
+    """Each `out` is a vector. Work-groups leave a row each, and further launches reduce those."""
+    (height, length), target = jobs[0].x.shape, arrays.target
+    shape, sub_groups = target.column_tile(height, length, jobs[0].x.dtype, _is_turned(jobs[0].x))
+    groups = cdiv(_SUMMING_GROUPS * arrays.cores, cdiv(length, shape[1]))
+    share = shape[0] * min(max(cdiv(height, groups * shape[0]), 4), _LONGEST_SUM)
+    groups = max(1, cdiv(height, share))
+    parts = jobs if groups == 1 else [Reduction(job.x, arrays.empty((groups, length), sum_type(job.x))) for job in jobs]
+    rows.reduce_columns[1, groups, cdiv(length, shape[1])](
+        parts, share, op, Tiling(shape, 1, True), sub_groups=sub_groups
+    )
+    if groups > 1:
+        reduce_columns(arrays, [Reduction(part.out, job.out) for part, job in zip(parts, jobs, strict=True)], op)

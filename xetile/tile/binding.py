@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from xetile.base import dtypes
-from xetile.compiler.descriptors import Descriptor
+from xetile.compiler.descriptors import Descriptor, Origin
 from xetile.compiler.facts import NATURAL, Facts
 from xetile.compiler.values import Scalar
-from xetile.core import SIZE_LIMIT, Backend, Buffer, Number, Operands, Size, Stride, View
-from xetile.core.arguments import MapOf, MappedTensor
+from xetile.core import COL_MAJOR, SIZE_LIMIT, Backend, Buffer, Number, Operands, Size, Stride, View, layout_of
 from xetile.core.program import Variable
 from xetile.core.tensor import is_array
 from xetile.core.views import matrix_strides
@@ -128,9 +127,6 @@ def describe(name: str, x: Any, data: Operands) -> Any:
         view, nan_fill = data.add(name, x, action=""), x.oob_fill is OobFill.REQUEST_ZERO_FMA
         extras = ("boxes", boxes), ("box", x.box_dim[::-1]), ("tf32", view.tf32), ("nan_fill", nan_fill)
         return Operand(view, not data.arrays[name].writable, extras)
-    if isinstance(x, MappedTensor):
-        data.add(name, x.tensor, action="")
-        return MapOf(name, x.map)
     if isinstance(x, TDescriptor):
         return _tensor_descriptor(name, x, data)
     if has_parts(x):
@@ -150,6 +146,19 @@ def describe(name: str, x: Any, data: Operands) -> Any:
     return Fixed.of(name, x)
 
 
+def as_matrices(view: View) -> View:
+    """A vector is one row."""
+    return view.take([*[None] * (2 - len(view.shape)), *range(len(view.shape))])
+
+
+def views_in(described: tuple[Any, ...]) -> dict[str, View]:
+    """Those of the arguments, by name."""
+    found = {x.view.name: as_matrices(x.view) for x in described if isinstance(x, Operand)}
+    for x in (x for x in described if isinstance(x, Assembled)):
+        found |= views_in(x.parts)
+    return found
+
+
 def _surface(operand: Operand, target: Backend) -> Descriptor | Mapped:
     view, dtype = operand.view, operand.view.dtype
     if dtype.kind == "c":
@@ -159,7 +168,7 @@ def _surface(operand: Operand, target: Backend) -> Descriptor | Mapped:
             f"{view.name} has shape {view.shape}, beyond the limit of {SIZE_LIMIT:,} on an axis; reshape it"
         )
     base: Any = Buffer(view.name, dtype, read_only=operand.read_only)
-    view = view.take([*[None] * (2 - len(view.shape)), *range(len(view.shape))])
+    view = as_matrices(view)
     if view.mapping is not None:
         return Mapped.of(base, view.mapping, view.operation, view.hints)
     view = view if all(view.shape) else view._replace(strides=(0,) * len(view.shape))
@@ -169,6 +178,9 @@ def _surface(operand: Operand, target: Backend) -> Descriptor | Mapped:
     reason = "" if blocks or not all(view.shape) else target.gather_reason(view)
     more: dict[str, Any] = {"batch": batch, "hints": view.hints, "promotion": view.promotion, **dict(operand.extras)}
     more |= {"whole_words": blocks and target.has_whole_words(view), "gather_reason": reason}
+    more["alignment"] = target.alignment_of(view)
+    if not operand.extras and all(view.shape) and target.can_map(view):
+        more["origin"] = Origin(view.name, layout_of(view) == COL_MAJOR)
     return (MapSurface if operand.extras else Descriptor)(base, rows, cols, *matrix_strides(view), blocks, **more)
 
 
@@ -202,4 +214,6 @@ def received(x: Any) -> Any:
         return Scalar(x.value.dtype, x.value.register, x.facts)
     for extent in x.shape if isinstance(x, Descriptor | Mapped) else ():
         extent.facts = NATURAL
+    if isinstance(x, Descriptor) and x.alignment:
+        x.shape[-2 if x.column_major else -1].facts = Facts(max(1, x.alignment // x.dtype.itemsize), True)
     return x

@@ -28,8 +28,12 @@ def _places(kernel: Callable[..., Any], error: Exception) -> list[tuple[str, int
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         frames.append((error.filename, error.lineno))
-    theirs = [frame for frame in frames if frame[0] == code.co_filename or not frame[0].startswith(_LIBRARIES)]
-    return list(dict.fromkeys(theirs))[-_MOST_FRAMES:] or [(code.co_filename, code.co_firstlineno)]
+
+    def theirs(places: list[tuple[str, int]]) -> list[tuple[str, int]]:
+        return [place for place in places if place[0] == code.co_filename or not place[0].startswith(_LIBRARIES)]
+
+    found = theirs(frames) or theirs(vars(error).get("statements", []))[-1:]
+    return list(dict.fromkeys(found))[-_MOST_FRAMES:] or [(code.co_filename, code.co_firstlineno)]
 
 
 def _is_our_fault(error: Exception) -> bool:

@@ -13,7 +13,7 @@ from xetile.base.checks import in_range
 from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.facts import NATURAL
 from xetile.compiler.snapshots import Snapshot
-from xetile.compiler.sources import is_library, outer_names
+from xetile.compiler.sources import outer_names
 from xetile.compiler.staging import function
 from xetile.core import SIZE_LIMIT, Backend, Buffer, Device, Launch, Launcher, Operands, Size
 from xetile.core.calls import note_write
@@ -32,16 +32,26 @@ MOST_SUB_GROUPS = 64  # on any target
 
 
 def _entry(
-    call: Callable[..., Any], grid: tuple[Any, ...], sub_groups: int, doubles: bool, log: Any, *arguments: Any
+    call: Callable[..., Any], grid: tuple[Any, ...], _sub_groups: int, doubles: bool, log: Any, *arguments: Any
 ) -> None:
     for extent in grid:
         extent.facts = NATURAL
     emit = emitter()
-    emit.grid, emit.sub_groups, emit.log, emit.guarded = grid, sub_groups, log, True
+    emit.grid, emit.log, emit.guarded = grid, log, True
     emit.math.total = True
     emit.real = dtypes.float64 if doubles else dtypes.float32
     if call(*map(binding.received, arguments)) is not None:
         raise TypeError("a kernel returns nothing; store its results in an array")
+
+
+def _completed(work: Launch, described: tuple[Any, ...]) -> Launch:
+    """With the sub-groups that the compiler has chosen, and the maps that it has asked for."""
+    built = work.built
+    if built.sub_groups == work.sub_groups and not built.maps:
+        return work
+    views = binding.views_in(described) if built.maps else {}
+    maps = [work.target.map_of(views[request.name], request) for request in built.maps]
+    return replace(work, arguments=(*work.arguments, *maps), sub_groups=built.sub_groups, compiled=built)
 
 
 def as_grid(grid: Any) -> Extents:
@@ -60,9 +70,9 @@ def as_grid(grid: Any) -> Extents:
 class Kernel:
     """Made by `kernel`. `kernel[grid](*arguments)` launches it, and does not wait."""
 
-    def __init__(self, fn: Callable[..., None], sub_groups: int) -> None:
+    def __init__(self, fn: Callable[..., None], sub_groups: int | None) -> None:
         self._staged, self._fn, self._signature = function(fn), inspect.unwrap(fn), inspect.signature(fn)
-        self._sub_groups = in_range(sub_groups, "sub_groups", 1, MOST_SUB_GROUPS)
+        self._sub_groups = None if sub_groups is None else in_range(sub_groups, "sub_groups", 1, MOST_SUB_GROUPS)
         for name, x in self._signature.parameters.items():
             if x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) or name == "sub_groups":
                 raise TypeError(
@@ -122,7 +132,6 @@ class Kernel:
 
         bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=False)))
         token = captured.set(dict(zip(map(id, self._captured().values()), values[len(bound.arguments) :], strict=True)))
-        emitter().math.full_range = not is_library(self._fn.__module__)
         emitter().snapshot = Snapshot({"": self._fn, **bound.arguments})
         try:
             result = self._staged(*bound.args, **bound.kwargs)
@@ -136,15 +145,12 @@ class Kernel:
         self, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any, target: Backend, doubles: bool = False
     ) -> Launch:
         """Floats are float32, as Arc A needs, unless the kernel has `doubles` in its memory."""
-        sub_groups = in_range(
-            self._sub_groups if sub_groups is None else sub_groups, "sub_groups", 1, target.sub_group_limit
-        )
+        sub_groups = self._sub_groups if sub_groups is None else sub_groups
+        count = 0 if sub_groups is None else in_range(sub_groups, "sub_groups", 1, target.sub_group_limit)
         rest = binding.arguments(described, target)
         rest = binding.with_doubles(rest) if doubles else rest
-        head = self._call, tuple(map(Size, grid)), sub_groups, doubles
-        work = Launch(
-            _entry, (*head, None, *rest), target, math.prod(grid), sub_groups, {}, self._built, self._fn.__name__
-        )
+        head = self._call, tuple(map(Size, grid)), count, doubles
+        work = Launch(_entry, (*head, None, *rest), target, math.prod(grid), count, {}, self._built, self._fn.__name__)
         if not doubles and any(isinstance(x, Buffer) and x.dtype == dtypes.float64 for x in work.flat[1]):
             return self._launch(described, grid, sub_groups, target, True)
         form = work.flat[0], target
@@ -163,7 +169,8 @@ class Kernel:
         return work
 
     def _prepare(self, device: Device, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any) -> Launcher:
-        launcher = device.prepare(work := self._launch(described, grid, sub_groups, device.machine.target))
+        work = _completed(self._launch(described, grid, sub_groups, device.machine.target), described)
+        launcher = device.prepare(work)
         if reports.LOG not in work.parameters.arrays or compiling.get():
             return launcher
         return reports.Reporting(launcher, device, work.name, grid, self._sites)
@@ -190,12 +197,13 @@ class Kernel:
 @overload
 def kernel(fn: Callable[..., None], /) -> Kernel: ...
 @overload
-def kernel(*, sub_groups: int = 1) -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(fn: Any = None, /, *, sub_groups: int = 1) -> Any:
+def kernel(*, sub_groups: int | None = None) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(fn: Any = None, /, *, sub_groups: int | None = None) -> Any:
     """Marks a kernel: a function that each sub-group of each work-group runs.
 
     Arrays arrive as descriptors, and numbers as run-time scalars. Parameters marked `tile.Constant`, and all other
     values, are compiled in. So are the globals that it reads, as they are at its first launch with such arguments.
+    Without `sub_groups` a work-group has one, or as many as suit its group tiles.
     """
     return functools.partial(Kernel, sub_groups=sub_groups) if fn is None else Kernel(fn, sub_groups)
 

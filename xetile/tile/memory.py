@@ -6,6 +6,7 @@ from xetile.base import dtypes
 from xetile.base.checks import in_range
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor, Pointer
+from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.hints import checked_hints
 from xetile.compiler.values import Index, Shape, Tile, as_index, as_shape, as_tile, zeros
 from xetile.compiler.windows import Window
@@ -14,6 +15,11 @@ from xetile.layout.views import NullTensorView, TensorView
 from xetile.tile.elements import writable
 from xetile.tile.surfaces.box_maps import BoxMap, MapSurface
 from xetile.tile.surfaces.mapped import Mapped
+from xetile.tile.sync import barrier, fence
+
+
+def is_surface(x: Any) -> bool:
+    return isinstance(x, Descriptor | Mapped)
 
 
 def as_surface(surface: Any, row: Index, col: Index) -> Descriptor | Mapped:
@@ -71,11 +77,52 @@ def _promote(surface: Descriptor, row: Index, col: Index, shape: Shape) -> None:
         )
 
 
+def _meet() -> None:
+    fence(scope="group")
+    barrier()
+
+
+def _store_together(out: Any, row: Index, col: Index, x: GroupTile, hints: Any) -> None:
+    """Where the kernel also loads group tiles from that memory, barriers keep the sub-groups' accesses in order."""
+    work_group = emitter().group
+    work_group.check_together("a store of a group tile")
+    if isinstance(out, NullTensorView):
+        return
+    if is_surface(out) or not hasattr(out, "store"):
+        writable((out := as_surface(out, row, col)).base)
+        checked_hints("store", hints)
+    as_index(row, "row"), as_index(col, "col")
+    work_group.stores.append((out, row, col, x.check_whole("store").shape))
+    is_ordered = is_surface(out) and work_group.rewrites(out)
+    with work_group.using(x):
+        if is_ordered:
+            x = work_group.hold(x)
+            _meet()
+        work_group.store(out, row, col, x, hints)
+    work_group.wrote()
+    if is_ordered:
+        _meet()
+
+
+def passed_round(x: GroupTile) -> Tile:
+    """Each sub-group's own copy of a small group tile."""
+    room = Descriptor(local_memory(x.shape[0] * x.shape[1], x.dtype), None, None, x.shape[1])
+    emitter().group.check_together("tile.item of a group tile")
+    barrier()
+    with emitter().group.using(x.check_whole("take an item of")):
+        emitter().group.store(room, 0, 0, x, None)
+    barrier()
+    return load(room, 0, 0, x.shape)
+
+
 def store(surface: Any, row: Index = None, col: Index = None, x: Any = None, hints: Any = None) -> None:
     """Stores `x`, converted to the surface's type, and drops what is outside. A view applies its operation.
 
-    `store(desc, x)` stores the block that a `TDescriptor` describes.
+    `store(desc, x)` stores the block that a `TDescriptor` describes. A group tile may also go to a writer.
     """
+    if isinstance(x, GroupTile):
+        _store_together(surface, row, col, x, hints)
+        return
     if live := _live(surface, col, None if x is None else row):
         live.store(row if x is None else x, hints)
         return

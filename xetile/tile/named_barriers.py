@@ -61,6 +61,7 @@ def named_barrier(producers: Iterable[int], consumers: Iterable[int]) -> NamedBa
     """A barrier for these sub-groups, which are constants. One that is in both has XeTLA's role `producer_consumer`."""
     emit, producers, consumers = emitter(), _members(producers, "producers"), _members(consumers, "consumers")
     emit.named_barriers += 1
+    emit.group.asks_size = True
     if emit.named_barriers > _MOST:
         raise ValueError(f"a kernel has at most {_MOST} named barriers; make them before a loop, and use them again")
     signal = emit.named_barrier(len(producers), len(consumers), len(producers | consumers))

@@ -1,15 +1,18 @@
 """Products of tiles, and the VNNI words in which matrix engines take them."""
 
+from typing import Any
+
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
+from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.operations import to_tf32
 from xetile.compiler.promotion import common_type, is_weak
 from xetile.compiler.values import Tile, as_tile
 from xetile.tile.shaping import pad
 
 _SUMS = dtypes.float32, dtypes.float64, dtypes.int32, dtypes.int64
-_ENGINES = "xmx", "fpu", "tf32"
+_ENGINES = "xmx", "fpu", "tf32", "fp8"
 
 
 def per_word(dtype: DType) -> int:
@@ -40,12 +43,17 @@ def from_vnni(words: Tile, dtype: DType) -> Tile:
     return result
 
 
-def mma(a: Tile, b: Tile, acc: Tile, engine: str = "xmx") -> Tile:
+def mma(a: Any, b: Any, acc: Any, engine: str = "xmx") -> Any:
     """`acc + a @ b`, on the matrix engine if the target has one for these types and `engine` is not "fpu".
 
     float32 operands stay float32 unless `engine` is "tf32". Sums of float32 widen for a float64 operand.
+    Three group tiles are multiplied by the whole work-group.
     """
-    a, b, acc = as_tile(a, "a"), as_tile(b, "b"), as_tile(acc, "acc")
+    together = [isinstance(x, GroupTile) for x in (a, b, acc)]
+    if any(together) and not all(together):
+        raise TypeError("mma takes three group tiles, or three tiles of a sub-group; start the sums with group.zeros")
+    if not any(together):
+        a, b, acc = as_tile(a, "a"), as_tile(b, "b"), as_tile(acc, "acc")
     if (a.shape[0], a.shape[1], b.shape[1]) != (acc.shape[0], b.shape[0], acc.shape[1]):
         raise ValueError(f"mma cannot add the product of {a.shape} and {b.shape} to {acc.shape}")
     engine = getattr(engine, "name", engine)
@@ -55,7 +63,10 @@ def mma(a: Tile, b: Tile, acc: Tile, engine: str = "xmx") -> Tile:
     if acc.dtype not in _SUMS or (acc.dtype.kind == "i" and (dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype))):
         raise TypeError(f"mma cannot sum {a.dtype} times {b.dtype} in {acc.dtype}; use float32, or int32 for integers")
     if engine not in _ENGINES or (engine == "tf32" and acc.dtype != _SUMS[0]):
-        raise ValueError(f"engine is {engine!r}; use 'xmx', 'fpu', or 'tf32' with float32 sums")
+        raise ValueError(f"engine is {engine!r}; use 'xmx', 'fpu', 'fp8', or 'tf32' with float32 sums")
+    if all(together):
+        return emitter().group.mma(a, b, acc, engine).marked(acc.weak)
+    engine = "xmx" if engine == "fp8" else engine
     if engine == "tf32" and not emitter().target.tf32:
         a, b, engine = to_tf32(a), to_tf32(b), "fpu"
     depth = a.shape[1] + -a.shape[1] % emitter().depth(a.dtype, b.dtype, acc.dtype, engine)

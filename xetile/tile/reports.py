@@ -25,7 +25,6 @@ from xetile.hardware.tdescriptor import LiveDescriptor, captured
 from xetile.tile.elements import atomic
 from xetile.tile.memory import store
 from xetile.tile.shaping import item, reduce
-from xetile.tile.sync import sub_group_id
 
 LOG = "the log"
 _WORDS, _HEADER, _RECORD = 1 << 20, 16, 4
@@ -94,7 +93,7 @@ def _put(place: Pointer, x: Any) -> None:
 
 
 def _who() -> tuple[Scalar, Scalar]:
-    return Scalar(dtypes.int32, emitter().builtins.group_id()), sub_group_id()
+    return Scalar(dtypes.int32, emitter().builtins.group_id()), emitter().group.member()
 
 
 @function

@@ -5,6 +5,7 @@ from typing import Any
 from xetile.base import dtypes
 from xetile.base.checks import in_range
 from xetile.compiler.context import emitter
+from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.operations import indices, where
 from xetile.compiler.values import Tile, as_tile, indices_of_lanes
 from xetile.tile.shaping import concatenate_columns, concatenate_rows, reduce
@@ -35,16 +36,17 @@ def cumsum(x: Tile, axis: int) -> Tile:
     return concatenate_columns(parts)
 
 
-def _first(x: Tile, op: str, axis: Any) -> Tile:
+def _first(x: Any, op: str, axis: Any) -> Any:
     extreme = reduce(x, op, axis)
-    return reduce(where((x == extreme) | (x != x), indices(x.shape)[axis], x.shape[axis]), "min", axis)
+    places = GroupTile.indices(x.shape, axis % 2) if isinstance(x, GroupTile) else indices(x.shape)[axis]
+    return reduce(where((x == extreme) | (x != x), places, x.shape[axis]), "min", axis)
 
 
-def argmax(x: Tile, axis: int) -> Tile:
+def argmax(x: Any, axis: int) -> Any:
     """Where each column's (axis 0) or row's (axis 1) first greatest element is, or its first NaN. The axis stays."""
     return _first(x, "max", axis)
 
 
-def argmin(x: Tile, axis: int) -> Tile:
+def argmin(x: Any, axis: int) -> Any:
     """As `argmax`, for the least."""
     return _first(x, "min", axis)

@@ -13,6 +13,7 @@ from xetile.base import dtypes
 from xetile.base.checks import as_flag, in_range
 from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
+from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.operations import fmax, fmin, indices, maximum, minimum, where
 from xetile.compiler.values import Fragment, Register, Scalar, Tile, as_tile, indices_of_lanes, joined, scalar
 from xetile.hardware.enums import as_member, reduce_op
@@ -25,8 +26,14 @@ _COMBINE: dict[reduce_op, Callable[[Any, Any], Any]] = {
 }
 
 
-def item(x: Tile) -> Scalar:
-    """The one element of a (1, 1) tile."""
+def item(x: Any) -> Scalar:
+    """The one element of a (1, 1) tile. That of a group tile goes through local memory, between two barriers."""
+    if isinstance(x, GroupTile) and x.shape != (1, 1):
+        raise ValueError(f"x has shape {x.shape}; reduce it to one element first")
+    if isinstance(x, GroupTile):
+        from xetile.tile.memory import passed_round
+
+        return item(passed_round(x)).marked(x.weak)
     if as_tile(x, "x").shape != (1, 1):
         raise ValueError(f"x has shape {x.shape}; take one element first, as x[0, 0]")
     return Scalar(x.dtype, emitter().element(x, 0, 0)).marked(x.weak)
@@ -110,9 +117,9 @@ def exchange_columns(x: Tile, mask: int) -> Tile:
     return Tile(x.shape, x.dtype, lambda row, block: emitter().exchange(x(row, block), mask))
 
 
-def _in_pairs(combine: Callable[[Any, Any], Any], items: list[Tile]) -> Tile:
+def in_pairs(combine: Callable[[Any, Any], Any], items: list[Tile]) -> Tile:
     half = len(items) // 2
-    return combine(_in_pairs(combine, items[:half]), _in_pairs(combine, items[half:])) if half else items[0]
+    return combine(in_pairs(combine, items[:half]), in_pairs(combine, items[half:])) if half else items[0]
 
 
 def identity(op: reduce_op, dtype: DType) -> Any:
@@ -125,30 +132,74 @@ def identity(op: reduce_op, dtype: DType) -> Any:
     return ends[op == reduce_op.min]
 
 
-def reduce(x: Tile, op: Any, axis: int, skip_nan: bool = False) -> Tile:
+def combiner(op: reduce_op, dtype: DType, skip_nan: bool) -> Callable[[Any, Any], Any]:
+    skipping = {reduce_op.min: fmin, reduce_op.max: fmax} if skip_nan and dtypes.is_float(dtype) else {}
+    return skipping.get(op, _COMBINE[op])
+
+
+def _by_lane(x: Tile, op: reduce_op, skip_nan: bool) -> Tile:
+    """The registers of each row, combined."""
+    width = emitter().target.width
+    whole = pad(x, x.shape[0], x.blocks * width, identity(op, x.dtype))
+    registers = [whole[:, left : left + width] for left in range(0, whole.shape[1], width)]
+    return in_pairs(combiner(op, x.dtype, skip_nan), registers)
+
+
+def _across_lanes(total: Tile, op: reduce_op, skip_nan: bool) -> Tile:
+    combine = combiner(op, total.dtype, skip_nan)
+    if combine in (fmin, fmax) and (extreme := emitter().lane_extreme(op)):
+        return Tile((total.shape[0], 1), total.dtype, lambda row, _: extreme(total(row, 0)))
+    for step in reversed(range(emitter().target.width.bit_length() - 1)):
+        total = combine(total, exchange_columns(total, 1 << step))
+    return Tile((total.shape[0], 1), total.dtype, total)
+
+
+def fold_lanes(x: Tile, op: reduce_op, skip_nan: bool) -> Tile:
+    """Along the rows, as far as each lane can go by itself. Only `finish_fold` can read such a column."""
+    if not emitter().folds_by_lane:
+        return reduce(x, op, 1, skip_nan)
+    total = _by_lane(pad(x, x.shape[0], max(2, x.shape[1]), identity(op, x.dtype)), op, skip_nan)
+    return Tile((x.shape[0], 1), total.dtype, total)
+
+
+def finish_fold(x: Tile, op: reduce_op, skip_nan: bool) -> Tile:
+    if not emitter().folds_by_lane:
+        return x
+    return _across_lanes(Tile((x.shape[0], emitter().target.width), x.dtype, x), op, skip_nan)
+
+
+def reduce_together(x: GroupTile, op: Any, axis: int, skip_nan: bool, is_final: bool) -> GroupTile:
+    op, axis, work_group = as_member(reduce_op, op, "op"), in_range(axis, "axis", -2, 1) % 2, emitter().group
+    work_group.check_together("a reduction of a group tile", "group.local_max" if axis else "")
+    if x.folded not in (None, axis) or (x.folded is not None and not is_final):
+        raise TypeError(f"x is folded along axis {x.folded}; join its bins first, with tile.reduce along that axis")
+    if x.dtype.itemsize < 4:
+        x = x.astype(dtypes.float32 if dtypes.is_float(x.dtype) else dtypes.int32)
+    with work_group.using(x):
+        result = work_group.reduce(x, op, axis, as_flag(skip_nan, "skip_nan"), is_final).like(x)
+    result.extents = (x.extents[0], None) if axis else (None, x.extents[1])
+    result.folded = None if is_final else axis
+    work_group.reductions += [axis] * is_final
+    return result
+
+
+def reduce(x: Any, op: Any, axis: int, skip_nan: bool = False) -> Any:
     """Each column's (axis 0) or row's (axis 1) sum, prod, min or max, with that axis kept.
 
     min and max give NaN if there is one, unless `skip_nan`, which is faster on Xe.
     """
-    x, op, width = as_tile(x, "x"), as_member(reduce_op, op, "op"), emitter().target.width
-    combine, skip_nan = _COMBINE[op], as_flag(skip_nan, "skip_nan")
+    if isinstance(x, GroupTile):
+        return reduce_together(x, op, axis, skip_nan, True)
+    x, op, skip_nan = as_tile(x, "x"), as_member(reduce_op, op, "op"), as_flag(skip_nan, "skip_nan")
     if op in (reduce_op.sum, reduce_op.prod) and x.dtype.kind in "biu" and x.dtype.itemsize < 4:
         x = x.astype(dtypes.int32)
-    if skip_nan and dtypes.is_float(x.dtype):
-        combine = {reduce_op.min: fmin, reduce_op.max: fmax}.get(op, combine)
     if in_range(axis, "axis", -2, 1) % 2 == 0:
-        return _in_pairs(combine, [x[row] for row in range(x.shape[0])])
+        return in_pairs(combiner(op, x.dtype, skip_nan), [x[row] for row in range(x.shape[0])])
     if x.shape[1] == 1:
         return x
     if x.in_fragments and x.shape[1] % 8 == 0 and x.dtype.itemsize >= 4:
-        return emitter().reduce_fragments(x, combine)
-    whole = pad(x, x.shape[0], x.blocks * width, identity(op, x.dtype))
-    total = _in_pairs(combine, [whole[:, left : left + width] for left in range(0, whole.shape[1], width)])
-    if combine in (fmin, fmax) and (extreme := emitter().lane_extreme(op)):
-        return Tile((x.shape[0], 1), total.dtype, lambda row, _: extreme(total(row, 0)))
-    for step in reversed(range(width.bit_length() - 1)):
-        total = combine(total, exchange_columns(total, 1 << step))
-    return Tile((x.shape[0], 1), total.dtype, total)
+        return emitter().reduce_fragments(x, combiner(op, x.dtype, skip_nan))
+    return _across_lanes(_by_lane(x, op, skip_nan), op, skip_nan)
 
 
 def row_sum(x: Tile) -> Tile:

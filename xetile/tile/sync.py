@@ -25,20 +25,25 @@ def group_id(axis: int = 0) -> Scalar:
 
 def num_sub_groups() -> int:
     """In a work-group: a constant."""
+    emitter().group.asks_size |= not emitter().group.is_busy
     return emitter().sub_groups
 
 
 def sub_group_id() -> Scalar:
     """This sub-group's place in its work-group, from 0."""
     emit = emitter()
-    return Scalar(
-        dtypes.int32, emit.builtins.sub_group_id(), NATURAL.below(emit.sub_groups) if emit.guarded else NATURAL
+    own = Scalar(
+        dtypes.int32, emit.group.member().register, NATURAL.below(emit.sub_groups) if emit.guarded else NATURAL
     )
+    emit.group.asks_size |= not emit.group.is_in_main_loop
+    emit.group.uneven[id(own.register)] = "tile.sub_group_id", own
+    return own
 
 
 def barrier() -> None:
     """Waits for the work-group's other sub-groups, whose stores to local memory are then visible."""
     emitter().builtins.barrier()
+    emitter().group.has_barriers = True
     emitter().memory_changed()
 
 
@@ -50,6 +55,7 @@ def barrier_arrive() -> None:
 def barrier_wait() -> None:
     """The second half of a barrier: it returns once every sub-group has arrived."""
     emitter().builtins.split_barrier(arrive=False)
+    emitter().group.has_barriers = True
 
 
 def fence(kind: Any = "untyped_global", op: Any = None, scope: Any = "gpu") -> None:

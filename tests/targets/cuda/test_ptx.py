@@ -13,7 +13,7 @@ from xetile import nn, tile
 from xetile.cli.compile import LAYOUTS, schedule_for
 from xetile.cli.main import main
 from xetile.linalg.planning import repacking
-from xetile.targets.cuda.offline import assemble, local_bytes
+from xetile.targets.cuda.offline import assemble
 
 
 def blank(*shape, dtype=bf16):
@@ -22,7 +22,7 @@ def blank(*shape, dtype=bf16):
 
 def clean(code):
     report = assemble(code)
-    assert (report.spill_size, report.stack_size) == (0, 0) and local_bytes(code) <= 227 * 1024
+    assert (report.spill_size, report.stack_size) == (0, 0) and report.local_size <= 227 * 1024
     assert not re.search("warning|Performance Loss", report.log)  # such as a wgmma that cannot run beside the next
     ptx = code.decode()
     assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st|atom)\.global|cp\.async|\Z", ptx).start()

@@ -121,6 +121,7 @@ def workload(problem: Problem, target: Backend) -> Workload:
         plain=_plain(problem),
         blocks=(blocks[0], types[1].itemsize < 8 if problem.weights else blocks[1]),
         runs=(runs[0], None if problem.weights else runs[1]),
+        paired=bool(problem.first),
         groups=0 if problem.groups is None else problem.batch[-1],
     )
 

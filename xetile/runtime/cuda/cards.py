@@ -8,7 +8,7 @@ from typing import Any
 
 from xetile.core import ENTRY, Launch, Machine
 from xetile.targets.cuda.backend import SM_90
-from xetile.targets.cuda.offline import local_bytes
+from xetile.targets.cuda.offline import Needs
 
 try:
     driver = importlib.import_module("cuda.bindings.driver")
@@ -52,7 +52,7 @@ class Card:
         self.version, self.memory = call("cuDriverGetVersion"), call("cuDeviceTotalMem", self._handle)
         self.arch = f"sm_{self._attribute('COMPUTE_CAPABILITY_MAJOR')}{self._attribute('COMPUTE_CAPABILITY_MINOR')}"
         self.cores, self.cache_bytes = self._attribute("MULTIPROCESSOR_COUNT"), self._attribute("L2_CACHE_SIZE")
-        self._kernels: dict[str, tuple[Any, int]] = {}
+        self._kernels: dict[str, tuple[Any, Needs]] = {}
 
     def _attribute(self, name: str) -> int:
         return int(
@@ -99,15 +99,15 @@ class Card:
         identity = f"{self.name}, {self.cores} cores, driver {self.version}, {SM_90}"
         return Machine(SM_90, self.cores, self.cache_bytes, identity, memory_speed=bandwidth / _H100_BANDWIDTH)
 
-    def kernel(self, launch: Launch) -> tuple[Any, int]:
-        """And the local memory that it needs. The driver compiles the PTX, and has a cache of its own for that."""
+    def kernel(self, launch: Launch) -> tuple[Any, Needs]:
+        """And what it needs. The driver compiles the PTX, and has a cache of its own for that."""
         if launch.key not in self._kernels:
-            size = local_bytes(code := launch.code())
+            needs = Needs.of(code := launch.code())
             with self:
                 function = call("cuModuleGetFunction", call("cuModuleLoadData", code + b"\0"), ENTRY.encode())
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                call("cuFuncSetAttribute", function, limit, size)
-            self._kernels[launch.key] = function, size
+                call("cuFuncSetAttribute", function, limit, needs.local_bytes)
+            self._kernels[launch.key] = function, needs
         return self._kernels[launch.key]
 
 

@@ -11,12 +11,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from xetile.core import COUNTERS, Launch, round_up
+from xetile.core import COUNTERS, round_up
 from xetile.core.launch import largest_workspaces
 from xetile.core.program import Executable, Step
 from xetile.layout.tensor_map import TensorMap
 from xetile.runtime import stub
 from xetile.runtime.cuda.cards import Card, call, check, driver
+from xetile.targets.cuda.offline import Needs
 
 if TYPE_CHECKING:
     from xetile.runtime.cuda.device import CudaDevice
@@ -32,9 +33,9 @@ def _function(name: str) -> int:
     return ctypes.cast(getattr(ctypes.CDLL("libcuda.so.1"), name), ctypes.c_void_p).value or 0
 
 
-def _configuration(launch: Launch, shared_bytes: int, stream: stub.Word) -> list[stub.Word]:
+def _configuration(groups: int, needs: Needs, stream: stub.Word) -> list[stub.Word]:
     """The words of a CUlaunchConfig: the grid, the block, the shared memory, the stream and the attributes."""
-    sizes = struct.pack("7I4x", launch.groups, 1, 1, 32 * launch.sub_groups, 1, 1, shared_bytes)
+    sizes = struct.pack("7I4x", groups, 1, 1, 32 * needs.warps, 1, 1, needs.local_bytes)
     return [*memoryview(sizes).cast("Q"), stream, ctypes.addressof(_early_start), 1]
 
 
@@ -57,7 +58,7 @@ class _Map(NamedTuple):
 
 
 def _add_launch(table: stub.Table, card: Card, step: Step, rooms: Mapping[str, stub.Word]) -> list[_Map]:
-    function, shared_bytes = card.kernel(step.launch)
+    function, needs = card.kernel(step.launch)
     start, arrays = table.block(table.parameters(step, rooms)), len(step.launch.parameters.arrays)
     maps = [
         _Map(round_up(table.block([0] * (2 * _MAP // 8)), _MAP), x.map, stub.address_of(step.values[x.name]))
@@ -66,8 +67,9 @@ def _add_launch(table: stub.Table, card: Card, step: Step, rooms: Mapping[str, s
     for x in maps:
         if isinstance(x.array, stub.Input):
             table.call(_function("cuTensorMapReplaceAddress"), x.place, x.array)
-    places = table.block([*range(start, start + 8 * arrays, 8), *(x.place for x in maps), start + 8 * arrays])
-    configuration = table.block(_configuration(step.launch, shared_bytes, table.further[0]))
+    groups = step.launch.groups
+    places = table.block([*range(start, start + 8 * arrays + 8, 8), table.block([groups]), *(x.place for x in maps)])
+    configuration = table.block(_configuration(needs.grid(groups, card.cores), needs, table.further[0]))
     table.call(_function("cuLaunchKernelEx"), configuration, int(function), places)
     return maps
 

@@ -10,7 +10,18 @@ from xetile import tile
 from xetile.base import dtypes
 from xetile.base.dtypes import BYTES, DType
 from xetile.compiler.context import emitter
-from xetile.core import Habits, Launch, LaunchShape, Machine, Parameters, Stride, Workload, cdiv, round_up
+from xetile.core import (
+    Habits,
+    Launch,
+    LaunchShape,
+    Machine,
+    Parameters,
+    Stride,
+    Workload,
+    cdiv,
+    next_power_of_two,
+    round_up,
+)
 from xetile.core.constants import Nominal
 from xetile.group.weights import Paneled, word_share
 from xetile.group.work import Arena, MainLoop, Slots, Workers
@@ -28,7 +39,7 @@ _BLOCK, _SHARED_BLOCK = (768, 512), (24, 64)  # there: each sub-group has room f
 _MOST_PRIVATE = 64 << 20  # bytes, for all of a work-group's blocks
 _SPARSE_BLOCK = 384, 512
 _SMALLER_BLOCKS = ((192, 256), 128), ((48, 64), 64), ((12, 32), 32)  # and their depths
-_FUSED_SCRATCH, _CACHED_ROWS = 32 << 20, 3 << 18  # bytes
+_LONGEST_ROW = 1 << 16  # that the second-level cache keeps between a layer's passes
 
 
 @dataclass(frozen=True)
@@ -67,9 +78,9 @@ class CpuBackend(SpirvBackend):
     is_cpu, sub_group_limit = True, 64  # as many as any GPU has
     habits = Habits(
         counter=dtypes.int64, band=0, groups_per_core=4, copy_block=1 << 16, box_block=1 << 16, reduced_block=1 << 16,
-        gate_block=1 << 13, reduced_columns=2048, least_side=192, fused_rows=192, kept_row=1 << 14,
+        gate_block=1 << 13, reduced_columns=2048, least_side=192, row_block=1 << 16,
         streams_from=16 << 20, long_pieces=True, loads_runs=True, cuts_anywhere=True,
-        shares_tiny=True, native_fmax=False,
+        shares_tiny=True,
         broadcasts=True,
         leaner_tunes=tuple({"wg_tile_shape": block, "wg_tile_k": depth} for block, depth in _SMALLER_BLOCKS),
     )  # fmt: skip
@@ -78,7 +89,7 @@ class CpuBackend(SpirvBackend):
         traits = ["AVX-512" if self.width == 16 else "AVX2", *(f"{kind} dot products" for kind in sorted(self.dots))]
         return f"{self.name} ({', '.join(traits + ['emulated on the CPU'] * self.emulated)})"
 
-    def emitter(self, parameters: Parameters, sub_groups: int) -> Any:
+    def emitter(self, parameters: Parameters) -> Any:
         from xetile.targets.cpu.emitter import Cpu
 
         return Cpu(self, parameters)
@@ -121,7 +132,8 @@ class CpuBackend(SpirvBackend):
         workers = WorkerPool.of(pieces, machine.cores, arena)
         return cpu_loop(work, config, machine, arena, workers.groups), workers
 
-    def inner_loop(self, work: Workload, members: int, tune: dict[str, Any]) -> tuple[MainLoop, Shape]:
+    def inner_loop(self, work: Workload, members: int | None, tune: dict[str, Any]) -> tuple[MainLoop, Shape]:
+        members = members or 1
         rows, cols = tune.get("wg_tile_shape", _BLOCK if members == 1 else _SHARED_BLOCK)
         block, machine = (min(rows, max(work.m, 12)), min(cols, work.n)), Machine(self, 1, _CACHE, "")
         work = replace(work, m=block[0], n=block[1])
@@ -145,15 +157,23 @@ class CpuBackend(SpirvBackend):
     def attention(self, call: Any) -> None:
         attention.launch(call, self)
 
-    def row_walk(self, cols: int, dtype: DType) -> tuple[Shape, int]:
-        wide = dtype.itemsize < 8
-        shape = (1, self.width * (4 if wide else 1)) if cols >= 16 * self.width else (4 if wide else 2, self.width)
-        return shape, cdiv(1 << 16, cols * shape[0]) * shape[0]
+    def row_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int) -> tuple[Shape, int]:
+        """A loop ends with its row, so one tile serves many lengths. Only sums down the columns pay for all of it."""
+        if is_turned:
+            return (4 * self.width, min(max(16, next_power_of_two(cols)), 1024)), 1
+        if cols < 16 * self.width:
+            return (32, self.width * (1 if cols <= self.width else 16)), 1
+        return (1, min(next_power_of_two(cols), _LONGEST_ROW) if held > 2 else _LONGEST_ROW), 1
 
-    def fused_team(self, rows: int, row_bytes: int, cores: int) -> tuple[int, int, int]:
-        wanted = min(max(self.habits.fused_rows * row_bytes, _CACHED_ROWS), _FUSED_SCRATCH // cores)
-        most = max(12, wanted // max(row_bytes, 1))
-        return cores, round_up(cdiv(rows, round_up(cdiv(rows, most), cores)), 12), 1
+    def column_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool) -> tuple[Shape, int]:
+        return (4096, 4) if is_turned else (8, 2048) if cols > 256 else (32, 256) if cols > 16 else (256, 16), 1
+
+    def softmax_product_tile(self, m: int, n: int, k: int, dtype: DType, cores: int) -> tuple[int, int, int] | None:
+        return (96, round_up(n, 64), round_up(k, 32)) if n <= 1024 and k <= 256 and m >= 96 * cores else None
+
+    def mlp_tile(self, rows: int, inputs: int, outputs: int, dtype: DType, cores: int) -> tuple[int, ...] | None:
+        is_narrow = max(inputs, outputs) <= 256 and rows >= 192 * cores
+        return (192, round_up(inputs, 32), 192, round_up(outputs, 32)) if is_narrow else None
 
 
 AVX2 = CpuBackend("cpu", 1, 8, 16 * 32, local_memory=256 << 10, dots=frozenset({"int16"}))

@@ -16,9 +16,9 @@ from xetile import tile
 from xetile.base import dtypes
 from xetile.core import Workload, cdiv
 from xetile.group.operands import Loader, Writer
-from xetile.group.sums import power_of_two
 from xetile.group.weights import GRANULE, Quantised
 from xetile.group.work import Slots, Work
+from xetile.kernels.sums import power_of_two
 from xetile.targets.cpu.loops import CpuLoop
 from xetile.tile import Index, Tile
 from xetile.tile.products import from_vnni

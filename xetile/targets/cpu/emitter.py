@@ -17,10 +17,12 @@ from xetile.compiler.emitter import Emitter, settled
 from xetile.compiler.hints import Hints
 from xetile.compiler.values import Register, Tile
 from xetile.compiler.windows import Window
+from xetile.compiler.work_group import WorkGroup
 from xetile.core import Backend, Parameters
 from xetile.hardware.enums import atomic_op, cache_hint
 from xetile.targets.cpu import edges, large_tiles, scattered, x86
 from xetile.targets.cpu.large_tiles import Address, addressing
+from xetile.targets.cpu.work_group import CpuWorkGroup
 from xetile.targets.spirv.builtins import SpirvBuiltins
 from xetile.targets.spirv.code import SpirvArithmetic, SpirvCode
 from xetile.tile.products import per_word, to_vnni
@@ -53,6 +55,9 @@ class Cpu(Emitter):
         self.math, self.builtins, self.width = _Arithmetic(code), SpirvBuiltins(code, 1), target.width
         self.builtins.extensions.add(x86.EXTENSION)
         self._carried: list[Register] = []
+
+    def work_group(self, survey: WorkGroup) -> WorkGroup:
+        return CpuWorkGroup(self, survey)
 
     # Moving data between registers
 

@@ -65,7 +65,7 @@ def multiply(cpu: Emitter, a: Address, b: Address, depth: int, acc: Tile, dot: C
     code, width, dtype = cpu.code, cpu.target.width, acc.dtype
     result = code.private(stored_type(dtype), len(acc.cells) * width)
     before, after = private_address(cpu, acc), private_address(cpu, acc, result)
-    height, across = _register_tile(cpu, acc.blocks, dtype)
+    height, across = register_tile(cpu, acc.blocks, dtype)
 
     def part(top: Register, rows: int, left: Register, blocks: int) -> None:
         cols = [code.mul(code.add(left, I64(block)), I64(width)) for block in range(blocks)]
@@ -91,7 +91,7 @@ def multiply(cpu: Emitter, a: Address, b: Address, depth: int, acc: Tile, dot: C
     return stowed_in(cpu, acc, result)
 
 
-def _register_tile(cpu: Emitter, blocks: int, dtype: DType) -> tuple[int, int]:
+def register_tile(cpu: Emitter, blocks: int, dtype: DType) -> tuple[int, int]:
     vectors = cpu.target.register_bytes // (cpu.target.width * dtype.itemsize) * 3 // 4
     across = min(blocks, max(1, vectors // 6))
     return min(vectors // across, 12), across

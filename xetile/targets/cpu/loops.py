@@ -10,9 +10,9 @@ from xetile import tile
 from xetile.base.dtypes import DType
 from xetile.core import cdiv, round_up
 from xetile.group.operands import Loader, Transposed, Writer
-from xetile.group.sums import has_non_finite
 from xetile.group.weights import Quantised
 from xetile.group.work import Slots, Span, Visitor, Work
+from xetile.kernels.sums import has_non_finite
 from xetile.targets.cpu import subnormals
 from xetile.targets.cpu.panels import Panels
 from xetile.tile import Index, Shape, Tile

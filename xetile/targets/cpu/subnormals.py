@@ -5,9 +5,11 @@ not small loses less than its own rounding. Odd elements become NaN as A is load
 is enough, and B, which may be long and read only once, is not tested at all.
 """
 
+import functools
 import math
+import operator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from xetile import tile
 from xetile.base.dtypes import DType, bfloat16, float32, int32, uint16, uint32
@@ -17,6 +19,7 @@ from xetile.group.operands import Batch, Loader, Wrapped, Writer
 from xetile.group.work import Span, Work
 from xetile.tile import Index, Scalar, Shape, Tile
 from xetile.tile.products import from_vnni, to_vnni
+from xetile.tile.shaping import pad
 
 LARGE = 2.0**32
 _SMALL = 2.0**-40  # of a sum: 2**24 times what 2**30 terms can lose
@@ -60,6 +63,22 @@ def _words(x: Tile) -> Tile:
 
 def has_odd(x: Tile) -> Scalar:
     return _anywhere(_is_odd(_words(x)))
+
+
+def note_tiny(note: tile.Descriptor, words: Tile) -> None:
+    """Marks a register in memory if an element is below `_TINY` and not zero. Without any, no sum can be subnormal."""
+    sizes, width = words & 0x7FFF * _HALVES, tile.target().width
+    tiny = (sizes + 0x7FFF * _HALVES) & ~(sizes + (0x8000 - (_exponent(_TINY) << 7)) * _HALVES)
+    whole = pad(tiny, tiny.shape[0], tiny.blocks * width)
+    registers = (
+        whole[row, left : left + width] for row in range(whole.shape[0]) for left in range(0, whole.shape[1], width)
+    )
+    tile.store(note, 0, 0, functools.reduce(operator.or_, registers, tile.load(note, 0, 0, (1, width))))
+
+
+def has_noted(*notes: Any) -> Scalar:
+    marks = functools.reduce(operator.or_, (tile.load(x, 0, 0, (1, tile.target().width)) for x in notes))
+    return _anywhere(marks & ~(0x7FFF * _HALVES) != 0)
 
 
 def _has_doubtful(sums: Tile) -> Scalar:

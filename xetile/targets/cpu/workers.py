@@ -7,7 +7,7 @@ from typing import Self
 from xetile import tile
 from xetile.base import dtypes
 from xetile.core import COUNTERS, Size
-from xetile.group.work import Arena, MainLoop, Slots
+from xetile.group.work import Arena, Slots
 from xetile.tile import Index
 
 _DRAWS = 64  # how often a CPU core comes back for work, at most
@@ -34,12 +34,12 @@ class WorkerPool:
         return int(self.workers)
 
     @tile.function
-    def each(self, loop: MainLoop, body: Callable[[Index, MainLoop], None]) -> None:
+    def each(self, body: Callable[[Index], None]) -> None:
         draws = (self.pieces + self.chunk - 1) // self.chunk
         ticket = tile.atomic("iadd", self.counter[0], 1)
         while ticket < draws:
             for piece in range(ticket * self.chunk, tile.minimum((ticket + 1) * self.chunk, self.pieces)):
-                body(piece, loop)
+                body(piece)
             ticket = tile.atomic("iadd", self.counter[0], 1)
         if ticket == draws + self.workers - 1:  # the last to leave
             tile.atomic("store", self.counter[0], 0)

@@ -42,8 +42,6 @@ class CudaArithmetic(Arithmetic):
     def function(self, name: str, x: Any, *more: Any) -> Any:
         if name == "reciprocal":  # within 1 ulp, and with no branch
             return self.code.pure("rcp.approx.ftz.f32 $0, $1;", F32, x)
-        if name == "quick_exp2":  # 0 below 2**-126
-            return self.code.pure("ex2.approx.ftz.f32 $0, $1;", F32, x)
         if name in _INTRINSICS:
             return self.code.intrinsic(_INTRINSICS[name], x, *more)
         dtype = dtypes.float32 if x.type == F32 else dtypes.float64
@@ -58,8 +56,8 @@ class CudaArithmetic(Arithmetic):
             return body(self.code, x)
         return self.code.outlined(f"xetile_{name}_{dtype}", x.type, [x, *more], body)
 
-    def _exp2(self, x: Any) -> Any:
-        return self.code.pure("ex2.approx.f32 $0, $1;", F32, x) if self.full_range else self.function("quick_exp2", x)
+    def _exp2(self, x: Any, full_range: bool) -> Any:
+        return self.code.pure(f"ex2.approx{'' if full_range else '.ftz'}.f32 $0, $1;", F32, x)
 
     def convert(self, x: Any, source: DType, dtype: DType) -> Any:
         if source in dtypes.BYTES and dtype == dtypes.float32:  # through a mantissa, since the instruction is slow

@@ -1,14 +1,15 @@
 """The back end for sm_90: NVIDIA's H100 and H200."""
 
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile import tile
+from xetile.base import dtypes
 from xetile.base.dtypes import DType, accumulator
 from xetile.core import (
+    COL_MAJOR,
     ROW_MAJOR,
     STRIDED,
     WHOLE,
@@ -30,12 +31,12 @@ from xetile.group.weights import Paneled
 from xetile.group.work import Arena, Workers
 from xetile.targets.chain import chain
 from xetile.targets.cuda import costs, loops, offline
-from xetile.targets.cuda.boxes import BoxWriter, operand_boxes
+from xetile.targets.cuda.boxes import Banded, Boxed, BoxWriter, wanted_map
+from xetile.targets.cuda.feeds import COPIED, LOADED, Feed
 from xetile.targets.cuda.instructions import ROW
-from xetile.targets.cuda.ring import Persistent
-from xetile.targets.cuda.tiling import COPIED, LOADED, LOCAL_MEMORY, Feed, can_map, tiling_of
+from xetile.targets.cuda.tiling import LOCAL_MEMORY, can_map, tiling_of
 from xetile.targets.gpu.backend import GpuBackend, OneEach, OnePanel
-from xetile.targets.gpu.loop import register_loop
+from xetile.targets.gpu.loop import engine_of, register_loop
 from xetile.tile import Index, Shape
 from xetile.tuning.config import Config
 
@@ -62,15 +63,15 @@ class CudaBackend(GpuBackend):
     def __str__(self) -> str:
         return f"{self.name} (32 lanes, wgmma, box copies)"
 
-    def emitter(self, parameters: Parameters, sub_groups: int) -> Any:
+    def emitter(self, parameters: Parameters) -> Any:
         from xetile.targets.cuda.emitter import Cuda
 
-        return Cuda(self, parameters, sub_groups)
+        return Cuda(self, parameters)
 
     def compile(self, staged: Any) -> bytes:
         from xetile.targets.cuda.code import to_ptx
 
-        return to_ptx(staged.source, staged.emitter.directives, staged.emitter.placed_bytes)
+        return to_ptx(staged.source, staged.emitter.directives, staged.emitter.needs, staged.emitter.all_maps)
 
     def bounds(self, sub_groups: int) -> int:
         return sub_groups
@@ -125,7 +126,7 @@ class CudaBackend(GpuBackend):
             return LaunchShape(1, config.wg_tile_shape, machine.cores, config.wg_tile_k, config.wg_tile_k, False, True)
         if config.loop == costs.WGMMA:
             tiling = tiling_of(work, config)
-            shape, members, granule = tiling.shape, tiling.shape[0] // 16, max(tiling.depth, work.granule)
+            shape, members, granule = tiling.shape, 4 * tiling.groups * tiling.cluster, max(tiling.depth, work.granule)
             at_once = machine.cores * tiling.resident // tiling.cluster
         else:
             part = costs.in_registers(config, work)
@@ -156,33 +157,36 @@ class CudaBackend(GpuBackend):
             return streaming, OneEach(pieces, warps)
         if config.loop != costs.WGMMA:
             loop = register_loop(work, part := costs.in_registers(config, work), self)
-            return loops.InParts(loop, part.wg_tile_shape, _covers(part.wg_tile_shape, config)), OneEach(
-                pieces, loop.members
-            )
-        tiling, out = tiling_of(work, config), work.plain[2]
-        chunk = ROW // out.dtype.itemsize if out and tiling.slots else 32
-        fast = loops.WgmmaLoop(
-            tiling,
-            work.acc,
-            _covers(tiling.shape, config),
-            chunk,
-            8 if work.mapped and not work.packed else 16 if tiling.resident > 1 else 32,
-        )
-        return fast, Persistent(
-            tiling, Size(pieces), Size(min(pieces, self.launch_shape(work, config, machine).at_once))
+            return replace(loop, repeats=loops.repeats(part.wg_tile_shape, config)), OneEach(pieces, loop.members)
+        tiling = tiling_of(work, config)
+        return loops.wgmma_loop(work, config, tiling), OneEach(
+            pieces * tiling.cluster, 4 * tiling.groups, tiling.cluster
         )
 
+    def inner_loop(self, work: Workload, members: int | None, tune: dict[str, Any]) -> tuple[Any, Shape]:
+        loop = loops.inner_loop(work, members, tune) if engine_of(work, tune, self) == "xmx" else None
+        return super().inner_loop(work, members, tune) if loop is None else (loop, loop.shape)
+
     def operand(self, surface: Any, place: int, work: Workload, config: Config) -> Any:
-        if config.loop != costs.WGMMA or (view := work.plain[place]) is None:
+        if config.loop != costs.WGMMA:
             return surface
-        tiling = tiling_of(work, config)
+        tiling, view = tiling_of(work, config), work.plain[place]
         if place == 2:
-            return BoxWriter.of(view, surface if work.groups else None) if tiling.slots else surface
-        feed, view, cluster = (tiling.b, view.mT, tiling.cluster) if place else (tiling.a, view, 1)
-        if feed.way == LOADED:
-            return surface
-        boxes: Any = operand_boxes(view, feed, cluster)
-        return replace(boxes, scaled=surface) if place and work.coding else boxes
+            return (
+                BoxWriter.of(view, surface if work.groups else None, tiling.slots) if view and tiling.slots else surface
+            )
+        feed, cluster = (tiling.b, tiling.cluster) if place else (tiling.a, 1)
+        if feed.way == LOADED or view is None:
+            return Banded(surface, work.layouts[place] == COL_MAJOR, 8 if work.mapped and not work.packed else 32)
+        return Boxed.of(
+            view.mT if place else view, feed, cluster, not place, surface if place and work.coding else None
+        )
+
+    def can_map(self, view: View) -> bool:
+        return view.mapping is None and view.dtype.itemsize < 8 and len(view.shape) <= 5 and can_map(view, view.dtype)
+
+    def map_of(self, view: View, request: Any) -> Any:
+        return wanted_map(view, request)
 
     def weight_format(self, dtype: DType, n: int) -> tuple[int, int]:
         return 1, round_up(max(n, 1), 64)
@@ -194,18 +198,23 @@ class CudaBackend(GpuBackend):
         if not self.uses_engine(dtype, dtype, acc := accumulator(dtype), "xmx"):
             return chain(self, dtype, rows=8, words=2, groups=machine.cores, reloads=False)
         launch = Launch(
-            loops.only_products, (Buffer("x", acc), Feed(COPIED, dtype, 256, True), Size(4096)), self, machine.cores, 8
+            loops.only_products,
+            (Buffer("x", acc), Feed(COPIED, dtype, 256, True, ROW // dtype.itemsize), Size(4096)),
+            self,
+            machine.cores,
+            8,
         )
         return launch, 2 * 128 * 256 * ROW // dtype.itemsize * 4096 * machine.cores
+
+    def mlp_tile(self, rows: int, inputs: int, outputs: int, dtype: DType, cores: int) -> tuple[int, ...] | None:
+        if dtype not in dtypes.HALVES or max(inputs, outputs) > 256 or rows < 32 * cores:
+            return None
+        return 128 if rows > 64 * cores else 64, round_up(inputs, 64), 64, round_up(outputs, 64)
 
     def attention(self, call: Any) -> None:
         from xetile.targets.cuda.attention import choice
 
         choice.attention(call)
-
-
-def _covers(shape: Shape, config: Config) -> bool:
-    return all(map(operator.ge, shape, config.wg_tile_shape))
 
 
 SM_90 = CudaBackend("sm_90", 32, 32, 255 * 128, LOCAL_MEMORY, 32, xmx=True, tf32=True)

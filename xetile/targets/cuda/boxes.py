@@ -1,24 +1,34 @@
 """Operands and results that the copy engine moves, through tensor maps."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from xetile import tile
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.compiler.values import Scalar, scalar
-from xetile.core import MapOf, Size, View
+from xetile.core import ROW_MAJOR, MapOf, Size, View, layout_of
 from xetile.core.views import pitch_of
-from xetile.group.operands import Batch
+from xetile.group.operands import Batch, Wrapped
 from xetile.layout.maps import Windows
 from xetile.layout.tensor_map import encode_im2col, encode_tiled
+from xetile.targets.cuda.feeds import TURNED, UNIT, Feed
 from xetile.targets.cuda.instructions import ROW, Counter, cuda, once, ptx, publish, word
-from xetile.targets.cuda.tiling import SLOT, TURNED, Feed
-from xetile.tile import Index, Shape, Tile
+from xetile.targets.cuda.tiling import SLOT
+from xetile.tile import Descriptor, Index, Shape, Tile
 
 _COPY = "cp.async.bulk.tensor"
-UNIT = 32  # rows that one warp transposes
+
+
+class Wanted(NamedTuple):
+    """A map that a kernel asks for, of one of its arrays."""
+
+    name: str
+    box: Shape
+    data_type: str
+    swizzle: str
 
 
 def _listed(map: Any, *places: Index) -> tuple[str, list[Any]]:
@@ -37,39 +47,70 @@ def _fetch(source: str, values: list[Any], to: Index, barrier: Index, shared: bo
     ptx(once(text + f", ${at + 2 + len(tap)}" * shared), *values, to, barrier, *halves)
 
 
+def _data_type(dtype: DType, is_tf32: bool) -> str:
+    """The copy engine rounds float32 to tf32 on the way."""
+    return "tfloat32" if is_tf32 else f"uint{8 * dtype.itemsize}"
+
+
+def _map(view: View, axes: Sequence[int], box: Shape, data_type: str, swizzle: str) -> MapOf:
+    """For row-major matrices, with these axes of their batch. One along which they do not differ gets a length of 1."""
+    size, pitch = view.dtype.itemsize, pitch_of(view)
+    sides = [(view.shape[axis - 2], view.strides[axis - 2]) for axis in axes]
+    sides = [(length, stride) if stride and length > 1 else (1, pitch) for length, stride in sides]
+    encoded = encode_tiled(
+        data_type=data_type,
+        global_address=0,
+        global_dim=[view.shape[-1], view.shape[-2], *(length for length, _ in sides)],
+        global_strides=[size * pitch, *(size * stride for _, stride in sides)],
+        box_dim=[box[1], box[0], *[1] * len(axes)],
+        swizzle=swizzle,
+        l2_promotion="128B",
+    )
+    return MapOf(view.name, encoded)
+
+
+@functools.lru_cache(maxsize=256)
+def wanted_map(view: View, wanted: Wanted) -> MapOf:
+    view = view if layout_of(view) == ROW_MAJOR else view.mT
+    return _map(view, range(-1, 1 - len(view.shape), -1), *wanted[1:])
+
+
 @dataclass(frozen=True)
 class Boxes:
-    """A batch of matrices behind a tensor map."""
+    """A batch of matrices behind a tensor map. A place in one is a line, and where the box starts in it."""
 
     map: Any  # a `MapOf`; in the kernel, its address
-    axes: tuple[int, ...]  # of the batch, along which the matrices differ
-    scaled: Any = None  # the loader of quantised weights, where the boxes hold their levels
+    axes: tuple[int, ...]  # of the batch, which the map has
+    batch: Batch = ()
+    cluster: int = 1  # consecutive work-groups that load the same tiles
 
     @classmethod
-    def of(cls, view: View, box: Shape, data_type: str, swizzle: str = "128B") -> Self:
+    def of(cls, view: View, box: Shape, is_tf32: bool = False, swizzle: str = "128B") -> Self:
         """For row-major matrices."""
-        size, batch = view.dtype.itemsize, len(view.shape) - 2
-        axes = tuple(axis for axis in range(-1, -batch - 1, -1) if view.strides[axis - 2] and view.shape[axis - 2] > 1)
-        encoded = encode_tiled(
-            data_type=data_type,
-            global_address=0,
-            global_dim=[view.shape[axis - 2] for axis in (1, 0, *axes)],
-            global_strides=[size * pitch_of(view), *(size * view.strides[axis - 2] for axis in axes)],
-            box_dim=[box[1], box[0], *[1] * len(axes)],
-            swizzle=swizzle,
-            l2_promotion="128B",
-        )
-        return cls(MapOf(view.name, encoded), axes)
+        batch = range(-1, 1 - len(view.shape), -1)
+        axes = tuple(axis for axis in batch if view.strides[axis - 2] and view.shape[axis - 2] > 1)
+        return cls(_map(view, axes, box, _data_type(view.dtype, is_tf32), swizzle), axes)
 
-    def _operands(self, batch: Batch, row: Index, col: Index) -> tuple[str, list[Any]]:
-        return _listed(self.map, col, row, *(batch[axis] for axis in self.axes))
+    @classmethod
+    def wanted(cls, matrix: Descriptor, box: Shape, is_tf32: bool, swizzle: str = "128B") -> Self:
+        """In a kernel, for a matrix of one of its arguments. The launch then passes the map."""
+        assert matrix.origin is not None
+        place = matrix.origin.place
+        request = Wanted(matrix.origin.name, box, _data_type(matrix.dtype, is_tf32), swizzle)
+        return cls(cuda().wanted_map(request), tuple(range(-1, -1 - len(place), -1)), place)
 
-    def load(self, batch: Batch, row: Index, col: Index, to: Index, barrier: Index, shared: bool) -> None:
+    def at(self, batch: Batch) -> Self:
+        return replace(self, batch=batch)
+
+    def _operands(self, line: Index, inner: Index) -> tuple[str, list[Any]]:
+        return _listed(self.map, inner, line, *(self.batch[axis] for axis in self.axes))
+
+    def copy(self, line: Index, inner: Index, to: Index, barrier: Index, shared: bool = False) -> None:
         """A `shared` box goes to the same place in both work-groups of a cluster, and counts on both barriers."""
-        _fetch(*self._operands(batch, row, col), to, barrier, shared)
+        _fetch(*self._operands(line, inner), to, barrier, shared)
 
-    def store(self, batch: Batch, row: Index, col: Index, source: Index) -> None:
-        to, values = self._operands(batch, row, col)
+    def store(self, row: Index, col: Index, source: Index) -> None:
+        to, values = self._operands(row, col)
         text = f"{_COPY}.{len(values) - 1}d.global.shared::cta.bulk_group {to}, [${len(values)}]"
         ptx(once(text, "cp.async.bulk.commit_group"), *values, source)
 
@@ -93,6 +134,7 @@ class WindowBoxes:
     down: _Walk
     across: _Walk
     depth: int
+    cluster: int = 1
 
     @classmethod
     def of(cls, view: View, x: Windows, box: Shape, data_type: str) -> Self:
@@ -113,7 +155,10 @@ class WindowBoxes:
         across, down = (_Walk(Size(s.outputs), Size(-s.padding[0]), Size(s.stride), s.taps, s.dilation) for s in slides)
         return cls(MapOf(view.name, encoded), down, across, x.depth)
 
-    def load(self, batch: Batch, row: Index, col: Index, to: Index, barrier: Index, shared: bool) -> None:
+    def at(self, batch: Batch) -> Self:
+        return self
+
+    def copy(self, row: Index, col: Index, to: Index, barrier: Index, shared: bool = False) -> None:
         """Beyond the last tap it fetches channels that do not exist, which are zeros."""
         down, across = self.down, self.across
         line, x = divmod(row, across.count)
@@ -130,20 +175,38 @@ def expect(barrier: Index, size: int) -> None:
     ptx(once(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size}"), barrier)
 
 
-def box_of(feed: Feed, cluster: int) -> Shape:
-    """In the order of the operand's axes in memory."""
-    depth = ROW // feed.dtype.itemsize
-    return (depth, UNIT) if feed.way == TURNED else (feed.rows // cluster, depth) if feed.along_k else (depth, depth)
+@dataclass(frozen=True)
+class Boxed:
+    """An operand of a main loop that only the copy engine loads."""
+
+    boxes: Boxes | WindowBoxes
+    dtype: DType
+    column_major: bool
+    weights: Any = None  # the loader of quantised weights, where the boxes hold their levels
+
+    stage_scales = property(lambda self: self.weights and self.weights.scales)
+
+    @classmethod
+    def of(cls, view: View, feed: Feed, cluster: int, is_left: bool, weights: Any = None) -> Self:
+        """`view` has K along its rows."""
+        box, is_tf32 = feed.box(cluster), feed.dtype.itemsize == 4
+        along_k = feed.along_k and feed.way != TURNED
+        if view.windows:
+            boxes: Any = WindowBoxes.of(view, view.windows, box, _data_type(view.dtype, is_tf32))
+        else:
+            boxes = Boxes.of(view if along_k else view.mT, box, is_tf32, "none" if feed.way == TURNED else "128B")
+        return cls(replace(boxes, cluster=cluster), feed.dtype, along_k != is_left, weights)
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return replace(self, boxes=self.boxes.at(batch), weights=self.weights and self.weights.at(batch, None, None))
 
 
-def operand_boxes(view: View, feed: Feed, cluster: int) -> Boxes | WindowBoxes:
-    """`view` has K along its rows. The copy engine rounds float32 to tf32 on the way."""
-    data_type = {1: "uint8", 2: "uint16", 4: "tfloat32"}[view.dtype.itemsize]
-    if view.windows:
-        return WindowBoxes.of(view, view.windows, box_of(feed, cluster), data_type)
-    if feed.way == TURNED:
-        return Boxes.of(view.mT, box_of(feed, 1), data_type, "none")
-    return Boxes.of(view if feed.along_k else view.mT, box_of(feed, cluster), data_type)
+@dataclass(frozen=True)
+class Banded(Wrapped):
+    """An operand of a main loop that warps load."""
+
+    column_major: bool = False  # type: ignore[assignment]
+    band: int = 8  # lines that a warp loads at once
 
 
 def _bytes_turned(words: list[Scalar], skew: Scalar) -> list[Scalar]:
@@ -199,27 +262,27 @@ class BoxWriter:
 
     boxes: Boxes
     dtype: DType
-    edge: Any  # a plain writer, where rows may end inside the matrix
-    batch: Batch = ()
-    rows: Index = None
+    edge: Any  # a plain writer, for rows that the map cannot take
+    rows: Index = None  # from which on they are the edge's
+    slots: int = 0  # that each warp needs for it
 
     @classmethod
-    def of(cls, view: View, edge: Any) -> Self:
-        size = view.dtype.itemsize
-        return cls(Boxes.of(view, (16, ROW // size), f"uint{8 * size}"), view.dtype, edge)
+    def of(cls, view: View, edge: Any, slots: int) -> Self:
+        return cls(Boxes.of(view, (16, ROW // view.dtype.itemsize)), view.dtype, edge, slots=slots)
 
     def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
-        return replace(self, edge=self.edge and self.edge.at(batch, rows, cols), batch=batch, rows=rows)
+        cuda().given_slots = self.slots
+        return replace(self, boxes=self.boxes.at(batch), edge=self.edge and self.edge.at(batch, rows, cols), rows=rows)
 
     @tile.function
     def store(self, row: Index, col: Index, x: Tile) -> None:
         emit, step = cuda(), ROW // self.dtype.itemsize
-        if self.edge is None or row + x.shape[0] <= self.rows:
+        if self.edge is None or (row >= 0) & (row + x.shape[0] <= self.rows):
             for left in range(0, x.shape[1], step):
                 part = emit.settle(x[:, left : left + step]).astype(self.dtype)
                 emit.store_swizzled(slot := emit.outbox.take(), part)
                 publish()
-                self.boxes.store(self.batch, row, col + left, slot)
+                self.boxes.store(row, col + left, slot)
         else:
             self.edge.store(row, col, x)
 

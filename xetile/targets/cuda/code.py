@@ -13,7 +13,9 @@ from llvmlite import binding, ir
 from xetile.compiler.code import F32, F64, GLOBAL, I1, I8, I16, I32, I64, VOID, Code, size_of
 from xetile.compiler.passes import optimise
 from xetile.core import ENTRY, Parameters
+from xetile.targets.cuda.offline import Needs
 
+GROUPS, MAP = "xetile_groups", "xetile_map_"
 _TRIPLE = "nvptx64-nvidia-cuda"
 _LETTERS = {I1: "b", I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
 
@@ -24,15 +26,15 @@ class PtxCode(Code):
         """At the start of a new kernel."""
         module = ir.Module("xetile", ir.Context())
         module.triple = _TRIPLE
-        blocks = [
-            ir.ArrayType(I64, size).as_pointer() for size in (*[16] * len(parameters.maps), len(parameters.scalars))
-        ]
-        arrays = [I8.as_pointer(GLOBAL)] * len(parameters.arrays)
-        entry = ir.Function(module, ir.FunctionType(VOID, [*arrays, *blocks]), ENTRY)
-        for block in entry.args[len(arrays) :]:
-            block.add_attribute("byval")
-            block.attributes.align = 8 if block is entry.args[-1] else 64
+        scalars, arrays = (
+            ir.ArrayType(I64, len(parameters.scalars)).as_pointer(),
+            [I8.as_pointer(GLOBAL)] * len(parameters.arrays),
+        )
+        entry = ir.Function(module, ir.FunctionType(VOID, [*arrays, scalars]), ENTRY)
+        entry.args[-1].add_attribute("byval")
+        entry.args[-1].attributes.align = 8
         entry.calling_convention = "ptx_kernel"
+        set.add(entry.attributes, "mustprogress")
         return cls(entry.append_basic_block("entry"))
 
     def ptx(
@@ -56,6 +58,8 @@ class PtxCode(Code):
         )
         for attribute in filter(None, ("nounwind", effect, "convergent" * ("sync" in text or not effect))):
             call.attributes.add(attribute)
+        if effect:  # or LLVM would keep a loop that nothing needs, and that may never end in a feeding warp
+            set.add(call.attributes, "willreturn")
         return [self.extract_value(call, at) for at in range(len(kinds))] if len(kinds) > 1 else [call]
 
     def pure(self, text: str, result: Any, *args: Any) -> Any:
@@ -69,8 +73,8 @@ class PtxCode(Code):
         return self.external(f"llvm.{name}.{suffix}", kind, *args, attributes=["readnone"])
 
 
-def to_ptx(source: str, directives: str, local_bytes: int) -> bytes:
-    """The first line tells the launch how much local memory to give the kernel."""
+def to_ptx(source: str, directives: str, needs: Needs, maps: int) -> bytes:
+    """The parameters that only inline assembly names are added here: the launch's work-groups, and its tensor maps."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(_TRIPLE).create_target_machine("sm_80", "+ptx70", opt=2)
@@ -79,5 +83,6 @@ def to_ptx(source: str, directives: str, local_bytes: int) -> bytes:
         optimise(module, machine)
         text = machine.emit_assembly(module)
     text = re.sub(r"\.version \S+\s+\.target \S+", ".version 8.4\n.target sm_90a", text)
-    text = re.sub(rf"(\.entry {ENTRY}\([^)]*\))", rf"\1\n{directives}", text)
-    return f"// local memory: {local_bytes}\n{text}".encode()
+    more = "".join([f",\n\t.param .u32 {GROUPS}", *(f",\n\t.param .align 64 .b8 {MAP}{at}[128]" for at in range(maps))])
+    text = re.sub(rf"(\.entry {ENTRY}\([^)]*?)\s*\)", rf"\1{more}\n)\n{directives}", text)
+    return f"{needs}\n{text}".encode()

@@ -11,8 +11,9 @@ from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, View, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
+from xetile.targets.cuda.feeds import LOADED, TURNED
 from xetile.targets.cuda.instructions import ROW
-from xetile.targets.cuda.tiling import LOADED, TURNED, Tiling, stage_types, tiling_of, widest
+from xetile.targets.cuda.tiling import Tiling, stage_types, tiling_of, widest
 from xetile.targets.cuda.wide import is_wide
 from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES, engine_of
 from xetile.tuning.config import KEYS, Config, splits, turned
@@ -173,7 +174,7 @@ def _wgmma_options(
         base = Config(WGMMA, transposed, (0, 0), depth, (0, 0), "xmx", _STAGES - 1).but(**keys)
         deepest = tiling_of(work, base)
         cramped = (
-            deepest.registers and LOADED in deepest.ways and (depth == ROW or len(deepest.ways) == 1)
+            deepest.is_heavy and LOADED in deepest.ways and (depth == ROW or len(deepest.ways) == 1)
         )  # its loads would spill
         if (base.wg_tile_shape[0] > deepest.shape[0] or cramped) and not given.keys() & {
             "wg_tile_shape",

@@ -4,9 +4,10 @@ A tile has rows, as on any GPU, and fragments, as the tensor cores want them. Ea
 Loads and element-wise operations give either for the same price; otherwise the lanes trade registers.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -20,12 +21,16 @@ from xetile.compiler.hints import Hints
 from xetile.compiler.operations import to_tf32
 from xetile.compiler.values import Fragment, Register, Scalar, Value
 from xetile.compiler.windows import Window
-from xetile.core import ENTRY, Backend, Parameters, round_up
+from xetile.compiler.work_group import WorkGroup
+from xetile.core import Backend, Parameters, round_up
 from xetile.targets.cuda import memory
 from xetile.targets.cuda.arithmetic import CudaArithmetic
 from xetile.targets.cuda.builtins import CudaBuiltins
-from xetile.targets.cuda.code import PtxCode
+from xetile.targets.cuda.code import MAP, PtxCode
 from xetile.targets.cuda.instructions import ROW, type_names
+from xetile.targets.cuda.offline import Needs
+from xetile.targets.cuda.tiling import room_of
+from xetile.targets.cuda.work_group import CudaWorkGroup
 from xetile.targets.gpu.emitter import Lanes
 from xetile.tile import Shape, Tile
 
@@ -38,24 +43,55 @@ class Cuda(Lanes):
     builtins: CudaBuiltins
     loads_fragments = False  # where it is known that they will meet fragments
     _awaits = False
-    outbox: Any = None  # of the main loop, for its writer
+    outbox: Any = None  # for the stores that the copy engine makes
+    given_slots = 0  # in it, that a main loop's writer needs
+    warps, cluster, resident = 0, 1, 0  # as in `Needs`, where they differ from those of a plain kernel
 
-    def __init__(self, target: Backend, parameters: Parameters, sub_groups: int) -> None:
+    def __init__(self, target: Backend, parameters: Parameters) -> None:
         super().__init__(target, code := PtxCode.of(parameters))
         self.math, self.builtins = CudaArithmetic(code), CudaBuiltins(code)
-        self.lane, self.directives = Scalar(dtypes.int32, self.builtins.lane()), f".maxntid {32 * sub_groups}, 1, 1"
-        self._first_map, self.maps = len(parameters.arrays), len(parameters.maps)
+        self.lane, self.warp = (Scalar(dtypes.int32, x) for x in (self.builtins.lane(), self.builtins.sub_group_id()))
+        self.maps, self._least_resident = len(parameters.maps), 0
         self._joins, self._in_fragments, self.placed_bytes = itertools.count(), dict[Any, bool](), 0
         self._local = ir.GlobalVariable(code.module, ir.ArrayType(I8, 0), "local_memory", LOCAL)
         self._local.align = 1024  # the 128-byte swizzle repeats at that distance
+        self._places: list[int] = []  # of the kernel's own local memory, in the order of its requests
+        self._replayed: Iterator[int] | None = None
+
+    def work_group(self, survey: WorkGroup) -> WorkGroup:
+        return CudaWorkGroup(self, survey)
+
+    @contextlib.contextmanager
+    def as_feeder(self, feeder: WorkGroup) -> Iterator[None]:
+        """The kernel is staged again meanwhile, for the warps that fill its rings."""
+        worker, self.group, self._replayed = self.group, feeder, iter(self._places)
+        self.builtins.is_feeder = feeder.is_busy = True
+        self.local_bytes = self.named_barriers = 0
+        yield
+        self.group, self.builtins.is_feeder = worker, False
 
     def map_parameter(self, number: int) -> Scalar:
-        text = f"mov.b64 $0, {ENTRY}_param_{self._first_map + number}; cvta.param.u64 $0, $0;"
-        return Scalar(dtypes.int64, self.code.pure(text, I64))
+        return Scalar(dtypes.int64, self.code.pure(f"mov.b64 $0, {MAP}{number}; cvta.param.u64 $0, $0;", I64))
+
+    def wanted_map(self, request: Any) -> Scalar:
+        self.wanted_maps += [request] * (request not in self.wanted_maps)
+        return self.map_parameter(self.maps + self.wanted_maps.index(request))
+
+    all_maps = property(lambda self: self.maps + len(self.wanted_maps))
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.placed_bytes, self.warps or self.sub_groups, self.resident, self.cluster)
+
+    @property
+    def directives(self) -> str:
+        lines = [f".maxntid {32 * self.needs.warps}, 1, 1"]
+        lines += [f".minnctapersm {self._least_resident}"] * bool(self._least_resident)
+        return "\n".join(lines + [".explicitcluster", f".reqnctapercluster {self.cluster}, 1, 1"] * (self.cluster > 1))
 
     def hold(self, resident: int) -> None:
         """Limits the registers, so that a multiprocessor can hold so many work-groups."""
-        self.directives += "" if ".minnctapersm" in self.directives else f"\n.minnctapersm {resident}"
+        self._least_resident = self._least_resident or resident
 
     def await_earlier(self) -> None:
         """A kernel may start before the one before it has ended. It must touch no array until here, but to prefetch.
@@ -71,12 +107,41 @@ class Cuda(Lanes):
             with self.code.goto_block(first := self.code.function.entry_basic_block):
                 self.code.position_at_start(first)
                 self.await_earlier()
-        self.code.module.add_named_metadata("launch", [f"{self.directives} {self.placed_bytes}"])
+        self.code.module.add_named_metadata("launch", [f"{self.directives} {self.needs} {self.wanted_maps}"])
         super().close()
 
-    def _place_local(self, count: int, dtype: DType) -> Register:
-        start, self.placed_bytes = self.placed_bytes, self.placed_bytes + round_up(count * dtype.itemsize, 16)
+    def _reserve(self, size: int, alignment: int) -> int:
+        start = round_up(self.placed_bytes, alignment)
+        self.placed_bytes = start + size
+        if self.placed_bytes > self.target.local_memory:
+            raise ValueError(
+                f"its group tiles and local memory need more than the {self.target.local_memory:,} bytes of sm_90; "
+                "use smaller tiles"
+            )
+        return int(start)
+
+    def _local_at(self, start: int, dtype: DType) -> Register:
         return self.retype(self.code.at(self.retype(self._local, dtypes.uint8), start), dtype)
+
+    def has_room(self, size: int, resident: int) -> bool:
+        return self.placed_bytes + size <= room_of(resident)
+
+    def own_memory(self, count: int, dtype: DType) -> Register:
+        """Local memory that only the warps which multiply use."""
+        return self._local_at(self._reserve(count * dtype.itemsize, 16), dtype)
+
+    def local_address(self, size: int, alignment: int = 16) -> Scalar:
+        return Scalar(
+            dtypes.int32, self.code.ptrtoint(self._local_at(self._reserve(size, alignment), dtypes.uint8), I32)
+        )
+
+    def _place_local(self, count: int, dtype: DType) -> Register:
+        """A loader or a writer is not staged for the feeding warps, so what it asks for is not theirs."""
+        if self._replayed is not None:
+            return self._local_at(next(self._replayed), dtype)
+        start = self._reserve(count * dtype.itemsize, 16)
+        self._places += [start] * (not self.group.is_busy)
+        return self._local_at(start, dtype)
 
     # The two layouts
 
@@ -101,15 +166,17 @@ class Cuda(Lanes):
         )
         return self._reordered(list(moved), new)
 
+    def from_lane(self, x: Register, lane: Register) -> Register:
+        return self._across_lanes(x, lambda y: self.builtins.shuffle(y, lane))
+
     def fragment(self, x: Tile, at: Fragment) -> Register:
         (block, part), lane = divmod(at.col // 8, 4), self.lane
         rows = [min(at.row + row, x.shape[0] - 1) for row in range(8)]
         if x.shape[0] == 1:
-            source = (self.place(at)[1] & 31).register
-            return self._across_lanes(x(0, block), lambda y: self.builtins.shuffle(y, source))
+            return self.from_lane(x(0, block), (self.place(at)[1] & 31).register)
         if x.shape[1] == 1 and x.in_fragments and at.turned:
             source = (self.place(at._replace(row=0))[0] << 2).register
-            return self._across_lanes(x.fragment(Fragment(at.row, 0, 0)), lambda y: self.builtins.shuffle(y, source))
+            return self.from_lane(x.fragment(Fragment(at.row, 0, 0)), source)
         if x.shape[1] == 1:
             return self._reordered([x(row, 0) for row in rows], self.place(at)[0])[0]
 
@@ -222,7 +289,20 @@ class Cuda(Lanes):
         x.window, x.in_fragments = window, self.loads_fragments
         return x
 
+    def read_words(
+        self, base: Register, address: Register, wanted: Register, count: int, hints: Hints
+    ) -> list[Register]:
+        return self.builtins.read_words(address, wanted, count, hints)
+
+    def write_words(self, address: Register, wanted: Register, words: list[Register], hints: Hints) -> None:
+        self.builtins.write_words(address, wanted, words, hints)
+
+    def _pack(self, parts: list[Register]) -> Register:
+        return self.math.joined(parts)
+
     def store(self, window: Window, x: Tile) -> None:
+        if self.builtins.is_feeder:
+            return
         if window.surface.column_major and window.shape[0] >= 4 and (x.flipped is not None or not x.in_fragments):
             window, x = window.T, x.T
         memory.Accesses(self, window).store(x)
@@ -231,12 +311,14 @@ class Cuda(Lanes):
         operands = f"{self.named_barriers}, {32 * members}"
 
         def signal(_produces: bool, consumes: bool) -> None:
-            self.code.ptx(f"bar.warp.sync -1; bar.{'sync' if consumes else 'arrive'} {operands};")
+            if not self.builtins.is_feeder:
+                self.code.ptx(f"bar.warp.sync -1; bar.{'sync' if consumes else 'arrive'} {operands};")
 
         return signal
 
     def prefetch(self, window: Window) -> None:
-        memory.prefetch(self, window.T if window.surface.column_major else window)
+        if not self.builtins.is_feeder:
+            memory.prefetch(self, window.T if window.surface.column_major else window)
 
     def gather(self, base: Pointer, offsets: Tile, mask: Tile, hints: Hints) -> Tile:
         read = {

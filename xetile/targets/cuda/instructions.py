@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from xetile.targets.cuda.emitter import Cuda
 
 ROW = 128  # bytes of a row in local memory: the span of the widest swizzle
+TURNS, HELPERS, WORKERS = 10, 14, 15  # the numbers of our own barriers; turns may take four
 _NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "int8": "s8", "uint8": "u8", "int32": "s32"}
 _NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
@@ -57,14 +58,30 @@ def publish() -> None:
     ptx("fence.proxy.async.shared::cta; bar.warp.sync -1;")
 
 
-class Counter:
-    """A variable that counts round and round, through all of a kernel's loops."""
+class Cell:
+    """A variable that lasts through all of a kernel's loops. It starts as 0."""
+
+    def __init__(self) -> None:
+        code = cuda().code
+        self._place = cuda().private_memory(1, dtypes.int32)
+        with code.goto_entry_block():
+            self.write(0)
+
+    def read(self) -> Scalar:
+        return Scalar(dtypes.int32, cuda().code.read(self._place))
+
+    def write(self, value: Any) -> None:
+        cuda().code.write(self._place, scalar(value).register)
+
+
+class Counter(Cell):
+    """It counts round and round."""
 
     def __init__(self, period: int) -> None:
-        self._period, self._cell = period, cuda().private_memory(1, dtypes.int32)
-        cuda().code.write(self._cell, scalar(0).register)
+        super().__init__()
+        self._period = period
 
     def take(self) -> Scalar:
-        count = Scalar(dtypes.int32, cuda().code.read(self._cell))
-        cuda().code.write(self._cell, where(count == self._period - 1, 0, count + 1).register)
+        count = self.read()
+        self.write(where(count == self._period - 1, 0, count + 1))
         return count

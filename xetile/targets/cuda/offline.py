@@ -29,8 +29,24 @@ class Report(NamedTuple):
         return {"registers": str(self.registers)} | {name: f"{size} bytes" for name, size in sizes.items()}
 
 
-def local_bytes(ptx: bytes) -> int:
-    return int(ptx[:64].split()[3])
+class Needs(NamedTuple):
+    """What a launch must give a kernel. The first line of its PTX has these numbers."""
+
+    local_bytes: int
+    warps: int
+    resident: int  # of a persistent kernel, the work-groups on a multiprocessor; 0 for any other
+    cluster: int
+
+    @classmethod
+    def of(cls, ptx: bytes) -> "Needs":
+        return cls(*map(int, re.findall(rb"\d+", ptx[: ptx.index(b"\n")])))
+
+    def __str__(self) -> str:
+        return "// " + ", ".join(f"{name}: {value}" for name, value in self._asdict().items())
+
+    def grid(self, groups: int, cores: int) -> int:
+        """The work-groups that the card runs for those of a launch."""
+        return min(groups, cores * self.resident // self.cluster * self.cluster) if self.resident else groups
 
 
 def find_ptxas() -> str | None:
@@ -51,4 +67,4 @@ def assemble(ptx: bytes) -> Report:
         raise RuntimeError(f"ptxas failed (exit status {done.returncode}):\n{done.stderr}")
     figures = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack frame")
     registers, spill, stack = (max(map(int, re.findall(figure, done.stderr))) for figure in figures)
-    return Report(registers, spill, stack, local_bytes(ptx), done.stderr, ptx.decode())
+    return Report(registers, spill, stack, Needs.of(ptx).local_bytes, done.stderr, ptx.decode())

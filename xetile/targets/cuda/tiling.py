@@ -8,6 +8,7 @@ from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.core import COL_MAJOR, ROW_MAJOR, STRIDED, View, Workload, cdiv, layout_of, round_up
 from xetile.core.views import pitch_of
+from xetile.targets.cuda.feeds import COPIED, LOADED, TURNED, Feed
 from xetile.targets.cuda.instructions import ROW
 from xetile.tile import Shape
 from xetile.tuning.config import Config
@@ -15,21 +16,16 @@ from xetile.tuning.config import Config
 LOCAL_MEMORY, MOST_STAGES = 227 << 10, 32
 SLOT = 16 * ROW  # bytes in which a warp's part of the result waits for the copy engine
 BARRIERS = _RESERVED = 1 << 10  # bytes of a ring's barriers, and that the driver keeps for each work-group
-COPIED, TURNED, LOADED = "box copies", "box copies that are then transposed", "loads"
 
 
-@dataclass(frozen=True)
-class Feed:
-    """How an operand reaches a stage. It is seen with K along its rows, so B is transposed."""
+def room_of(resident: int) -> int:
+    """The local memory of each of so many work-groups on a multiprocessor."""
+    return (LOCAL_MEMORY + _RESERVED) // resident - _RESERVED
 
-    way: str
-    dtype: DType
-    rows: int  # of M or N
-    along_k: bool  # in the stage, as all but 16-bit operands must be
 
-    @property
-    def size(self) -> int:
-        return self.rows * ROW
+def helpers_for(ways: set[str]) -> int:
+    """The warps that load or transpose. The one that starts box copies cannot also wait for them."""
+    return 3 if TURNED in ways else 4 if LOADED in ways else 0
 
 
 @dataclass(frozen=True)
@@ -45,10 +41,13 @@ class Tiling:
     slots: int  # of each warp; with none, it stores the result itself
     resident: int  # work-groups on a multiprocessor
     run: int  # of K, that is summed from zero
+    turns: int = 1  # with 2, each of two warp groups has a whole tile of its own, in two bands
+
+    bands = property(lambda self: self.turns)
 
     @property
     def shape(self) -> Shape:
-        return 64 * self.groups * self.cluster, self.width
+        return 64 * self.groups * self.bands * self.cluster, self.width
 
     @property
     def depth(self) -> int:
@@ -60,23 +59,16 @@ class Tiling:
 
     @property
     def helpers(self) -> int:
-        """The warps that load or transpose. The one that starts box copies cannot also wait for them."""
-        return 3 if TURNED in self.ways else 4 if LOADED in self.ways else 0
+        return helpers_for(self.ways)
 
     @property
-    def registers(self) -> tuple[int, int] | None:
-        """Of a lane that multiplies and of one that feeds, where equal shares would not do."""
-        return (
-            None
-            if self.groups == 1 or self.width * (2 if self.run else 1) <= 128
-            else (200, 104)
-            if self.helpers
-            else (232, 40)
-        )
+    def is_heavy(self) -> bool:
+        """Whether the warps that multiply need registers from those that feed them."""
+        return self.groups * self.turns > 1 and self.width * self.bands * (2 if self.run else 1) > 128
 
     @property
     def warps(self) -> int:
-        return 4 * self.groups + (4 if self.helpers or self.registers else 1)
+        return 4 * self.groups * self.turns + (4 if self.helpers or self.is_heavy else 1)
 
 
 @functools.lru_cache(maxsize=64)
@@ -92,11 +84,8 @@ def can_map(view: View | None, dtype: DType) -> bool:
 @functools.lru_cache(maxsize=256)
 def _feed(view: View | None, dtype: DType, along_k: bool, rows: int, block: int) -> Feed:
     """A box must start at a multiple of 16 bytes."""
-    copied, halves = can_map(view, dtype) and (along_k or block * dtype.itemsize % 16 == 0), dtype.itemsize == 2
-    way = LOADED if not copied else COPIED if along_k or halves else TURNED
-    return Feed(
-        way, dtype, round_up(rows, 64 if halves and not along_k else 8 if way == COPIED else 32), along_k or not halves
-    )
+    is_mapped = can_map(view, dtype) and (along_k or block * dtype.itemsize % 16 == 0)
+    return Feed.of(is_mapped, dtype, rows, along_k, ROW // dtype.itemsize)
 
 
 def stage_types(work: Workload) -> tuple[DType, DType]:
@@ -124,6 +113,16 @@ def _width(work: Workload, config: Config) -> int:
     return int(round_up(width, 8 if width <= 32 else 16))
 
 
+def _takes_turns(work: Workload, config: Config, width: int, ways: set[str]) -> bool:
+    """A warp's tile of 32 rows asks for it. Each block must then be one tile, and take one pass over all of K."""
+    rows, cols = config.wg_tile_shape
+    is_one_tile = (
+        config.sg_tile_shape == (32, width) and cols == width <= 128 and width % 16 == 0 and rows in (128, 256)
+    )
+    is_one_pass = config.dispatch_policy == "default" and not run_of(work) and not work.paired
+    return is_one_tile and is_one_pass and ways == {COPIED}
+
+
 def tiling_of(work: Workload, config: Config) -> Tiling:
     (rows, cols), width = config.wg_tile_shape, _width(work, config)
     groups, types = 1 if rows <= 64 else 2, stage_types(work)
@@ -135,12 +134,15 @@ def tiling_of(work: Workload, config: Config) -> Tiling:
         size = out.dtype.itemsize  # the copy engine knows the matrix's edges, and not a block's
         whole = rows % 16 == cols % width == width * size % ROW == work.n * size % 16 == 0
         slots = width * size // ROW * whole
+    turns = 2 if _takes_turns(work, config, width, {a.way, b.way}) else 1
     stage, least = a.size + b.size, 4 * groups * SLOT * min(slots, 2) + BARRIERS
     stages = max(2, min(config.prefetch_distance + 1, MOST_STAGES, (LOCAL_MEMORY - least) // stage))
-    tiling = Tiling(groups, width, cluster, a, b, stages, slots, 1, run_of(work))
+    tiling = Tiling(groups // turns, width, cluster, a, b, stages, slots, 1, run_of(work), turns)
     helping = 0 if not tiling.helpers else 168 if LOADED in tiling.ways and tiling.depth == ROW else 112
     registers = max(width // (1 if run_of(work) else 2) + 64, helping) - 32 * (not work.fused and not helping)
     by_memory = (LOCAL_MEMORY + _RESERVED) // (stages * stage + least + _RESERVED)
-    resident = 1 if tiling.registers else max(1, min(4, by_memory, 512 // max(registers, 64) * 4 // tiling.warps))
-    room = (LOCAL_MEMORY + _RESERVED) // resident - _RESERVED - BARRIERS - stages * stage
+    resident = (
+        1 if tiling.is_heavy or turns > 1 else max(1, min(4, by_memory, 512 // max(registers, 64) * 4 // tiling.warps))
+    )
+    room = room_of(resident) - BARRIERS - stages * stage
     return replace(tiling, slots=min(slots, room // (4 * groups * SLOT)), resident=resident)

@@ -8,9 +8,23 @@ from typing import Any
 
 from xetile import tile
 from xetile.base import dtypes
-from xetile.base.dtypes import DType
+from xetile.base.dtypes import DType, accumulator
 from xetile.compiler.backend import LlvmBackend
-from xetile.core import Habits, Launch, LaunchShape, Machine, Size, Workload, round_up
+from xetile.core import (
+    ROW_MAJOR,
+    STRIDED,
+    Habits,
+    Launch,
+    LaunchShape,
+    Machine,
+    Size,
+    View,
+    Workload,
+    cdiv,
+    layout_of,
+    next_power_of_two,
+    round_up,
+)
 from xetile.core.constants import Pace
 from xetile.group.weights import Paneled, word_share
 from xetile.group.work import Arena, MainLoop, Workers
@@ -19,7 +33,10 @@ from xetile.targets.gpu.loop import register_loop
 from xetile.tile import Index, Shape
 from xetile.tuning.config import Config, steps_from
 
-_TEAM, _FUSED_SCRATCH = 8, 32 << 20  # sub-groups and bytes of a fused layer
+_LANE_BYTES = 128  # of a layer's tiles as it sums them: enough loads on their way at once, and few enough registers
+_ROW_TEAM = 8  # sub-groups, where a row needs no more
+_OPEN_TEAM = 16  # sub-groups of a main loop whose kernel leaves their number open
+_ALIGNMENT = 16  # bytes of the widest access of a lane
 _SPARSE_SHARE = 8  # the block-sparse kernel's sums get one register in so many
 
 
@@ -44,19 +61,34 @@ class OneEach:
 
     groups: int = field(repr=False)
     sub_groups: int = field(repr=False)
+    partners: int = 1  # that take a piece together
 
-    def each(self, loop: MainLoop, body: Callable[[Index, MainLoop], None]) -> None:
-        body(tile.group_id(), loop)
+    def each(self, body: Callable[[Index], None]) -> None:
+        body(tile.group_id() if self.partners == 1 else tile.group_id() // self.partners)
 
 
 def _team_size(config: Config) -> int:
     return math.prod(config.team)
 
 
+def _spread_over(config: Config, work: Workload, members: int | None) -> Config:
+    """With the team of so many sub-groups that leaves the least of its block empty."""
+    height, width = config.sg_tile_shape
+    needed = cdiv(work.m, height) * cdiv(work.n, width)
+    count = members or min(_OPEN_TEAM, 1 << needed.bit_length() - 1)
+
+    def covered(down: int) -> tuple[int, int]:
+        rows, cols = down * height, count // down * width
+        return round_up(work.m, rows) * round_up(work.n, cols), rows + cols
+
+    down = min((down for down in range(1, count + 1) if count % down == 0), key=covered)
+    return replace(config, wg_tile_shape=(down * height, count // down * width))
+
+
 class GpuBackend(LlvmBackend):
     habits = Habits(
         counter=dtypes.int32, band=8, groups_per_core=64, copy_block=1 << 10, box_block=1 << 9, reduced_block=1 << 14,
-        gate_block=1, reduced_columns=64, least_side=32, fused_rows=64,
+        gate_block=1, reduced_columns=64, least_side=32, row_block=1,
     )  # fmt: skip
 
     @abstractmethod
@@ -84,6 +116,13 @@ class GpuBackend(LlvmBackend):
         loop = register_loop(work, config, self, self.unchecked(work, config, blocks))
         return loop, OneEach(pieces, loop.members * loop.slices)
 
+    def alignment_of(self, view: View) -> int:
+        if (layout := layout_of(view)) == STRIDED or not all(view.shape):
+            return 0
+        view, size = view if layout == ROW_MAJOR else view.mT, view.dtype.itemsize
+        strides = (stride for stride, length in zip(view.strides[:-1], view.shape, strict=False) if length > 1)
+        return math.gcd(_ALIGNMENT, view.misalignment, *(count * size for count in (view.shape[-1], *strides)))
+
     def unchecked(self, work: Workload, config: Config, blocks: tuple[bool, bool]) -> tuple[bool, bool]:
         """Whether A and B load faster where they are known to be inside."""
         return False, False
@@ -91,25 +130,18 @@ class GpuBackend(LlvmBackend):
     def inner_configs(self, work: Workload, tune: dict[str, Any]) -> list[Config]:
         return self.register_configs(work, {"periodic_sync_interval": 0} | tune, Pace(1))
 
-    def inner_loop(self, work: Workload, members: int, tune: dict[str, Any]) -> tuple[MainLoop, Shape]:
+    def inner_loop(self, work: Workload, members: int | None, tune: dict[str, Any]) -> tuple[MainLoop, Shape]:
         configs = self.inner_configs(work, tune)
         if "wg_tile_shape" in tune:
             config = next((x for x in configs if _team_size(x) == members), None) or min(configs, key=_team_size)
-            if (size := _team_size(config)) > members or (size < members and config.periodic_sync_interval):
+            size = _team_size(config)
+            if members is not None and (size > members or (size < members and config.periodic_sync_interval)):
                 raise ValueError(
                     f"tune: its tiles need {size} sub-groups, not {members}; launch with sub_groups={size}"
                 )
-            return register_loop(work, config, self), config.wg_tile_shape
-        config = configs[0]
-        height, width = config.sg_tile_shape
-
-        def covered(down: int) -> tuple[int, int]:
-            rows, cols = down * height, members // down * width
-            return round_up(work.m, rows) * round_up(work.n, cols), rows + cols
-
-        down = min((count for count in range(1, members + 1) if members % count == 0), key=covered)
-        config = replace(config, wg_tile_shape=(down * height, members // down * width))
-        return register_loop(work, config, self), config.wg_tile_shape
+        else:
+            config = _spread_over(configs[0], work, members)
+        return replace(register_loop(work, config, self), staged=(None, None)), config.wg_tile_shape
 
     def sparse_config(self, work: Workload, machine: Machine) -> Config:
         room = self.register_bytes // (_SPARSE_SHARE * work.acc.itemsize)
@@ -125,9 +157,37 @@ class GpuBackend(LlvmBackend):
     def peak(self, dtype: DType, machine: Machine) -> tuple[Launch, int]:
         return chain(self, dtype, rows=16, words=32 // max(4, dtype.itemsize), groups=machine.cores, reloads=False)
 
-    def row_walk(self, cols: int, dtype: DType) -> tuple[Shape, int]:
-        return (4, self.width * (2 if dtype.itemsize < 8 else 1)), 4
+    def row_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int) -> tuple[Shape, int]:
+        """Between one power of two and the next there is one more width, so few kernels serve all lengths."""
+        own = self.lanes * _LANE_BYTES // (accumulator(dtype).itemsize * min(held, 2))  # a sub-group's elements
+        width, team = next_power_of_two(cols), min(_ROW_TEAM, self.max_sub_groups)
+        if is_turned:
+            height = min(next_power_of_two(rows), max(64 // dtype.itemsize, team * own // width))
+            width = max(16, min(width, 2 * team * own // height))
+            return (height, width), min(self.max_sub_groups, cdiv(height * width, own))
+        width = width // 4 * 3 if 1024 <= width >= cols / 0.75 else max(width, 16) if cols > 8 else width
+        width = width if width <= self.max_sub_groups * own // cdiv(held, 2) else team * own
+        height = min(max(1, team * own // next_power_of_two(width)), next_power_of_two(rows))
+        return (height, width), height * cdiv(width, own) if width >= own else cdiv(
+            height * next_power_of_two(width), own
+        )
 
-    def fused_team(self, rows: int, row_bytes: int, cores: int) -> tuple[int, int, int]:
-        height = self.habits.fused_rows
-        return max(1, min(4 * cores, _FUSED_SCRATCH // (height * max(row_bytes, 1)))), height, _TEAM
+    def column_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool) -> tuple[Shape, int]:
+        team = min(_ROW_TEAM, self.max_sub_groups)
+        size = team * self.lanes * _LANE_BYTES // accumulator(dtype).itemsize
+        if is_turned:
+            height = min(size, max(16, next_power_of_two(rows)))
+            return (height, size // height), team
+        width = max(min(next_power_of_two(cols), 256 // dtype.itemsize), size // max(4, next_power_of_two(rows)))
+        return (size // width, width), team
+
+    def softmax_product_tile(self, m: int, n: int, k: int, dtype: DType, cores: int) -> tuple[int, int, int] | None:
+        """A product with few tiles and a long K needs slices of it."""
+        width = round_up(n, 64) if n <= 256 else 512 if n <= 512 else 256
+        height = 64 if width > 256 or cdiv(m, 128) * cdiv(n, width) < cores else 128
+        is_busy = 2 * cdiv(m, height) * cdiv(n, width) >= cores or k <= 512
+        on_engine = self.xmx and dtype in dtypes.HALVES and k <= 1 << 14
+        return (height, width, 64 if self.local_memory > 128 << 10 else 32) if on_engine and is_busy else None
+
+    def mlp_tile(self, rows: int, inputs: int, outputs: int, dtype: DType, cores: int) -> tuple[int, ...] | None:
+        return None

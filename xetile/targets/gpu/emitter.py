@@ -2,6 +2,7 @@
 
 import functools
 import math
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from xetile.base.dtypes import DType
 from xetile.compiler.builtins import Builtins
 from xetile.compiler.code import I32, stored_type, vector_of
 from xetile.compiler.descriptors import Pointer
+from xetile.compiler.elements import from_memory, to_memory
 from xetile.compiler.emitter import Emitter, settled
 from xetile.compiler.hints import Hints
 from xetile.compiler.values import Register
@@ -110,6 +112,32 @@ class Lanes(Emitter):
             address, values = self.code.at(base.register, offsets(*cell)), [x(*cell) for x in operands]
             olds[cell] = self._atomic_if(mask(*cell), op, base.dtype, address, values, hints)
         return self._from_first_lane(Tile(offsets.shape, base.dtype, lambda row, block: olds[row, block]))
+
+    @abstractmethod
+    def read_words(
+        self, base: Register, address: Register, wanted: Register, count: int, hints: Hints
+    ) -> list[Register]:
+        """So many neighbours of the address's type for each lane, or zeros. The element at `base` is safe to read."""
+
+    @abstractmethod
+    def write_words(self, address: Register, wanted: Register, words: list[Register], hints: Hints) -> None: ...
+
+    def load_run(self, base: Pointer, start: Pointer, wanted: Register, count: int, hints: Hints) -> list[Register]:
+        """Each lane's `count` elements, which are aligned to their size in all."""
+        code, dtype = self.code, start.dtype
+        share = min(count, per_word(dtype))
+        kind = stored_type(dtype) if share == 1 else ir.IntType(8 * dtype.itemsize * share)
+        places = (code.as_pointer_to(x.register, kind) for x in (base, start))
+        words = self.read_words(*places, wanted, count // share, hints)  # type: ignore[call-arg]
+        if share > 1:
+            shifts = range(0, kind.width, 8 * dtype.itemsize)
+            words = [code.trunc(code.lshr(x, kind(bits)), stored_type(dtype)) for x in words for bits in shifts]
+        return [from_memory(code, x, dtype) for x in words]
+
+    def store_run(self, start: Pointer, wanted: Register, values: list[Register], hints: Hints) -> None:
+        share, values = min(len(values), per_word(start.dtype)), [to_memory(self.code, x) for x in values]
+        words = values if share == 1 else [self._pack(values[at : at + share]) for at in range(0, len(values), share)]
+        self.write_words(self.code.as_pointer_to(start.register, words[0].type), wanted, words, hints)
 
     def in_order(self, x: Register) -> Register:
         """An integer sum that must be formed here. LLVM would put it off, and keep all of its terms in registers."""

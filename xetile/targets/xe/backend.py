@@ -57,7 +57,7 @@ class XeBackend(SpirvBackend, GpuBackend):
         most = max(1, min(self.max_sub_groups, work_items // lanes))
         return replace(self, fp64=fp64, local_memory=min(self.local_memory, local_memory), max_sub_groups=most)
 
-    def emitter(self, parameters: Parameters, sub_groups: int) -> Any:
+    def emitter(self, parameters: Parameters) -> Any:
         from xetile.targets.xe.emitter import Xe
 
         return Xe(self, parameters)
@@ -108,9 +108,8 @@ class XeBackend(SpirvBackend, GpuBackend):
     ) -> tuple[MainLoop, Workers]:
         loop, workers = super().main_loop(work, config, machine, arena, pieces, blocks)
         if config.loop == staging.STAGED:
-            from xetile.targets.xe.staged import StagedLoop
-
-            loop = StagedLoop(**vars(loop), types=staging.staged_types(work, config.mma_engine, self))
+            staged = (dtype is not None for dtype in staging.staged_types(work, config.mma_engine, self))
+            loop = replace(loop, staged=tuple(staged), unchecked=(False, False), sync=0)  # type: ignore[type-var]
         return loop, workers
 
     def accesses(self, work: Workload, config: Config, reasons: tuple[str, ...]) -> dict[str, str]:

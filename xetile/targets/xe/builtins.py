@@ -73,14 +73,12 @@ class XeArithmetic(SpirvArithmetic):
     is_emulated = False
 
     def function(self, name: str, x: Any, *more: Any) -> Any:
-        if name == "quick_exp2":
-            return self._exp2(x)
         if name != "reciprocal":
             return super().function(name, x, *more)
         # On a GPU this is one instruction. The CPU's has only 12 good bits.
         return self.code.fdiv(F32(1), x) if self.is_emulated else super().function("native_recip", x)
 
-    def _exp2(self, x: Any) -> Any:
+    def _exp2(self, x: Any, full_range: bool) -> Any:
         return self.code.pure("exp2", F32, x)
 
     def quotient(self, x: Any, y: Any, signed: bool) -> Any:

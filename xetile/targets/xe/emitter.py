@@ -19,6 +19,7 @@ from xetile.compiler.liveness import most_live_bytes
 from xetile.compiler.operations import to_tf32
 from xetile.compiler.values import Register, Tile, full
 from xetile.compiler.windows import Window
+from xetile.compiler.work_group import WorkGroup
 from xetile.core import Parameters
 from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS
 from xetile.hardware.enums import reduce_op
@@ -29,6 +30,7 @@ from xetile.targets.xe.builtins import PlainBuiltins, Tf32Arithmetic, XeArithmet
 from xetile.targets.xe.memory import XeMemory
 from xetile.targets.xe.model import XeModel
 from xetile.targets.xe.registers import fits_small_file
+from xetile.targets.xe.work_group import XeWorkGroup
 from xetile.targets.xe.workarounds import GROUP_ID, UNUSED_AXIS
 from xetile.tile.products import from_vnni, per_word, to_vnni
 
@@ -46,6 +48,7 @@ def _differs_by_lane(instruction: Any) -> bool | None:
 
 class Xe(Lanes):
     builtins: PlainBuiltins
+    folds_by_lane = True
 
     def __init__(self, target: XeBackend, parameters: Parameters) -> None:
         argument_bytes = 8 * (len(parameters.arrays) + len(parameters.scalars))
@@ -64,6 +67,9 @@ class Xe(Lanes):
         self.builtins = builtins(code, target.lanes)
         self.builtins.is_before_max = not target.block_2d
         self.memory = XeMemory(self, target, self.builtins)
+
+    def work_group(self, survey: WorkGroup) -> WorkGroup:
+        return XeWorkGroup(self, survey)
 
     def close(self) -> None:
         self.memory.local.close()
@@ -167,6 +173,23 @@ class Xe(Lanes):
             self.builtins.observe(address := self.code.at(base.register, offset), 1, wanted, True, line)
             with self.code.if_then(wanted):
                 self.builtins.write(address, value, hints)
+
+    def read_words(
+        self, base: Register, address: Register, wanted: Register, count: int, hints: Hints
+    ) -> list[Register]:
+        code = self.code
+        address = code.select(wanted, address, base)
+        self.builtins.observe(address, count, wanted, False, source_line())
+        words = self.builtins.read(address, hints) if count == 1 else code.read(address, count)
+        return [code.select(wanted, x, x.type(None)) for x in (code.part(words, at) for at in range(count))]
+
+    def write_words(self, address: Register, wanted: Register, words: list[Register], hints: Hints) -> None:
+        self.builtins.observe(address, len(words), wanted, True, source_line())
+        with self.code.if_then(wanted):
+            if len(words) == 1:
+                self.builtins.write(address, words[0], hints)
+            else:
+                self.code.write(address, self.code.bundle(words))
 
     def gather_runs(self, base: Pointer, offsets: Tile, valid: Any, count: int) -> Tile:
         code, share = self.code, per_word(base.dtype) if count > 1 else 1

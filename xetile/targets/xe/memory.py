@@ -131,11 +131,23 @@ class XeMemory:
             def send() -> Register:
                 start = self._start(window, I64(row), I64(first * width))
                 start = self.code.as_pointer_to(start, unit)
-                return self.xe.block_1d(start, count)
+                return self.builtins.block_1d(start, count, window.line)
 
             return self.code.part(window.read((unit, row, first), send), block - first)
 
         return recipe
+
+    def load_flat(self, window: Window) -> Tile:
+        """Of a row-major window that is inside and aligned."""
+        recipe = self._rows_1d(window, ir.IntType(8 * window.dtype.itemsize))
+        return self._tile(window, recipe, window.dtype, window.shape[0])
+
+    def store_flat(self, window: Window, x: Tile) -> None:
+        code, unit = self.code, ir.IntType(8 * window.dtype.itemsize)
+        for row, (first, count) in dict.fromkeys((row, _piece(block, x.blocks, 8)) for row, block in x.cells):
+            values = code.bundle([code.bitcast(x(row, first + block), unit) for block in range(count)])
+            start = self._start(window, I64(row), I64(first * self.target.lanes))
+            self.builtins.block_write_1d(code.as_pointer_to(start, unit), values, window.line)
 
     def _columns_1d(self, window: Window) -> Recipe:
         """Each lane reads the words of its own column."""

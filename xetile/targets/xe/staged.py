@@ -1,4 +1,4 @@
-"""The main loop for operands that DPAS cannot take straight from memory, after XeTLA's unaligned one.
+"""Operands that DPAS cannot take straight from memory, after XeTLA's unaligned main loop.
 
 The work-group loads each step once, together, into a ring of two stages in local memory. A sub-group fetches its part
 of the next step, multiplies this one, stores what it fetched, and meets the others.
@@ -17,14 +17,14 @@ from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter, source_line
 from xetile.compiler.hints import checked_hints
 from xetile.compiler.windows import Window
-from xetile.group.operands import Loader
-from xetile.group.work import Work
-from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES, RegisterLoop
+from xetile.group.sources import load_from
+from xetile.targets.gpu.loop import ENGINE_DEPTH_BYTES
 from xetile.targets.xe.panels import Panels
 from xetile.targets.xe.sharing import Operand, Sharing, sharing
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.products import from_vnni, per_word, to_vnni
 from xetile.tile.shaping import interleave_rows
+from xetile.tile.surfaces.indexing import below
 
 Put = Callable[[Index], None]  # stores what was fetched, into this stage
 
@@ -47,21 +47,13 @@ class Ring:
     operand: Operand
     sharing: Sharing
     panels: Panels
-    start: Index  # of the work-group's block along x
-    end: Index  # of the matrix
+    start: Index = 0  # of the work-group's block along x
+    end: Index = None  # of the matrix, unless the block is known to be inside
+    is_loose: bool = False  # any element may stand for those beyond the matrix along x
 
     @classmethod
     def of(
-        cls,
-        source: Loader,
-        left: bool,
-        shape: Shape,
-        dtype: DType,
-        on_engine: bool,
-        members: int,
-        start: Index,
-        end: Index,
-        stages: int = 2,
+        cls, source: Any, left: bool, shape: Shape, dtype: DType, on_engine: bool, members: int, stages: int
     ) -> "Ring":
         """`shape` is a stage's, as x by k."""
         (extent, step), lanes, share = shape, tile.target().lanes, per_word(dtype)
@@ -72,7 +64,7 @@ class Ring:
             if left
             else Panels(memory, step, lanes, share)
         )
-        return cls(source, operand, sharing(operand, lanes, members), panels, start, end)
+        return cls(source, operand, sharing(operand, lanes, members), panels)
 
     def _turned(self, x: Any, k: Any) -> Any:
         """As a row and a column."""
@@ -86,26 +78,35 @@ class Ring:
         window = Window.of(surface, row, col, self._turned(*shape), checked_hints("load", None), loading)
         return replace(window, layout=self.panels)
 
+    def read(self, stage: Index, x: Index, k: Index, shape: Shape) -> Tile:
+        return emitter().load(self.window(stage, x, k, shape, True))
+
     def _corner(self) -> tuple[Index, Index]:
         (across, _), part, member = self.sharing.team, self.sharing.part, tile.sub_group_id()
         return member % across * part[0], 0 if self.sharing.team[1] == 1 else member // across * part[1]
 
     def _fetch_tile(self, k: Index) -> Put:
         (x, at), part = self._corner(), self.sharing.part
-        loaded = self.source.load(*self._turned(self.start + x, k + at), self._turned(*part))
+        loaded = load_from(self.source, *self._turned(self.start + x, k + at), self._turned(*part))
         loaded = loaded.astype(self.panels.base.dtype)
         emitter().touch(loaded if self.operand.left else to_vnni(loaded))
         return lambda stage: emitter().store(self.window(stage, x, at, part), loaded)
 
     def _cell(self, x: Any, k: Index, corner: Index, step: Any, k_end: Index | None) -> list[Tile]:
-        """Each lane's runs. What lies beyond the matrix along x is never stored, so any element may stand for it."""
+        """Each lane's runs."""
         (width, depth), run, loads = self.sharing.cell, self.sharing.run, []
-        x = tile.minimum(x + self.start, self.end - width)
+        x, is_inside = x + self.start, True
+        if self.end is not None and self.is_loose:
+            x = tile.minimum(x, self.end - width)
+        elif self.end is not None:
+            is_inside = below(x, tile.maximum(self.end, 0))
+            x = tile.where(is_inside, x, 0)
         for at in range(0, depth, run if self.operand.along_k else 1):
-            terms, valid = [(0, k), (0, corner + at), (x, step)], True
+            terms, valid = [(0, k), (0, corner + at), (x, step)], is_inside
             if k_end is not None:
                 own = step + (k + corner + at)
-                terms = [(x, tile.where(valid := own < k_end, own, 0))]
+                has_k = own < k_end if self.is_loose else below(own, tile.maximum(k_end, 0))
+                terms, valid = [(x, tile.where(has_k, own, 0))], has_k if is_inside is True else has_k & is_inside
             loaded = self.source.load_runs([self._turned(*term) for term in terms], valid, run)
             loads.append(loaded.astype(self.panels.base.dtype))
         return loads
@@ -163,61 +164,3 @@ class Ring:
             if math.prod(self.sharing.team) == members
             else functools.partial(self._fetch_and_put, k, k_end)
         )
-
-
-@dataclass(frozen=True)
-class StagedLoop(RegisterLoop):
-    types: tuple[DType | None, DType | None]  # in which A and B are staged; None for one that block messages load
-
-    def _rings(self, sources: tuple[Loader, Loader], work: Work) -> list[Ring | None]:
-        shapes, spans = zip(self.team, self.shape, strict=True), zip((work.row, work.col), work.extents, strict=True)
-        return [
-            None
-            if dtype is None
-            else Ring.of(source, left, (math.prod(shape), self.step), dtype, self.engine != "fpu", self.members, *span)
-            for source, left, dtype, shape, span in zip(sources, (True, False), self.types, shapes, spans, strict=True)
-        ]
-
-    def _fetch(self, rings: list[Ring | None], k: Index, k_end: Index | None) -> list[Put]:
-        return [ring.fetch(k, k_end, self.members) for ring in rings if ring]
-
-    def _add_step(self, feed: Any, rings: list[Ring | None], stage: Index, k: Index, acc: Tile) -> Tile:
-        left, right = (
-            ring and emitter().load(ring.window(stage, place * size, 0, (size, self.step), True))
-            for ring, place, size in zip(rings, self._place(), self.shape, strict=True)
-        )
-        left = feed.a.load(feed.row, k, (self.shape[0], self.step)) if rings[0] is None else left
-        right = feed.b.load(k, feed.col, (self.step, self.shape[1])) if rings[1] is None else right
-        return self._multiply(left, right, acc)
-
-    @tile.function
-    def _run(self, feed: Any, rings: list[Ring | None], start: Index, length: Index) -> Tile:
-        """The last step comes first. It alone can be ragged, so the loop checks no edge."""
-        last = start + tile.maximum(length - 1, 0) // self.step * self.step
-        puts = self._fetch(rings, last, start + length)
-        tile.barrier()  # after the reads of an earlier run
-        for put in puts:
-            put(0)
-        tile.barrier()
-        acc, stage, at = tile.zeros(self.shape, self.dtype), tile.scalar(0), last
-        for k in range(start, last, self.step):
-            if self.ahead:
-                feed.prefetch(k + self.ahead * self.step)
-            puts = self._fetch(rings, k, None)
-            acc = emitter().settle(self._add_step(feed, rings, stage, at, acc))
-            stage, at = stage ^ 1, k
-            for put in puts:
-                put(stage)
-            tile.barrier()
-        return self._add_step(feed, rings, stage, at, acc)
-
-    @tile.function
-    def _product(self, a: Loader, b: Loader, work: Work, row: Index, col: Index) -> Tile:
-        feed = self._feed(a, b, work, row, col)
-        rings = self._rings((feed.a, feed.b), work)
-        if not self.run:
-            return self._run(feed, rings, work.k, work.longest)
-        acc = tile.zeros(self.shape, self.dtype)
-        for done in tile.at_least_once(0, work.longest, self.run):
-            acc += self._run(feed, rings, work.k + done, tile.minimum(self.run, work.longest - done))
-        return acc

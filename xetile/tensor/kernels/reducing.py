@@ -9,7 +9,7 @@ from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.core import cdiv
 from xetile.epilogue.scaling import times
-from xetile.group.sums import RUN, Total, add_to
+from xetile.kernels.sums import RUN, Total, add_to
 from xetile.tensor.enums import Operator
 from xetile.tensor.kernels import operators
 from xetile.tensor.kernels.elementwise import Term

@@ -92,7 +92,7 @@ class _Job:
 
 
 def _kernel(job: _Job, workers: Workers) -> None:
-    workers.each(job.loop, lambda task, loop: replace(job, loop=loop).run(task))
+    workers.each(job.run)
 
 
 def launch_of(

@@ -9,9 +9,10 @@ from xetile import tile
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.core import cdiv, round_up
-from xetile.group.attention import Attention, Head
-from xetile.group.caches import Block
-from xetile.targets.attention import decoding
+from xetile.kernels import decoding
+from xetile.kernels.caches import Block
+from xetile.kernels.heads import Attention, Head
+from xetile.targets.attention import MOST_PARTS, decode
 from xetile.targets.cuda import wide
 from xetile.targets.cuda.instructions import cuda
 from xetile.tile import Index, Tile
@@ -80,9 +81,10 @@ def _parts(reader: decoding.Reader, count: int, keys: int, cores: int) -> int:
         own: int = round_up(cdiv(keys, parts * reader.team), reader.keys)
         return (waves + (rest and max(rest, _ENOUGH))) * (own + _START) + (parts > 1) * _MERGE
 
-    return min(range(1, decoding.MOST_PARTS + 1), key=cost)
+    return min(range(1, MOST_PARTS + 1), key=cost)
 
 
 def launch(call: Attention) -> None:
-    count = math.prod(decoding.grid_of(call, reader := _reader(call)))
-    decoding.launch(call, reader, _parts(reader, count, decoding.reach(call), call.out.device.machine.cores))
+    reader = _reader(call)
+    count = math.prod(reader.grid(call))
+    decode(call, reader, _parts(reader, count, call.reach, call.out.device.machine.cores))

@@ -1,27 +1,49 @@
-"""Which kernel a call takes, and in which tiles."""
+"""The tiles of attention on Xe."""
 
-from xetile.base.dtypes import accumulator
-from xetile.core import Backend, round_up
-from xetile.group.attention import Attention
-from xetile.targets.attention.blocks import Tiling
-from xetile.targets.gpu import attention as plain
-from xetile.targets.xe.attention import decoding, direct, staged
+from xetile import group
+from xetile.core import Backend, cdiv, next_power_of_two, round_up
+from xetile.kernels.attention import Tiling
+from xetile.kernels.heads import Attention
+from xetile.kernels.sums import sum_type
+from xetile.targets.attention import attend
+from xetile.targets.xe.attention import decoding
 
-_DEEPEST = 128  # for the kernels that unroll the depth
+_DEEPEST = 128  # for which a product is unrolled
 _LONG = 256  # keys from which one query's are split
+_TEAM, _STAGED_TEAM = 8, 16  # sub-groups that read the same keys
 
 
-def plain_tiling(target: Backend, call: Attention) -> Tiling:
+def _with_team(target: Backend, call: Attention, rows: int, tiling: Tiling) -> None:
+    team = min(_TEAM, target.max_sub_groups, cdiv(call.q.shape[2], rows))
+    attend(call, tiling._replace(queries=team * rows, layout=group.Layout((team, 1))), team)
+
+
+def _by_blocks(target: Backend, call: Attention) -> None:
+    """Each sub-group loads its own operands with 2D block messages. A mask, a cap and pages each take registers."""
+    depth, width = round_up(call.q.shape[-1], 32), min(round_up(call.v.shape[-1], 16), _DEEPEST)
+    is_lean = call.mask is None and call.softcap is None and call.table is None and depth <= _DEEPEST
+    rows = 16 if is_lean and call.q.shape[2] > 8 else 8
+    keys = 16 if (rows == 16 and width > 64) or call.table else 32
+    _with_team(target, call, rows, Tiling(0, keys, depth, width, stages=1, is_quick=True, is_lazy=True))
+
+
+def _staged(target: Backend, call: Attention) -> None:
+    """Through local memory. The compiler chooses the layout, which on Arc A has a query in each lane."""
+    depth, width = (max(32, next_power_of_two(x.shape[-1])) for x in (call.q, call.v))
+    runs = (target.runs(x.view("")) for x in (call.q, call.k, call.v))
+    is_wide = call.mask is None and call.softcap is None and all(x and x.length >= 8 for x in runs)
+    team = min(_STAGED_TEAM, target.max_sub_groups)
+    tiling = Tiling(8 * team, 32 if is_wide else 16, depth, width, stages=1, is_quick=True, is_lazy=target.block_2d)
+    attend(call, tiling, team)
+
+
+def _gathered(target: Backend, call: Attention, on_engine: bool) -> None:
     """Gathers need registers for their addresses."""
-    q, v, out, masked = call.q, call.v, call.out, call.mask is not None or not call.is_plain
-    depth, width = q.shape[-1], round_up(v.shape[-1], target.width)
-    if target.uses_engine(q.dtype, call.multiplied_as(v), accumulator(out.dtype), "xmx"):
-        if target.block_2d and depth % 8 == v.shape[-1] % 8 == 0 and min(depth, width) >= 32:
-            return Tiling(8, 32, 32, None, min(width, 64 if masked else 128))
-        return Tiling(8, 16, 16, None, min(width, 2 * target.width))
-    registers = target.register_bytes // (target.lanes * accumulator(out.dtype).itemsize)
-    rows = max(1, registers // 32)
-    return Tiling(rows, target.width, min(8, 2 * rows), None, min(width, target.width * (1 + (registers > 64))))
+    lanes, registers = target.lanes, target.register_bytes // (target.lanes * sum_type(call.out).itemsize)
+    depth, width = round_up(call.q.shape[-1], 16 if on_engine else 8), round_up(call.v.shape[-1], lanes)
+    rows, most = (8, 2 * lanes) if on_engine else (max(1, registers // 32), lanes * (1 + (registers > 64)))
+    tiling = Tiling(0, 16 if on_engine else lanes, depth, min(width, most), stages=1, is_quick=on_engine)
+    _with_team(target, call, rows, tiling)
 
 
 def attention(target: Backend, call: Attention) -> None:
@@ -29,12 +51,13 @@ def attention(target: Backend, call: Attention) -> None:
         call = call.with_heads_as_queries()
         if call.keys >= _LONG:
             return decoding.launch(target, call)
-    q, k, v = call.q, call.k, call.v
-    halves = target.xmx and q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2
-    if halves and k.size and max(q.shape[-1], v.shape[-1]) <= _DEEPEST and call.k_scales is call.v_scales is None:
-        blocks = target.block_2d and all(x.strides[-1] == 1 and target.takes_blocks(x.view("")) for x in (q, k, v))
-        if blocks and call.scale > 1e-30 and call.form.page % 16 == 0:
-            return direct.launch(target, call)
-        if call.is_plain and call.lengths is None:
-            return staged.launch(target, call)
-    return plain.launch(call, plain_tiling(target, call))
+    arrays, out = (call.q, call.k, call.v), call.out
+    on_engine = target.xmx and out.dtype.itemsize == 2 and all(call.multiplied_as(x) == out.dtype for x in arrays)
+    is_native = on_engine and call.k.size and all(x.dtype == out.dtype for x in arrays)
+    if is_native and call.k_scales is None and call.v_scales is None:
+        has_blocks = target.block_2d and all(x.strides[-1] == 1 and target.takes_blocks(x.view("")) for x in arrays)
+        if has_blocks and call.form.page % 16 == 0:
+            return _by_blocks(target, call)
+        if call.is_plain and max(call.q.shape[-1], call.v.shape[-1]) <= _DEEPEST:
+            return _staged(target, call)
+    return _gathered(target, call, on_engine)

@@ -6,10 +6,11 @@ from typing import Any
 
 from xetile import tile
 from xetile.core import Backend, cdiv, round_up
-from xetile.group import scores
-from xetile.group.attention import Attention, Head
-from xetile.group.caches import Block
-from xetile.targets.attention import decoding
+from xetile.kernels import decoding
+from xetile.kernels.caches import Block
+from xetile.kernels.heads import Attention, Head
+from xetile.kernels.sums import sum_type
+from xetile.targets.attention import decode
 from xetile.tile import Index, Tile
 
 _UNROLLED = 128  # of depth. Around an inner loop, Arc A's compiler keeps two copies of the sums
@@ -41,7 +42,7 @@ class _Turned(decoding.Reader):
 
 
 def _reader(target: Backend, call: Attention) -> decoding.Reader:
-    (q, k, v), sums, lanes = (call.q, call.k, call.v), scores.sum_type(call.out), target.lanes
+    (q, k, v), sums, lanes = (call.q, call.k, call.v), sum_type(call.out), target.lanes
     types = [call.multiplied_as(x) for x in (q, k, v)]
     on_engine = target.uses_engine(types[0], types[1], sums, "xmx") and types[0] == types[2]
     blocks = all(x.strides[-1] == 1 and target.takes_blocks(x.view("")) for x in (k, v))
@@ -58,8 +59,6 @@ def _reader(target: Backend, call: Attention) -> decoding.Reader:
 
 
 def launch(target: Backend, call: Attention) -> None:
-    reader, keys, cores = _reader(target, call), decoding.reach(call), call.out.device.machine.cores
-    filling, enough = (
-        cdiv(count * cores, math.prod(decoding.grid_of(call, reader))) for count in (_GROUPS_PER_CORE, 1)
-    )
-    decoding.launch(call, reader, max(min(filling, keys // _LONG_PART), min(enough, keys // _SHORT_PART), 2))
+    reader, keys, cores = _reader(target, call), call.reach, call.out.device.machine.cores
+    filling, enough = (cdiv(count * cores, math.prod(reader.grid(call))) for count in (_GROUPS_PER_CORE, 1))
+    decode(call, reader, max(min(filling, keys // _LONG_PART), min(enough, keys // _SHORT_PART), 2))

@@ -1,17 +1,26 @@
 """A call of attention, and what it means for one head: which keys a query sees, and what becomes of their scores."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from xetile import tile
-from xetile.base import dtypes
-from xetile.group import scores
-from xetile.group.caches import Cache
-from xetile.group.sums import has_non_finite, is_finite
-from xetile.group.work import Span
-from xetile.tile import Index, Tile
+from xetile import group, tile
+from xetile.kernels.caches import Cache
+from xetile.kernels.recurrence import LOG2_E, Powers
+from xetile.kernels.sums import sum_type
+from xetile.tile import Index
+
+Span = tuple[Index, Index]
+QUICK_CAP = 256  # up to which a score is capped with an error too small for a weight of 16 bits to show
+
+
+def is_shown(mask: Any) -> Any:
+    return mask if mask.dtype == bool else mask != -math.inf
+
+
+def _owner(x: Any) -> Any:
+    """The module that makes tiles of this kind."""
+    return group if isinstance(x, group.GroupTile) else tile
 
 
 class Form(NamedTuple):
@@ -20,6 +29,9 @@ class Form(NamedTuple):
     causal: bool
     last: bool  # the last query stands at the last key; otherwise the first stands at the first
     page: int  # keys; 0 where there are no pages
+    is_scaled_first: bool = False  # the scale is not positive, so it cannot wait for the exponential
+    has_small_cap: bool = False  # at most `QUICK_CAP`
+    has_one_row: bool = False  # the mask is the same for all queries
     together: bool = False  # the rows of q are heads, whose queries all stand at one place
 
     def __call__(self, *parts: Any) -> "Attention":
@@ -54,6 +66,11 @@ class Attention:
         return self.k.shape[2] if self.table is None else self.table.shape[1] * self.form.page
 
     @property
+    def reach(self) -> int:
+        """The most keys that a query can see."""
+        return int(min(self.keys, self.window or self.keys))
+
+    @property
     def is_decoding(self) -> bool:
         """Whether each head has one query, which stands at the last key."""
         return bool(self.q.shape[2] == 1 and self.form.last)
@@ -76,22 +93,23 @@ class Attention:
             strides = x.strides[0], x.strides[1] * (heads // shared), x.strides[1], x.strides[3]
             return x.restrided((batch, shared, heads // shared, depth), strides)
 
-        form = self.form._replace(causal=False, together=True)
+        form = self.form._replace(causal=False, together=True, has_one_row=False)
         return replace(self, form=form, q=moved(self.q), out=moved(self.out), mask=self.mask and moved(self.mask))
 
     def _cache(self, x: Any, scales: Any, request: Index, head: Index, keys: Index, dtype: Any) -> Cache:
-        factors = None if scales is None else self._cache(scales, None, request, head, keys, scores.sum_type(self.out))
+        factors = None if scales is None else self._cache(scales, None, request, head, keys, sum_type(self.out))
         if self.table is None:
-            return Cache(x[request, head].clipped(None if self.lengths is None else keys, None), dtype, factors)
+            matrix = x[request, head].clipped(None if self.lengths is None else keys, None)
+            return Cache(matrix, dtype, factors, keys=keys)
         table = self.table.set_shape(self.table.rows, self.table.cols).advance(request, 0)
         return Cache(x, dtype, factors, table, self.form.page, head, keys)
 
-    def head(self, request: Index = None, head: Index = None) -> "Head":
-        """In a kernel. Unless it is named, it is that of the first two axes of the grid."""
-        own, keys = (tile.group_id(0), tile.group_id(1)) if request is None else (request, head), self.keys
+    def head(self) -> "Head":
+        """In a kernel, that of the first two axes of the grid."""
+        own, keys = (tile.group_id(0), tile.group_id(1)), self.keys
         if self.lengths is not None:
-            length = tile.item(tile.load(self.lengths, 0, own[0], (1, 1))).astype(dtypes.int64)
-            keys = tile.minimum(tile.maximum(length, 0), keys).astype(dtypes.int32)
+            length = tile.item(tile.load(self.lengths, 0, own[0], (1, 1))).astype("int64")
+            keys = tile.minimum(tile.maximum(length, 0), keys).astype("int32")
         place = own[0], own[1] // (self.q.shape[1] // self.k.shape[1]), keys
         k, v = (
             self._cache(x, y, *place, self.multiplied_as(x))
@@ -120,9 +138,13 @@ class Head:
         return self.call.form.causal or self.mask is not None or self.call.window is not None
 
     @property
-    def is_linear(self) -> bool:
-        """Whether a score is just a product times the scale."""
-        return self.mask is None and self.call.softcap is None
+    def _is_added(self) -> bool:
+        return self.mask is not None and self.mask.dtype != bool
+
+    @property
+    def _is_linear(self) -> bool:
+        """Whether a score is a product, which the exponential scales."""
+        return not (self._is_added or self.call.form.is_scaled_first) and self.call.softcap is None
 
     def _after(self, query: Any) -> Any:
         return self.first + 1 if self.call.form.together else query + (self.first + 1)
@@ -144,46 +166,45 @@ class Head:
     def sees_all(self, queries: Span, keys: Span) -> Any:
         return (keys[1] <= self.end(queries[0])) & (keys[0] >= self.start(queries[1] - 1))
 
-    def bent(self, x: Tile, row: Index, key: Index, turned: bool = False) -> Any:
-        """Scaled products, capped and masked. They have a query in each row or, if `turned`, in each column."""
-        if (cap := self.call.softcap) is not None:
-            x = tile.tanh(x * (1 / cap)) * cap
+    def _capped(self, products: Any, is_quick: bool) -> Any:
+        cap = self.call.softcap
+        if not (is_quick and self.call.form.has_small_cap):
+            return tile.tanh(products * (self.call.scale / cap)) * cap
+        growth = tile.exp2(products * (2 * LOG2_E * self.call.scale / cap), flush=True)
+        return tile.multiply_add(tile.reciprocal(growth + 1), -2 * cap, cap)
+
+    def scores(self, products: Any, row: Index, key: Index, is_quick: bool = False) -> Any:
+        """Capped and masked, in the unit of `powers`. A quick one may be NaN where a product that is hidden is not finite."""
+        is_plain = self.call.softcap is None
+        x = (
+            products
+            if self._is_linear
+            else products * self.call.scale
+            if is_plain
+            else self._capped(products, is_quick)
+        )
         if self.mask is None:
             return x
-        return scores.masked(
-            x, tile.load(self.mask.T, key, row, x.shape) if turned else tile.load(self.mask, row, key, x.shape)
-        )
+        shape = (1, x.shape[1]) if self.call.form.has_one_row else x.shape
+        mask = _owner(x).load(self.mask, 0 if self.call.form.has_one_row else row, key, shape)
+        if not self._is_added:
+            return tile.where(mask, x, -math.inf)
+        added = mask.astype(x.dtype)
+        x = tile.multiply_add(products, self.call.scale, added) if is_plain else x + added
+        return x if is_quick else tile.where(is_shown(mask), x, -math.inf)
 
-    def hidden(self, x: Tile, row: Index, key: Index, turned: bool = False) -> Any:
+    def hidden(self, x: Any, row: Index, key: Index) -> Any:
         """With -inf for the keys that a query does not see."""
-        i, j = tile.indices(x.shape)[:: -1 if turned else 1]
-        return tile.where(self.sees(i + row, j + key), x, -math.inf)
+        i, j = _owner(x).indices(x.shape)
+        is_seen = j < self.end(i + row) - key
+        is_seen = is_seen if self.call.window is None else is_seen & (j >= self.start(i + row) - key)
+        return tile.where(is_seen, x, -math.inf)
 
-    def units(self) -> tuple[Any, Callable[[Any, Tile], Any]]:
-        """The factor for products, and the `weights` for its unit. In base 2, a mask's least number would overflow."""
-        if self.is_linear:
-            return self.call.scale * scores.LOG2_E, lambda x, origin: tile.exp2(x - origin)
-        return self.call.scale, scores.weights
+    def powers(self, is_quick: bool = False) -> Powers:
+        """A mask's least number would overflow in powers of two."""
+        return Powers(self.call.scale * LOG2_E if self._is_linear else LOG2_E, is_quick and not self._is_added)
 
-    def share(self, total: Tile | tile.Scalar) -> Any:
+    def share(self, total: Any) -> Any:
         """What a query's sums are multiplied by at last."""
         share = tile.where(total == 0, 0, 1 / total)
         return share if self.call.gain is None else share * self.call.gain
-
-    @tile.function
-    def restore(self, rows: Span, cols: Span) -> None:
-        """Adds each value that is not finite to the stored results of the queries that see its key."""
-        shape, dtype = (4, tile.target().width), scores.sum_type(self.out)
-        out = self.out.clipped(rows[1], cols[1])
-        tile.fence(scope="group")
-        for col in range(cols[0], cols[1], shape[1]):
-            for key in range(self.start(rows[0]), self.end(rows[1] - 1)):
-                value = self.v.load(key, col, (1, shape[1])).astype(dtype) * self.share(tile.scalar(1, dtype))
-                if has_non_finite(value):
-                    for row in range(rows[0], rows[1], shape[0]):
-                        seen = self.sees(tile.indices(shape)[0] + row, key)
-                        if self.mask is not None:
-                            seen &= scores.is_shown(tile.load(self.mask, row, key, (shape[0], 1)))
-                        added = tile.where(seen & ~is_finite(value), value, 0)
-                        tile.store(out, row, col, tile.load(out, row, col, shape) + added)
-                        tile.fence(scope="group")

@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from xetile import tile
-from xetile.base.dtypes import DType
-from xetile.core import cdiv
+from xetile import group, tile
 from xetile.tile import Index, Shape, Tile
 
 
@@ -23,7 +21,7 @@ class Block:
     """Consecutive keys. Tiles of it come as `dtype`, and without their scales."""
 
     runs: list[Run]
-    dtype: DType
+    dtype: Any
     scales: "Block | None"
 
     def load(self, col: Index, width: int) -> Tile:
@@ -44,41 +42,67 @@ class Block:
     def prefetch(self, width: int, part: Index, parts: int) -> None:
         """One of so many bands of it, into the second-level cache."""
         for x in self.runs:
-            rows = cdiv(x.keys, parts)
+            rows = tile.cdiv(x.keys, parts)
             tile.prefetch(x.surface, x.row + part * rows, 0, (rows, width), ("uncached", "cached"))
 
 
 @dataclass(frozen=True)
 class Cache:
-    """One head's, of one request. Keys beyond those in use read as zeros, and so does a page that does not exist."""
+    """One head's, of one request. Keys beyond those in use read as zeros, and so does a page that does not exist.
+
+    It is a loader, whose tiles come without their scales.
+    """
 
     surface: tile.Descriptor  # the matrix; or all pages, of all heads
-    dtype: DType  # in which it is multiplied
+    dtype: Any  # in which it is multiplied
     scales: "Cache | None" = None  # a column
     table: tile.Descriptor | None = None  # a row, with the request's pages
     page: int = 0  # keys
     head: Index = 0
     keys: Index = 0
 
-    cols = property(lambda self: self.surface.cols)
+    shape = property(lambda self: (self.keys, self.surface.cols))
+    pages = property(lambda self: self.surface if self.table is not None and self.dtype == self.surface.dtype else None)
+    blocks = property(lambda self: self.surface.blocks)
+    T = property(lambda self: _Turned(self))
 
-    def _run(self, key: Index, count: int) -> Run:
+    @property
+    def source(self) -> Any:
+        """For a group tile: the matrix itself, if it needs no loader."""
+        return self.surface if self.table is None and self.dtype == self.surface.dtype else self
+
+    def locate(self, key: Index) -> tuple[tile.Descriptor, Index]:
+        """The matrix that holds a key, and its row there."""
         if self.table is None:
-            return Run(self.surface, key, count)
+            return self.surface, key
         place, row = divmod(key, self.page)
         page = self.surface[tile.item(tile.load(self.table, 0, place, (1, 1))), self.head]
-        return Run(page.clipped(self.keys - place * self.page, None), row, count)
+        return page.clipped(self.keys - place * self.page, None), row
 
     def block(self, key: Index, count: int) -> Block:
         """In pages, `key` must be a multiple of `count`."""
         run = math.gcd(self.page, count)
-        runs = [self._run(key + at if at else key, run) for at in range(0, count, run)]
+        runs = [Run(*self.locate(key + at if at else key), run) for at in range(0, count, run)]
         return Block(runs, self.dtype, self.scales.block(key, count) if self.scales else None)
 
-    def load(self, key: Index, col: Index, shape: Shape) -> Any:
-        """With its scales."""
-        block = self.block(key, shape[0])
-        return block.scaled(block.load(col, shape[1]), True)
+    def load(self, key: Index, col: Index, shape: Shape) -> Tile:
+        return self.block(key, shape[0]).load(col, shape[1])
 
-    def unchecked(self) -> "Cache":
+    def scaled(self, x: group.GroupTile, key: Index) -> Any:
+        """`x` has a key in each column, from this one on."""
+        return x if self.scales is None else x * group.load(self.scales.T, 0, key, (1, x.shape[1]), lasting=True)
+
+    def without_edges(self) -> "Cache":
         return replace(self, surface=replace(self.surface, rows=None, cols=None))
+
+
+@dataclass(frozen=True)
+class _Turned:
+    T: Cache
+
+    column_major = True
+    dtype = property(lambda self: self.T.dtype)
+    shape = property(lambda self: self.T.shape[::-1])
+
+    def load(self, row: Index, key: Index, shape: Shape) -> Tile:
+        return self.T.block(key, shape[1]).turned(row, shape[0])

@@ -8,15 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xetile import tile
-from xetile.base.dtypes import DType
-from xetile.core import View, cdiv, round_up
-from xetile.group import scores
-from xetile.group.attention import Attention, Head
-from xetile.group.caches import Block
-from xetile.targets.attention.blocks import add_values, repair
+from xetile.kernels.caches import Block
+from xetile.kernels.heads import Attention, Head
+from xetile.kernels.recurrence import Softmax
+from xetile.kernels.repair import Repairs
+from xetile.kernels.sums import sum_type
 from xetile.tile import Index, Shape, Tile
-
-MOST_PARTS = 128
 
 
 @dataclass(frozen=True)
@@ -34,10 +31,15 @@ class Reader:
     inside: bool = False  # blocks must stay inside the matrices, so the last one overlaps the one before
     team: int = 1  # sub-groups in a work-group, each with keys of its own
 
+    def grid(self, call: Attention) -> tuple[int, ...]:
+        """Without the parts."""
+        batch, heads, queries, width = call.out.shape
+        return batch, heads, tile.cdiv(queries, self.queries), tile.cdiv(width, self.width)
+
     @tile.function
     def asking(self, head: Head, row: Index) -> Any:
         """The queries, ready for `scores`."""
-        dtype = tile.target().operand_types(head.q.dtype, head.k.dtype, scores.sum_type(head.out))[0]
+        dtype = tile.target().operand_types(head.q.dtype, head.k.dtype, sum_type(head.out))[0]
         room = tile.local_matrix((self.queries, self.depth), dtype)
         for at in range(0, tile.scalar(self.depth), self.step):
             tile.store(room, 0, at, tile.load(head.q, row, at, (self.queries, self.step)))
@@ -56,98 +58,74 @@ class Reader:
         """Before the scores are known."""
         return values
 
-    def no_sums(self, dtype: DType) -> Tile:
+    def no_sums(self, dtype: Any) -> Tile:
         return tile.zeros((self.queries, self.width), dtype)
 
     def add_values(self, shares: Tile, values: Any, col: Index, acc: Tile, fading: Tile) -> Tile:
+        """In strips, since a load of all the values would stay in registers until its last product."""
         on_engine = tile.target().uses_engine(values.dtype, values.dtype, acc.dtype, "xmx")
-        return add_values(shares.astype(values.dtype) if on_engine else shares, values, col, acc * fading, self.strip)
+        shares, acc = shares.astype(values.dtype) if on_engine else shares, acc * fading
+        strips = (acc[:, left : left + self.strip] for left in range(0, self.width, self.strip))
+        return tile.concatenate_columns(
+            [tile.mma(shares, values.load(col + at * self.strip, x.shape[1]), x) for at, x in enumerate(strips)]
+        )
 
     def hand_over(self, room: tile.Descriptor, acc: Tile) -> None:
         """To the rest of the team."""
         tile.store(room, 0, 0, acc)
 
 
-def grid_of(call: Attention, reader: Reader) -> tuple[int, ...]:
-    """Without the parts."""
-    batch, heads, queries, width = call.out.shape
-    return batch, heads, cdiv(queries, reader.queries), cdiv(width, reader.width)
-
-
-def reach(call: Attention) -> int:
-    """The most keys that a query can see."""
-    return int(min(call.keys, call.window or call.keys))
-
-
-def launch(call: Attention, reader: Reader, parts: int) -> None:
-    """A part is a work-group's."""
-    (batch, heads, queries, width), device, grid = call.out.shape, call.out.device, grid_of(call, reader)
-    if (parts := min(parts, MOST_PARTS)) <= 1:
-        return attend[(*grid, 1)](call, None, None, reader, sub_groups=reader.team)
-    shapes = ((batch, heads, queries, *sides) for sides in ((parts, width), (2, parts)))
-    sums, notes = (device.empty(View.dense("", scores.sum_type(call.out), shape)) for shape in shapes)
-    by_part = sums.transpose(0, 1, 3, 2, 4), notes.transpose(0, 1, 4, 2, 3)
-    attend[(*grid, parts)](call, *by_part, reader, sub_groups=reader.team)
-    return merge[batch, heads, queries, cdiv(width, device.machine.target.width)](call, sums, notes, reader.merged)
-
-
 class _Found(NamedTuple):
     """What some of the keys give each query."""
 
     sums: Tile  # of the weighted values
-    highest: Tile  # score
-    total: Tile  # of the weights
+    state: Softmax
 
 
 @tile.function
 def _walk(head: Head, reader: Reader, row: Index, col: Index, share: Index, shares: Index) -> _Found:
     """Over one of so many even shares of a request's keys."""
-    dtype, (queries, keys) = scores.sum_type(head.out), (reader.queries, reader.keys)
-    asking, (factor, weights) = reader.asking(head, row), head.units()
-    start, caches = head.start(0, keys), [x.unchecked() if reader.inside else x for x in (head.k, head.v)]
-    span = round_up(cdiv(tile.maximum(head.keys - start, 0), shares), keys)
-    acc = reader.no_sums(dtype)
-    highest, total = tile.full((queries, 1), -math.inf, dtype), tile.zeros((queries, 1), dtype)
+    dtype, queries, keys = sum_type(head.out), reader.queries, reader.keys
+    asking, start = reader.asking(head, row), head.start(0, keys)
+    caches = [x.without_edges() if reader.inside else x for x in (head.k, head.v)]
+    span = tile.cdiv(tile.maximum(head.keys - start, 0), shares * keys) * keys
+    acc, state = reader.no_sums(dtype), Softmax.start((queries, 1), dtype, tile)
     for first in range(start + share * span, min(start + (share + 1) * span, head.keys), keys):
         key = max(min(first, head.keys - keys), 0) if reader.inside else first
         k, v = (x.block(key, keys) for x in caches)
         values = reader.fetch(v, col)
         coming = [cache.block(key + keys, keys) for cache in caches if reader.prefetches]
         x = reader.scores(asking, k, tile.zeros((queries, keys), dtype), coming)
-        x = head.hidden(head.bent(k.scaled(x * factor), row, key), row, key)
+        x = head.hidden(head.scores(k.scaled(x), row, key), row, key)
         x = tile.where(tile.indices((1, keys))[1] >= first - key, x, -math.inf) if reader.inside else x
-        before, highest = highest, tile.fmax(highest, tile.reduce(x, "max", 1, skip_nan=True))
-        origin = scores.origin(highest)
-        fading, x = weights(before, origin), weights(x, origin)
-        total = total * fading + tile.reduce(x, "sum", 1)
-        acc = reader.add_values(v.scaled(x), values, col, acc, fading)
-    return _Found(acc, highest, total)
+        state, weights, fading = state.step(x, head.powers())
+        acc = reader.add_values(v.scaled(weights), values, col, acc, fading)
+    return _Found(acc, state)
 
 
 @tile.function
 def _merged(head: Head, sums: tile.Descriptor, notes: tile.Descriptor, col: Index, shape: Shape) -> _Found:
-    """For one query. A part has a row of `sums`, and a column of `notes`: its greatest score and total."""
-    (count, width), weights = shape, head.units()[1]
-    acc, total = tile.zeros((1, width), sums.dtype), tile.zeros((1, 1), sums.dtype)
-    highest = tile.full((1, 1), -math.inf, sums.dtype)
+    """For one query. A part has a row of `sums`, and a column of `notes`: its origin and its total."""
+    count, width = shape
+    acc, state = tile.zeros((1, width), sums.dtype), Softmax.start((1, 1), sums.dtype, tile)
     for part in tile.at_least_once(0, sums.rows, count):
-        greatest, totals = (tile.load(notes, at, part, (1, count)) for at in (0, 1))
-        greatest = tile.where(tile.indices((1, count))[1] + part < sums.rows, greatest, -math.inf)
-        before, highest = highest, tile.fmax(highest, tile.reduce(greatest, "max", 1))
-        fading, shares = (weights(x, scores.origin(highest)) for x in (before, greatest))
-        acc = tile.mma(shares, tile.load(sums, part, col, shape), acc * fading, "fpu")
-        total = total * fading + tile.reduce(totals * shares, "sum", 1)
-    return _Found(acc, highest, total)
+        origins, totals = (tile.load(notes, at, part, (1, count)) for at in (0, 1))
+        origins = tile.where(tile.indices((1, count))[1] + part < sums.rows, origins, -math.inf)
+        state, weights, fading = state.step(origins, head.powers(), totals)
+        acc = tile.mma(weights, tile.load(sums, part, col, shape), acc * fading, "fpu")
+    return _Found(acc, state)
 
 
 def _note(notes: tile.Descriptor, row: Index, found: _Found) -> None:
-    tile.store(notes, row, 0, found.highest)
-    tile.store(notes, row, 1, found.total)
+    for place, x in enumerate(found.state):
+        tile.store(notes, row, place, x)
 
 
 def _answer(head: Head, row: Index, col: Index, found: _Found) -> None:
-    tile.store(head.out, row, col, result := found.sums * head.share(found.total))
-    repair(head, result, row, col)
+    result = found.sums * head.share(found.state.total)
+    tile.store(head.out, row, col, result)
+    if head.hides:
+        Repairs(head, col, result.shape[1]).store(row, 0, result)
 
 
 @tile.function

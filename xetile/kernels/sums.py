@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xetile import tile
-from xetile.base.dtypes import DType
 from xetile.tile import Index, Shape, Tile
 
 RUN = 32  # terms that are added plainly, before their sum joins a `Total`
+
+
+def sum_type(*surfaces: Any) -> np.dtype[Any]:
+    """In which a layer sums the floats of these surfaces or arrays. None stands for one that is left out."""
+    return np.dtype("float64" if any(x is not None and x.dtype == np.float64 for x in surfaces) else "float32")
 
 
 class Total(NamedTuple):
@@ -19,7 +23,7 @@ class Total(NamedTuple):
     lost: Any
 
     @classmethod
-    def zeros(cls, shape: Shape, dtype: DType) -> "Total":
+    def zeros(cls, shape: Shape, dtype: Any) -> "Total":
         return cls(tile.zeros(shape, dtype), tile.zeros(shape, dtype))
 
     def plus(self, x: Tile) -> "Total":
@@ -34,7 +38,7 @@ def add_to(rows: tile.Descriptor, col: Index, x: Tile) -> None:
     tile.store(rows, 0, col, tile.concatenate_rows(total))
 
 
-def is_finite(x: Tile) -> Any:
+def is_finite(x: Any) -> Any:
     return abs(x) < math.inf
 
 
@@ -43,7 +47,7 @@ def has_non_finite(x: Tile) -> tile.Scalar:
     return found
 
 
-def power_of_two(size: Tile) -> Any:
+def power_of_two(size: Any) -> Any:
     """Just below a size. In such units nothing is rounded, and no square overflows or vanishes."""
     tiny, bits = float(np.finfo(size.dtype).tiny), f"i{size.dtype.itemsize}"
     size = tile.minimum(tile.maximum(size, tiny), 1 / tiny)

@@ -1,1 +1,0 @@
-"""The parts of attention that every target shares."""
