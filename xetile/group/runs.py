@@ -138,20 +138,32 @@ class LaneRuns:
             yield i, range(j * count, (j + 1) * count), surface.base + down + across, in_rows & in_columns
 
     def load(self, source: Any, row: Index, col: Index, shape: Shape, hints: Any = None) -> Tile:
+        """Each run is read where it is first used."""
         if self.turned:
             return self.T.load(source.T, col, row, shape[::-1], hints)
         emit: Any = emitter()
-        checked, registers = checked_hints("load", hints or source.hints), dict[tuple[int, int], Register]()
-        for i, blocks, pointer, is_inside in self._accesses(source, row, col, shape):
-            run = emit.load_run(source.base, pointer, scalar(is_inside).register, len(blocks), checked)
-            registers |= {(i, block): x for block, x in zip(blocks, run, strict=True)}
-        return Tile(self.local_shape(shape), source.dtype, lambda *cell: registers[cell])
+        checked, memo = checked_hints("load", hints or source.hints), dict[Any, Any]()
+        runs = {
+            (i, block): (blocks, *rest)
+            for i, blocks, *rest in self._accesses(source, row, col, shape)
+            for block in blocks
+        }
+
+        def register(i: int, block: int) -> Register:
+            blocks, pointer, is_inside = runs[i, block]
+            wanted = scalar(is_inside).register
+            run = emit.once(
+                memo, (i, blocks), lambda: emit.load_run(source.base, pointer, wanted, len(blocks), checked)
+            )
+            return run[block - blocks.start]
+
+        return Tile(self.local_shape(shape), source.dtype, register)
 
     def store(self, out: Any, row: Index, col: Index, shape: Shape, x: Tile, hints: Any = None) -> None:
         if self.turned:
             return self.T.store(out.T, col, row, shape[::-1], x, hints)
         emit: Any = emitter()
-        x, checked, is_owner = emit.settle(x.astype(out.dtype)), checked_hints("store", hints or out.hints), True
+        x, checked, is_owner = x.astype(out.dtype), checked_hints("store", hints or out.hints), True
         for split in (self.split(axis) for axis in (0, 1) if shape[axis] == 1):
             is_owner = is_owner & (split.member == 0) & (split.lane == 0)
         for i, blocks, pointer, is_inside in self._accesses(out, row, col, shape):

@@ -16,53 +16,63 @@ def _sum(x: Any) -> Any:
     return tile.reduce(x, "sum", 1)
 
 
-def _inverse_hypot(x: Any, y: Any) -> Any:
-    larger = tile.maximum(x, y)
-    return 1 / (larger * tile.sqrt(1 + (tile.minimum(x, y) / larger) ** 2))
+def _mean(total: Any, count: Any) -> Any:
+    """Exact if it can be, and with no division for each row."""
+    each = 1 / count
+    rough = total * each
+    return tile.multiply_add(tile.multiply_add(rough, -count, total), each, rough)
+
+
+def _factor(square: Any, size: Any, floor: Any) -> Any:
+    """`1 / sqrt(square * size**2 + floor**2)`, where `size` is 1, or a power of two that keeps both terms small."""
+    unit = tile.reciprocal(size)
+    return tile.where(square == 0, 1 / floor, tile.rsqrt(square + (floor * unit) ** 2) * unit)
 
 
 @tile.function
-def _in_safe_units(moments: Callable[..., Notes], terms: list[Any], least: Any) -> tuple[Notes, Any]:
-    """Sums over each row, of which the last is one of squares, and the unit in which the terms are taken.
+def _in_safe_units(moments: Callable[..., Notes], terms: list[Any], floor: Any) -> tuple[Notes, Any]:
+    """Sums over each row, of which the last is one of squares, and the size that the terms are divided by for them.
 
-    That is 1, unless the squares overflow, or vanish although they would show beside `least`.
+    That is 1, unless the squares overflow, or vanish although they would show beside the square of `floor`.
     """
     found = moments(*terms)
     limits, size = np.finfo(found[-1].dtype), group.full(found[-1].shape, 1, found[-1].dtype)
-    is_usual = (found[-1] < math.inf) & (found[-1] + least > float(limits.tiny / limits.eps**2))
-    if group.local_max(~is_usual):
-        size = power_of_two(tile.reduce(sum(map(abs, terms[1:]), abs(terms[0])), "max", 1))
-        found = moments(*(x * (1 / size) for x in terms))
+    total = found[-1] + floor * floor
+    if group.local_max(~((total < math.inf) & (total > float(limits.tiny / limits.eps**2)))):
+        size = power_of_two(tile.maximum(tile.reduce(sum(map(abs, terms[1:]), abs(terms[0])), "max", 1), floor))
+        found = moments(*(x * tile.reciprocal(size) for x in terms))
     return found, size
 
 
 @dataclass(frozen=True)
 class Rms(Layer):
-    """A part's note is the root of its share of the mean square."""
+    """A part's notes are its share of the mean square, and the size in whose units that is."""
 
     x: Any
     weight: Any
     out: Any
     floor: Any
 
-    def _root(self, x: Any, count: Any) -> Notes:
-        (squares,), size = _in_safe_units(lambda y: [_sum(y * y)], [x], self.floor * self.floor)
-        return [tile.sqrt(squares / count) * size]
+    notes = 2
+
+    def _squares(self, x: Any, factor: Any) -> Notes:
+        (squares,), size = _in_safe_units(lambda y: [_sum(y * y)], [x], self.floor)
+        return [squares * factor, size]
 
     def summary(self, block: Block, *terms: Any) -> Notes:
-        return self._root(terms[0], self.length)
+        return self._squares(terms[0], 1 / self.length)
 
     def merged(self, *notes: Any) -> Notes:
-        return self._root(notes[0], 1)
+        return self._squares(tile.sqrt(notes[0]) * notes[1], 1)
 
     def write(self, block: Block, notes: Notes, *terms: Any) -> None:
-        y = terms[0] * _inverse_hypot(notes[0], self.floor)
+        y = terms[0] * _factor(notes[0], notes[1], self.floor)
         block.store(self.out, y if self.weight is None else y * block.across(self.weight))
 
 
 @dataclass(frozen=True)
 class Norm(Layer):
-    """A part's notes are its rough mean, the shift that mends that, its standard deviation, and its length."""
+    """A part's notes are its length, its rough mean, the shift that mends that, its variance, and the size for that."""
 
     x: Any
     weight: Any
@@ -72,32 +82,35 @@ class Norm(Layer):
     rstds: Any
     floor: Any
 
-    notes = 4
+    notes = 5
 
     def _spread(self, moments: Callable[..., Notes], terms: list[Any], count: Any) -> Notes:
-        (total, squares), size = _in_safe_units(moments, terms, self.floor * self.floor)
-        shift = total / count
-        return [shift * size, tile.sqrt(tile.maximum(squares / count - shift * shift, 0)) * size]
+        (total, squares), size = _in_safe_units(moments, terms, self.floor)
+        shift = _mean(total, count)
+        return [shift * size, tile.maximum(squares * (1 / count) - shift * shift, 0), size]
 
     def summary(self, block: Block, *terms: Any) -> Notes:
         (x,), count = terms, tile.minimum(self.x.shape[-1] - block.col, block.tiling.shape[1]).astype(self.dtype)
         rough = _sum(x * (1 / count))
-        rest = self._spread(lambda y: [_sum(y), _sum(y * y)], [x - rough], count)
-        return [rough, *rest, group.full(rough.shape, count)]
+        return [
+            group.full(rough.shape, count),
+            rough,
+            *self._spread(lambda y: [_sum(y), _sum(y * y)], [x - rough], count),
+        ]
 
     def merged(self, *notes: Any) -> Notes:
-        roughs, shifts, spreads, counts = notes
+        counts, roughs, shifts, variances, sizes = notes
         count = _sum(counts)
         rough = _sum(roughs * (counts * (1 / count)))
 
         def moments(offsets: Any, spreads: Any) -> Notes:
             return [_sum(offsets * counts), _sum((offsets * offsets + spreads * spreads) * counts)]
 
-        return [rough, *self._spread(moments, [roughs - rough + shifts, spreads], count), count]
+        return [count, rough, *self._spread(moments, [roughs - rough + shifts, tile.sqrt(variances) * sizes], count)]
 
     def write(self, block: Block, notes: Notes, *terms: Any) -> None:
-        rough, shift, spread, _ = notes
-        rstd = _inverse_hypot(spread, self.floor)
+        _, rough, shift, variance, size = notes
+        rstd = _factor(variance, size, self.floor)
         y = (terms[0] - rough - shift) * rstd
         y = y if self.weight is None else y * block.across(self.weight)
         block.store(self.out, y if self.bias is None else y + block.across(self.bias))
@@ -132,6 +145,6 @@ class Backward(Layer):
 
     def write(self, block: Block, notes: Notes, *terms: Any) -> list[Any]:
         slope, normal, dy, rstd = terms
-        level, tilt = (total / self.length for total in notes)
+        level, tilt = (total * (1 / self.length) for total in notes)
         block.store(self.dx, (slope - level - normal * tilt) * rstd)
         return [dy * normal, dy]

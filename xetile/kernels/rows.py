@@ -13,6 +13,7 @@ from xetile.kernels.sums import sum_type
 from xetile.tile import Index, Shape
 
 Notes = list[Any]  # each has a number for each row
+_WARPS = 32  # that keep a multiprocessor's loads on their way
 
 
 class Tiling(NamedTuple):
@@ -46,7 +47,7 @@ class Block:
 
     def across(self, vector: Any) -> GroupTile:
         """Its part of a number for each column."""
-        return group.load(vector, 0, self.col, (1, self.tiling.shape[1]), clip=True)
+        return group.load(vector, 0, self.col, (1, self.tiling.shape[1]), clip=True, lasting=True)
 
     def down(self, x: Any, col: Index = 0) -> GroupTile:
         """Its part of a number for each row."""
@@ -132,6 +133,7 @@ def _written(layer: Layer, block: Block, notes: Any) -> Any:
 
 @tile.kernel
 def finish(layer: Layer, notes: Any, share: int, tiling: Tiling) -> None:
+    group.schedule(resident=max(1, _WARPS // tile.cdiv(layer.held, 2) // (tiling.sub_groups or 8)))
     part = 0 if notes is None else tile.group_id(2)
     sums = [group.fold(group.zeros(tiling.shape, layer.dtype), "sum", 0) for _ in layer.totals]
     for row in _tops(layer.inputs[0].shape[-2], share, tiling):

@@ -108,13 +108,12 @@ def test_8_bit_floats_use_their_own_product():
         assert "k32.f32.e4m3.e" in compiled(lambda b=b: xt.gemm(a, xt.quantize(a, format="fp8") if b is None else b))
 
 
-@pytest.mark.parametrize("mask", [None, blank(512, 512, dtype=bool)], ids=["wgmma", "mma.sync"])
-def test_causal_attention_uses_tensor_cores_and_spills_only_a_few_words(mask):
+@pytest.mark.parametrize(("depth", "mask"), [(64, None), (128, bool), (80, bf16), (256, None)], ids=str)
+def test_attention_uses_wgmma_and_spills_only_a_few_words(depth, mask):
     with xt.compiling_for("sm_90") as kernels:
-        nn.attention(*[blank(1, 2, 512, 128)] * 3, mask, causal=True)
+        nn.attention(*[blank(4, 16, 1024, depth)] * 3, mask and blank(1024, 1024, dtype=mask), causal=True)
     report = assemble(kernels[0].code)
-    assert ("wgmma" if mask is None else "mma.sync") in report.assembly and report.spill_size <= 64
-    assert "Performance Loss" not in report.log
+    assert "wgmma" in report.assembly and report.spill_size <= 128 and "Performance Loss" not in report.log
 
 
 @pytest.mark.parametrize("cache", [bf16, xt.float8_e4m3fn, "i1"], ids=str)

@@ -16,7 +16,7 @@ from xetile.compiler.values import Value, facts_of
 from xetile.compiler.work_group import LEFT, Load, Product, Site, WorkGroup
 from xetile.core import cdiv
 from xetile.group.layouts import Blocks
-from xetile.group.runs import WIDEST
+from xetile.group.runs import WIDEST, LaneRuns
 from xetile.group.sources import is_column_major, prefetch_from
 from xetile.hardware.enums import reduce_op
 from xetile.targets.gpu import layouts
@@ -140,6 +140,12 @@ class GpuWorkGroup(Lowering):
 
     def arrived(self, like: GroupTile, value: Any, sources: Sequence[GroupTile] = ()) -> GroupTile:
         return self.in_registers(like.shape, like.dtype, self.layout_of(like), lambda: value)
+
+    def part_of(self, load: Load, row: Index, col: Index, share: Any) -> Tile:
+        """All of a tile's runs set out at once, unless it can wait, and so spare registers."""
+        part = super().part_of(load, row, col, share)
+        is_urgent = isinstance(share, LaneRuns) and not (load.is_lasting and load.axis is None)
+        return self.settled(part) if is_urgent else part
 
     def as_it_was(self, now: GroupTile, x: GroupTile, point: LoadPoint, share: Any) -> Tile:
         with self.emit.earlier(point):
