@@ -87,6 +87,8 @@ CASES = {
         )
     },
     "4095³": _case((12, 12, 20), gemm, 4095),
+    "1023 × 1023 × 255": _case((12, 12, 12), lambda: xt.gemm(blank(1023, 255), blank(255, 1023))),
+    "255³": _case((12, 12, 12), gemm, 255),
     "4096³, off a 64-byte boundary": _case((12, 12, 20), gemm, 4096, skip=1),
     "conv2d, 3 × 3, 16 channels": _case((12, 12, 20), conv2d, 56, 16, 64),
     "conv2d, 3 × 3, 64 channels": _case((12, 12, 20), conv2d, 56, 64, 64),
@@ -120,7 +122,8 @@ def measure(name: str, arch: str) -> tuple[float, int, int]:
         CASES[name].call()
     reports = [GPUS[arch].inspect(kernel.code) for kernel in kernels]
     (main,) = (report for report in reports if report.dpas_loops)
-    return len(main.main_loop) / products(main), sum(x.spill_size + x.private_size for x in reports), len(reports)
+    loop = main.shortest_trip if "attention" in name else main.main_loop  # few blocks meet an edge, or a new maximum
+    return len(loop) / products(main), sum(x.spill_size + x.private_size for x in reports), len(reports)
 
 
 def main() -> int:

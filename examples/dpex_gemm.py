@@ -3,7 +3,7 @@
 import numpy as np
 
 import xetile as xt
-from xetile import dpex, tile
+from xetile import dpex, group, tile
 
 
 @dpex.device_func
@@ -12,21 +12,18 @@ def relu(x):
 
 
 @dpex.kernel
-def linear(item, a, b, bias, c, m: tile.Constant, n: tile.Constant, step: tile.Constant):
-    row, col = tile.group_id(0) * m, tile.group_id(1) * n
-    acc = tile.zeros((m, n), "float32")
-    for k in tile.at_least_once(0, a.shape[1], step):
-        tile.prefetch(b, k + step, col, (step, n), hints=("cached", "cached"))
-        acc = tile.mma(tile.load(a, row, k, (m, step)), tile.load(b, k, col, (step, n)), acc)
-    tile.store(c, row, col, relu(acc + tile.load(bias, 0, col, (1, n))))
+def linear(a, b, bias, c):
+    row, col = tile.group_id(0) * 128, tile.group_id(1) * 128
+    acc = group.zeros((128, 128))
+    for _, x, y in group.pipeline(0, a.shape[1], group.along(a, row, (128, 32)), group.down(b, col, (32, 128))):
+        acc = tile.mma(x, y, acc)
+    tile.store(c, row, col, relu(acc + group.load(bias, 0, col, (1, 128))))
 
 
 def layer(a, b, bias, c):
     """`c = relu(a @ b + bias)`."""
-    target = tile.target_of(a)  # on a GPU, only 16-bit block messages leave registers for a large tile
-    m, n, step = (32, 64, 32) if target.block_2d and a.itemsize == 2 else (4, target.width, 8)
-    groups = tile.cdiv(c.shape[0], m), tile.cdiv(c.shape[1], n)
-    dpex.call_kernel(linear, dpex.tile_range(groups), a, b, bias, c, m, n, step)
+    groups = tile.cdiv(c.shape[0], 128), tile.cdiv(c.shape[1], 128)
+    dpex.call_kernel(linear, dpex.tile_range(groups), a, b, bias, c)
     return c
 
 

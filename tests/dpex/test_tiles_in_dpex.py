@@ -180,3 +180,39 @@ def test_a_recording_refuses_these_kernels():
     for call in lambda: dpex.call_kernel(fill, dpex.Range(32), x[0]), lambda: layer(x, x.T, x[0, :8], xt.zeros((8, 8))):
         with pytest.raises(RuntimeError, match="numba-dpex compiles this kernel, which xt.record cannot replay"):
             xt.record(call)
+
+
+@dpex.device_func
+def softmax_of(x):
+    weights = tile.exp(x - tile.reduce(x, "max", 1))
+    return weights / tile.reduce(weights, "sum", 1), tile.argmax(x, 1)
+
+
+@everywhere
+def test_group_tiles_beside_numbas_own_statements(emulate, target):
+    @dpex.kernel
+    def mixed(x, gains, out, places):
+        row = tile.group_id() * 16
+        first = group.load(x, row, 0, (16, 64), clip=True)
+        i, j = group.indices((16, 64))
+        old = total = group.zeros((16, 64))
+        bins = group.fold(total, "sum", 1)
+        for k, part in group.pipeline(0, x.shape[0], group.down(x, 0, (16, 64))):
+            if gains[k // 16] < np.float32(0):
+                continue
+            old, total = total, total + abs(part) * gains[k // 16]
+            bins += group.fold(part, "sum", 1)
+        shares, best = softmax_of(first)
+        tile.store(out, row, 0, shares + total - 2 * old + tile.reduce(bins, "sum", 1) + (i - j).astype("f4"))
+        tile.store(places, row, 0, best)
+
+    emulate(target)
+    x, gains = random((64, 50), "f4"), np.float32([2, -1, 3, 0.5])
+    out, places = xt.zeros((64, 50), "f4"), xt.zeros((64, 1), "i4")
+    dpex.call_kernel(mixed, dpex.tile_range(4), xt.asarray(x), xt.asarray(gains), out, places)
+    parts, (i, j) = x.astype("f8").reshape(4, 16, 50), np.indices((16, 50))
+    old = 2 * abs(parts[0]) + 3 * abs(parts[2])
+    shared = 0.5 * abs(parts[3]) - old + parts[[0, 2, 3]].sum((0, 2))[:, None] + i - j
+    wanted = np.exp(parts) / np.exp(parts).sum(2, keepdims=True) + shared
+    np.testing.assert_allclose(xt.asnumpy(out).reshape(4, 16, 50), wanted, atol=1e-4)
+    np.testing.assert_array_equal(xt.asnumpy(places)[:, 0], x.argmax(1))

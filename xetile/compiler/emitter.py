@@ -369,7 +369,7 @@ class Emitter(ABC):
 
     # What a target that stages operands defines
 
-    def gather_runs(self, base: Pointer, offsets: Tile, valid: Any, count: int) -> Tile:
+    def gather_runs(self, base: Pointer, offsets: Tile, valid: Any, count: int, is_skewed: bool = False) -> Tile:
         """Each column has the `count` neighbours from its offset on, or zeros. Its offset is always safe to read."""
         raise NotImplementedError
 

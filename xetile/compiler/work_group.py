@@ -82,6 +82,7 @@ class Site:
     steps: Range | None = None  # of a pipeline
     stages: int | None = None
     sync: int = 0
+    is_foreign: bool = False  # its loop is another front end's, so nothing can be added before it or at a trip's end
     number: int = 0
     depth: int = 0  # of the loops and branches around its tiles
     loops: int = 0  # around it, without a pipeline's own
@@ -97,6 +98,11 @@ class Schedule(NamedTuple):
     persistent: bool | None = None
     resident: int | None = None
     turns: int = 1
+
+
+class Variable(NamedTuple):
+    read: Callable[[], GroupTile]
+    write: Callable[[GroupTile], None]
 
 
 @dataclass
@@ -147,6 +153,7 @@ class WorkGroup:
         self.tick = 0  # counts the operations
         self.uneven: dict[int, tuple[str, Any]] = {}  # by the id of its register, each value that differs by sub-group
         self.has_barriers = self.asks_size = False  # and whether the kernel tells its sub-groups apart, or counts them
+        self.is_foreign = False  # another front end has the loops and branches, so any point may be in a loop
         self.is_busy = False  # with an operation, whose own loops and branches are no regions
 
     @property
@@ -164,7 +171,7 @@ class WorkGroup:
 
     @property
     def loops(self) -> int:
-        return sum(region.is_loop for region in self.regions)
+        return sum(region.is_loop for region in self.regions) + self.is_foreign
 
     def run(self, kernel: Callable[[], None]) -> None:
         kernel()
@@ -201,11 +208,12 @@ class WorkGroup:
         while waiting and self.emit.guarded and self.uneven and not self.is_in_main_loop:
             if id(x := waiting.pop()) not in seen:
                 seen.add(id(x))
-                if (cause := self.uneven.get(id(x), (allowed,))[0]) != allowed:
+                if id(x) not in self.uneven:
+                    waiting += [y for y, _ in getattr(x, "incomings", [])] or getattr(x, "operands", [])
+                elif (cause := self.uneven[id(x)][0]) != allowed:
                     raise TypeError(
                         f"{action} needs all sub-groups, but a loop or `if` around it depends on {cause}; move it out"
                     )
-                waiting += [y for y, _ in getattr(x, "incomings", ())] or getattr(x, "operands", ())
 
     def wrote(self) -> None:
         """The last operation has changed memory that the kernel can see."""
@@ -285,6 +293,13 @@ class WorkGroup:
 
     def branching(self, tiles: list[GroupTile]) -> None:
         """Comes just before a branch that may assign these tiles."""
+
+    def variable(self, like: GroupTile) -> Variable:
+        """For another front end: a place in the kernel's own layout, which any of its blocks can read and write."""
+        return Variable(lambda: self.blank(like.shape, like.dtype), lambda _: None)
+
+    def leave_block(self) -> None:
+        """Comes last in each block of such a front end."""
 
     def finish(self) -> None:
         """Comes last in the kernel."""

@@ -220,20 +220,20 @@ class Backend(ABC):
         """Launches the target's kernels for an `Attention` of `kernels`."""
 
     @abstractmethod
-    def row_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int) -> tuple[Shape, int]:
-        """The group tile of a layer that holds so many at once, and its sub-groups. A turned matrix is column-major."""
+    def row_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int, cores: int) -> Any:
+        """The `Tiling` of a layer of `kernels/rows.py` that holds so many tiles. A turned matrix is column-major."""
 
     @abstractmethod
-    def column_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool) -> tuple[Shape, int]:
+    def column_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, cores: int) -> Any:
         """The same, for a reduction of each column."""
 
     @abstractmethod
     def softmax_product_tile(self, m: int, n: int, k: int, dtype: DType, cores: int) -> tuple[int, int, int] | None:
         """The rows, the columns and the step of a product with a softmax, unless separate launches are faster."""
 
-    @abstractmethod
     def mlp_tile(self, rows: int, inputs: int, outputs: int, dtype: DType, cores: int) -> tuple[int, ...] | None:
         """The `sizes` of the MLP's kernel, unless two products are faster."""
+        return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -129,6 +129,9 @@ class Cuts(NamedTuple):
 WHOLE, ANYWHERE = Cuts(), Cuts((1,), (1,))
 
 
+_SKEWED = 16  # bytes of a run that is not aligned
+
+
 class Runs(NamedTuple):
     """From each multiple of `length` along a matrix's axis, so many elements lie together, in aligned words."""
 
@@ -137,6 +140,7 @@ class Runs(NamedTuple):
     mapped: bool = False  # an address takes divisions
     near: bool = False  # and its offset fits in 32 bits
     strided: bool = False  # no axis has neighbours in memory
+    skewed: bool = False  # a run may start inside a word, and reach into the next line of the matrix
 
 
 def runs_of(view: View, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> Runs:
@@ -150,6 +154,9 @@ def runs_of(view: View, rows: Cuts = WHOLE, cols: Cuts = WHOLE) -> Runs:
         found.append((length, index.steps[axis] == 1, axis))
     length, together, axis = max(found)
     mapped = view.mapping is not None
+    is_long = together and not mapped and min(view.shape[axis], view.strides[-3 - axis]) * size >= 2 * _SKEWED
+    if is_long and length * size < 8 and size < 4 and view.dtype.kind != "b":
+        return Runs(axis, _SKEWED // size, skewed=True)
     return Runs(axis, length, mapped, mapped and max(map(abs, index.offset.bounds)) < 2**31, not together)
 
 

@@ -19,7 +19,7 @@ from xetile.dpex.symbols import dtype_of
 
 _MOST_INLINED = 500
 _OPERATIONS = [
-    group.gemm,
+    *(getattr(group, name) for name in group.__all__ if name.islower()),
     *(getattr(tile, name) for name in tile.__all__ if name.islower() and name != "at_least_once"),
 ]
 

@@ -1,6 +1,7 @@
 """numba's lowering, writing into a tile kernel's module. A statement on tiles goes to the tile language instead.
 
 A variable that is assigned once keeps its lazy tile or its descriptor. Any other lives in numba's memory, as registers.
+A group tile's variable is the work-group's own.
 """
 
 import collections
@@ -15,10 +16,22 @@ from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.facts import Facts
 from xetile.compiler.linking import linked
 from xetile.compiler.values import Scalar, Tile, facts_of
+from xetile.compiler.work_group import Variable
 from xetile.dpex.constants import assignments
 from xetile.dpex.facts import facts_of_variables
-from xetile.dpex.overloads import OPERATORS, CallType, applied
+from xetile.dpex.groups import GroupTileType, Step, Walk, holds_kept
+from xetile.dpex.overloads import OPERATORS, TILES, CallType, applied
 from xetile.dpex.symbols import TileType, array_of, from_numba, to_numba, transposed
+
+_PASSING: dict[str, Any] = {
+    "getiter": Walk,
+    "iternext": Walk.step,
+    "pair_first": lambda step: step,
+    "pair_second": lambda step: step.is_valid,
+    "exhaust_iter": tuple,
+    "static_getitem": None,
+    "cast": lambda x: x,
+}
 
 
 class _Lower(lowering.Lower):
@@ -27,6 +40,7 @@ class _Lower(lowering.Lower):
         self.builder, self.module, self.function = emit.code, emit.code.module, emit.code.function
         self.call_helper = self.call_conv.init_call_helper(code := emit.code)
         self._arguments, self._kept = arguments, dict[str, Any]()
+        self._variables, emit.group.is_foreign = dict[str, Variable](), True
         self._facts = facts_of_variables(self.func_ir, self.fndesc.typemap, list(map(facts_of, arguments)))
         self._counts = collections.Counter(x.target.name for _, _, x in assignments(self.func_ir))
         self.fnargs = list(map(self._argument, arguments, self.fndesc.argtypes))
@@ -44,10 +58,17 @@ class _Lower(lowering.Lower):
             return array_of(x, kind)
         return to_numba(x, kind) if isinstance(x, Scalar | int | float) else self.context.get_value_type(kind)(None)
 
+    def _variable(self, name: str) -> Variable:
+        if name not in self._variables:
+            self._variables[name] = self._emit.group.variable(self.typeof(name).placeholder())
+        return self._variables[name]
+
     def _symbol(self, variable: Any, kind: Any = None) -> Any:
         if variable.name in self._kept:
             return self._kept[variable.name]
-        own = self.typeof(variable.name)
+        if isinstance(own := self.typeof(variable.name), GroupTileType):
+            with self._emit.group.using():
+                return self._variable(variable.name).read().like(own.placeholder())
         own = types.unliteral(own) if isinstance(kind, types.Number) and not isinstance(kind, types.Literal) else own
         x = from_numba(self.loadvar(variable.name), own)
         if isinstance(x, Scalar) and x.dtype.kind == "i" and x.dtype.itemsize >= 4:
@@ -58,7 +79,7 @@ class _Lower(lowering.Lower):
         """The function and the operands of an expression that is the tile language's."""
         if x.op == "call" and isinstance(kind := self.typeof(x.func.name), CallType):
             return kind.call, x.args
-        if not any(isinstance(self.typeof(y.name), TileType) for y in x.list_vars()):
+        if not any(isinstance(self.typeof(y.name), TILES) for y in x.list_vars()):
             return None
         if x.op in ("binop", "inplace_binop", "unary"):
             return OPERATORS[x.fn], [x.value] if x.op == "unary" else [x.lhs, x.rhs]
@@ -85,6 +106,31 @@ class _Lower(lowering.Lower):
             return None
         return found[place] if facts_of(place := self._symbol(index)).natural else None  # numba counts from the end
 
+    def _passed_on(self, value: Any) -> Any:
+        """A statement that only moves group tiles, or steps through their pipeline."""
+        if isinstance(value, ir.Var):
+            return self._symbol(value)
+        if value.op == "build_tuple":
+            return tuple(map(self._symbol, value.items))
+        if value.op not in _PASSING:
+            raise TypeError("group tiles go only to variables, tuples and tile operations; use @tile.kernel for more")
+        x = self._symbol(value.value)
+        x = x.items() if isinstance(x, Step) and value.op in ("exhaust_iter", "static_getitem") else x
+        return x[value.index] if value.op == "static_getitem" else _PASSING[value.op](x)
+
+    def _keep(self, name: str, x: Any) -> None:
+        if isinstance(kind := self.typeof(name), GroupTileType):
+            x = x.astype(kind.element).marked(kind.weak)
+        if self._counts[name] == 1:
+            self._kept[name] = x
+        elif isinstance(kind, GroupTileType):
+            with self._emit.group.using(x):
+                self._variable(name).write(x)
+        else:
+            raise TypeError(
+                f"`{name.split('.')[0]}` holds a {kind}, and is assigned twice; give each a name of its own"
+            )
+
     def _assign(self, inst: Any) -> None:
         name, value, kind = inst.target.name, inst.value, self.typeof(inst.target.name)
         once = self._counts[name] == 1
@@ -94,6 +140,10 @@ class _Lower(lowering.Lower):
         if isinstance(value, ir.Expr) and (found := self._operation(value)):
             kinds = getattr(self.fndesc.calltypes.get(value), "args", [None])
             result = applied(found[0], list(map(self._symbol, found[1], kinds)))
+        elif isinstance(value, ir.Expr) and value.op == "null" and holds_kept(kind):
+            return
+        elif isinstance(value, ir.Var | ir.Expr) and any(holds_kept(self.typeof(x.name)) for x in _sources(value)):
+            result = self._passed_on(value)
         elif isinstance(value, ir.Var) and isinstance(self.typeof(value.name), TileType) and isinstance(kind, TileType):
             result = self._symbol(value)
         else:
@@ -105,6 +155,9 @@ class _Lower(lowering.Lower):
                 super().lower_inst(inst)
             if isinstance(value, ir.Expr) and value.op in ("call", "inplace_binop"):
                 self._emit.memory_changed()
+            return
+        if holds_kept(kind):
+            self._keep(name, result)
             return
         if isinstance(result, Tile) and isinstance(kind, TileType):
             result = result.astype(kind.element).marked(kind.weak)
@@ -118,6 +171,9 @@ class _Lower(lowering.Lower):
         return to_numba(x, None) if isinstance(x := self._kept.get(name), Tile) else super().loadvar(name)
 
     def lower_inst(self, inst: Any) -> None:
+        if inst.is_terminator:
+            with self._emit.group.aside():
+                self._emit.group.leave_block()
         if isinstance(inst, ir.Assign):
             self._assign(inst)
         elif isinstance(inst, ir.Return):
@@ -125,6 +181,10 @@ class _Lower(lowering.Lower):
         elif not isinstance(inst, ir.Del):  # no value of a kernel's has a reference count
             super().lower_inst(inst)
             self._emit.memory_changed()
+
+
+def _sources(x: Any) -> list[Any]:
+    return [x] if isinstance(x, ir.Var) else list(x.list_vars())
 
 
 def _is_transpose(x: Any) -> bool:

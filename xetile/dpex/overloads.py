@@ -17,10 +17,14 @@ from xetile.base import dtypes
 from xetile.compiler import context
 from xetile.compiler.descriptors import Descriptor
 from xetile.compiler.facts import Facts
+from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.snapshots import unchanged
 from xetile.compiler.values import Scalar, Tile, facts_of
+from xetile.dpex.groups import GroupTileType
 from xetile.dpex.symbols import CONTEXT, TileType, lowered_cast, placeholder, rehearsal, type_of
+from xetile.group.pipelines import Pipeline
 
+TILES = TileType, GroupTileType
 RUN_TIME = object()  # stands among a call's constants for each other argument
 _TAKE_POINTERS = tile.atomic, tile.atomic_scatter, tile.gather, tile.scatter
 _BINARY = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
@@ -33,7 +37,7 @@ OPERATORS |= {x: x for x in (abs, *(getattr(operator, name) for name in _OTHERS)
 
 def applied(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """numba's floats are float64. Unless they meet a float64, they take the default type, as Python's do."""
-    wide = any(isinstance(x, Tile | Descriptor) and x.dtype == dtypes.float64 for x in arguments)
+    wide = any(isinstance(x, Tile | GroupTile | Descriptor) and x.dtype == dtypes.float64 for x in arguments)
     real = context.emitter().real
 
     def taken(x: Any) -> Any:
@@ -47,7 +51,7 @@ def applied(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 def _rehearsed(function: Callable[..., Any], kinds: Sequence[Any]) -> tuple[Any, Facts]:
     with rehearsal():
         result = applied(function, list(map(placeholder, kinds)))
-        return type_of(result), facts_of(result)
+        return type_of(result), facts_of(result.steps.first() if isinstance(result, Pipeline) else result)
 
 
 @dataclass(eq=False)
@@ -102,7 +106,7 @@ class _Operator(templates.AbstractTemplate):
     prefer_literal = True
 
     def generic(self, kinds: tuple[Any, ...], _keywords: Any) -> Any:
-        if not any(isinstance(x, TileType) for x in kinds):
+        if not any(isinstance(x, TILES) for x in kinds):
             return None
         return signature(_typed(OPERATORS[type(self).key], kinds), *kinds)
 
@@ -112,13 +116,11 @@ class _Slice(templates.AbstractTemplate):
 
     def generic(self, arguments: tuple[Any, Any], _keywords: Any) -> Any:
         x, index = arguments
-        return signature(_typed(operator.itemgetter(index), [x]), x, index) if isinstance(x, TileType) else None
+        return signature(_typed(operator.itemgetter(index), [x]), x, index) if isinstance(x, TILES) else None
 
 
 class _Attributes(templates.AttributeTemplate):
-    key = TileType
-
-    def generic_resolve(self, x: TileType, name: str) -> Any:
+    def generic_resolve(self, x: Any, name: str) -> Any:
         return _typed(operator.attrgetter(name), [x]) if name in ("T", "shape", "dtype") else None
 
 
@@ -133,7 +135,8 @@ def _install() -> None:
     for function in OPERATORS:
         registry.register_global(function)(type("Operator", (_Operator,), {"key": function}))
     registry.register(_Slice)
-    registry.register_attr(_Attributes)
+    for kind in TILES:
+        registry.register_attr(type("Attributes", (_Attributes,), {"key": kind}))
     typeof_impl.register(Call, lambda call, _: CallType(call))
     CONTEXT.data_model_manager.register(CallType, models.OpaqueModel)
     with target_override("spirv"):  # under another, the first refresh would drop numba-dpex's own overloads for good

@@ -19,8 +19,12 @@ from xetile.compiler.code import GLOBAL, I16, LOCAL, UNDEFINED, Struct
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Descriptor, Pointer
 from xetile.compiler.facts import NATURAL
+from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.values import Scalar, Tile, joined, scalar, zeros
+from xetile.compiler.work_group import Load
 from xetile.core import Parameters
+from xetile.dpex.groups import GroupTileType, Kept, LoaderType, PipelineType
+from xetile.group.pipelines import Pipeline
 
 CONTEXT = dpex_kernel_target.target_context
 
@@ -31,7 +35,7 @@ def rehearsal() -> Iterator[None]:
     real = emitter()
     scratch = real.target.emitter(Parameters((), ()))  # type: ignore[attr-defined]
     scratch.grid, scratch.sub_groups, scratch.log, scratch.line = real.grid, real.sub_groups, real.log, real.line
-    scratch.guarded, scratch.real = True, real.real
+    scratch.guarded, scratch.real, scratch.is_open = True, real.real, real.is_open
     token = context.active.set(scratch)
     try:
         yield
@@ -76,6 +80,8 @@ CONTEXT.data_model_manager.register(Half, lambda manager, kind: models.Primitive
 CONTEXT.data_model_manager.register(
     TileType, lambda manager, kind: models.PrimitiveModel(manager, kind, Struct(kind.registers))
 )
+for _kept in GroupTileType, LoaderType, PipelineType:
+    CONTEXT.data_model_manager.register(_kept, models.OpaqueModel)
 
 
 def number_type(dtype: DType) -> Any:
@@ -90,6 +96,10 @@ def type_of(x: Any) -> Any:
     """Of what a tile operation gives."""
     if isinstance(x, Tile):
         return TileType(x)
+    if isinstance(x, GroupTile | Load):
+        return GroupTileType(x) if isinstance(x, GroupTile) else LoaderType(x)
+    if isinstance(x, Pipeline):
+        return PipelineType(x, number_type(x.steps.first().dtype))
     if isinstance(x, tuple | list):
         return types.BaseTuple.from_types(list(map(type_of, x)))
     if isinstance(x, Scalar | float):
@@ -155,6 +165,8 @@ def lowered_cast(_context: Any, _builder: Any, source: TileType, kind: TileType,
 
 def placeholder(kind: Any) -> Any:
     """A value of this type, for a rehearsal."""
+    if isinstance(kind, Kept):
+        return kind.placeholder()
     return from_numba(CONTEXT.get_value_type(kind)(UNDEFINED), kind)
 
 

@@ -39,15 +39,18 @@ from xetile.tile.jit import MOST_SUB_GROUPS, Kernel, as_grid
 
 class TileRange(NamedTuple):
     groups: tuple[int, ...]
-    sub_groups: int
+    sub_groups: int | None
 
 
-def tile_range(groups: Any, sub_groups: int = 1) -> TileRange:
+def tile_range(groups: Any, sub_groups: int | None = None) -> TileRange:
     """The range for a kernel that uses tiles: a number or a grid of work-groups, each of so many sub-groups.
 
     The kernel's item is an `NdItem` of one dimension. A sub-group is one work-item on the CPU, and 8 or 16 on Xe.
+    Without `sub_groups` a work-group has one, or as many as suit its group tiles.
     """
-    return TileRange(as_grid(groups), in_range(sub_groups, "sub_groups", 1, MOST_SUB_GROUPS))
+    return TileRange(
+        as_grid(groups), None if sub_groups is None else in_range(sub_groups, "sub_groups", 1, MOST_SUB_GROUPS)
+    )
 
 
 class _Typed(NamedTuple):
@@ -199,7 +202,7 @@ def _stage(dispatcher: Any, *arguments: Any) -> None:
 
 def launch_over_tiles(dispatcher: Any, space: TileRange, takes_item: bool, arguments: tuple[Any, ...]) -> None:
     if (kernel := vars(dispatcher).get("_over_tiles")) is None:
-        kernel = dispatcher._over_tiles = Kernel(dispatcher.py_func, 1)
+        kernel = dispatcher._over_tiles = Kernel(dispatcher.py_func, None)
         kernel._staged = functools.partial(_stage, dispatcher)
     passed = list(map(_passed, list(kernel._signature.parameters)[takes_item:], arguments))
     kernel[space.groups](*[_Argument(_Item())] * takes_item, *passed, sub_groups=space.sub_groups)

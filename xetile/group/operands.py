@@ -112,7 +112,8 @@ class Matrix(Strided):
         *steps, offsets = (
             cast(i, dtypes.int64) * self.row_stride + cast(j, dtypes.int64) * self.col_stride for i, j in terms
         )
-        return emitter().gather_runs(sum(steps, self.base), offsets, valid, count)
+        is_skewed = self.runs is not None and self.runs.skewed
+        return emitter().gather_runs(sum(steps, self.base), offsets, valid, count, is_skewed)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         tile.prefetch(self.surface, row, col, shape)

@@ -11,13 +11,12 @@ from xetile.compiler.context import emitter
 from xetile.compiler.ranges import Range, Trips
 from xetile.compiler.values import as_index, as_shape
 from xetile.compiler.work_group import Load, Site
-from xetile.core import round_up
 from xetile.group.sources import ends_of
 from xetile.group.tiles import as_source
 from xetile.tile import Index, Shape
 from xetile.tile.memory import is_surface
 
-_MOST_STAGES = 64
+_MOST_STAGES = 128
 
 
 def _walk(source: Any, axis: int, at: Index, shape: Shape, fill: bool, staged: bool | None) -> Load:
@@ -84,6 +83,6 @@ def pipeline(start: Index, stop: Index, *loaders: Load, stages: int | None = Non
     start, stop = as_index(start, "start"), as_index(stop, "stop")
     ends = [ends_of(x.source)[x.axis or 0] for x in loaders if is_surface(x.source)]
     if ends := [end for end in ends if end is not None]:
-        start = tile.where(start < stop, start, round_up(functools.reduce(tile.maximum, ends, 0), 64))
+        start = tile.where(start < stop, start, (functools.reduce(tile.maximum, ends, 0) + 63) // 64 * 64)
     stages = None if stages is None else in_range(stages, "stages", 1, _MOST_STAGES)
     return Pipeline(loaders, Range(start, stop, lengths[0], surely=True), stages, in_range(sync, "sync", 0, 1 << 20))

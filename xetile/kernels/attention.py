@@ -24,8 +24,10 @@ class Tiling(NamedTuple):
     is_quick: bool = False  # a matrix engine takes the weights in 16 bits, so they need no more precision than that
     overlaps: bool = False  # a block's softmax is worked out while the engine adds up the values of the block before
     is_lazy: bool = False  # an origin is only raised when it must be, which spares most reductions across lanes
+    always_hides: bool = False  # since a branch would cost a copy of the scores
     is_paired: bool = False  # a work-group takes a block of queries from each end, so that causal ones take equal times
     is_persistent: bool = False
+    resident: int | None = None
 
     def grid(self, call: Attention) -> tuple[int, ...]:
         batch, heads, queries, width = call.out.shape
@@ -57,7 +59,7 @@ class _Walk:
     def _scores(self, products: GroupTile, key: Index) -> Any:
         head, row, (queries, keys) = self.head, self.row, products.shape
         x = head.scores(head.k.scaled(products, key), row, key, self.tiling.is_quick)
-        if ~head.sees_all((row, row + queries), (key, key + keys)):
+        if self.tiling.always_hides or ~head.sees_all((row, row + queries), (key, key + keys)):
             x = head.hidden(x, row, key)
         return x
 
@@ -123,7 +125,7 @@ class _Walk:
 @tile.kernel
 def attend(call: Attention, tiling: Tiling) -> None:
     """The last queries come first, since they see the most keys."""
-    group.schedule(persistent=tiling.is_persistent, resident=1 if tiling.overlaps else None)
+    group.schedule(persistent=tiling.is_persistent, resident=tiling.resident)
     col, early = tile.group_id(2) * tiling.width, tile.group_id(3)
     late = tile.cdiv(call.q.rows, tiling.queries) - 1 - early
     for turn in tile.at_least_once(0, tile.where(late > early, 2, 1)) if tiling.is_paired else [0]:

@@ -13,13 +13,15 @@ from xetile.tile import Index
 @tile.kernel
 def product_softmax(layer: Scaled, b: Any, notes: Any, step: tile.Constant, tiling: Tiling) -> None:
     """The layer's `x` is the left factor. Where a row has several parts, each leaves its weights and its notes."""
-    (height, width), block = tiling.shape, Block(tile.group_id(1) * tiling.shape[0], tile.group_id(2), tiling)
+    (height, width), block = tiling.shape, Block(tiling.place[0] * tiling.shape[0], tiling.place[1], tiling)
     left = group.along(block.matrix(layer.x), block.row, (height, step))
     right = group.down(block.matrix(b), block.col, (step, width))
     logits, columns = group.zeros(tiling.shape, sum_type(layer.out)), layer.out.shape[-1] - block.col
     for _, x, y in group.pipeline(0, layer.x.shape[-1], left, right):
         logits = tile.mma(x, y, logits)
-    scores = tile.where(group.indices(tiling.shape)[1] < columns, layer.scores(logits), -math.inf)
+    scores = layer.scores(logits)
+    if columns < width:
+        scores = tile.where(group.indices(tiling.shape)[1] + block.col < layer.out.shape[-1], scores, -math.inf)
     found, weights = layer.weighed(scores)
     block.store(layer.out, weights * (1 / found[1]) if notes is None else weights)
     for place, x in enumerate(() if notes is None else found):
@@ -40,7 +42,7 @@ def mlp(x: Any, w1: Any, b1: Any, w2: Any, b2: Any, out: Any, activate: tile.Con
     for col, first, second in group.pipeline(0, w1.cols, *weights):
         hidden = activate(_biased(tile.mma(left, first, group.zeros((rows, step), dtype)), b1, col))
         hidden = tile.where(
-            group.indices(hidden.shape)[1] < w1.cols - col, hidden, 0
+            group.indices(hidden.shape)[1] + col < w1.cols, hidden, 0
         )  # an infinite input makes NaNs there
         sums = tile.mma(hidden.astype(out.dtype), second, sums)
     tile.store(out, row, 0, _biased(sums, b2, 0))

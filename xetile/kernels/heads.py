@@ -196,7 +196,9 @@ class Head:
     def hidden(self, x: Any, row: Index, key: Index) -> Any:
         """With -inf for the keys that a query does not see."""
         i, j = _owner(x).indices(x.shape)
-        return tile.where(self.sees(i + row, j + key), x, -math.inf)
+        is_seen = j < self.end(i + row) - key
+        is_seen = is_seen if self.call.window is None else is_seen & (j >= self.start(i + row) - key)
+        return tile.where(is_seen, x, -math.inf)
 
     def powers(self, is_quick: bool = False) -> Powers:
         """A mask's least number would overflow in powers of two."""

@@ -30,6 +30,7 @@ class Powers(NamedTuple):
     unit: Any  # positive
     is_fused: bool = False
     flush: bool = True  # as for `tile.exp2`
+    lift: int = 0  # powers of two by which all weights are greater, so that a flush loses none that matters
 
     def origin(self, highest: Any) -> Any:
         if not self.is_fused:
@@ -38,14 +39,16 @@ class Powers(NamedTuple):
         return tile.multiply_add(abs(scaled), -_ROUNDING, scaled)
 
     def exponents(self, scores: Any, origin: Any) -> Any:
-        return tile.multiply_add(scores, self.unit, -origin) if self.is_fused else (scores - origin) * self.unit
+        if self.is_fused:
+            return tile.multiply_add(scores, self.unit, -origin)
+        return tile.multiply_add(scores - origin, self.unit, self.lift) if self.lift else (scores - origin) * self.unit
 
     def weights(self, scores: Any, origin: Any) -> Any:
         return tile.exp2(self.exponents(scores, origin), self.flush)
 
     def fading(self, before: Any, origin: Any) -> Any:
         """The factor for weights that were taken from an earlier origin."""
-        return tile.exp2(before - origin, self.flush) if self.is_fused else self.weights(before, origin)
+        return tile.exp2((before - origin) * (1 if self.is_fused else self.unit), self.flush and not self.lift)
 
 
 class Softmax(NamedTuple):

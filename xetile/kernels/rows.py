@@ -13,7 +13,6 @@ from xetile.kernels.sums import sum_type
 from xetile.tile import Index, Shape
 
 Notes = list[Any]  # each has a number for each row
-_WARPS = 32  # that keep a multiprocessor's loads on their way
 
 
 class Tiling(NamedTuple):
@@ -21,16 +20,24 @@ class Tiling(NamedTuple):
     sub_groups: int = 1
     is_looped: bool = False  # a work-group takes several tiles, one below another
     hints: tuple[str, str] | None = None  # for the results
+    runs_down: bool = False  # neighbouring work-groups are one below another, and not side by side
+    ahead: int = 0  # tiles below its own, that a work-group prefetches
+    resident: int | None = None
+    most_parts: int = 1  # that the launch which writes merges itself
+
+    def grid(self, batch: int, down: int, across: int) -> tuple[int, int, int]:
+        return (batch, across, down) if self.runs_down else (batch, down, across)
 
     @property
-    def most_parts(self) -> int:
-        """That the launch which writes can merge, at little cost beside its own work."""
-        return max(1, min(256, self.shape[1] // 16))
+    def place(self) -> tuple[Index, Index]:
+        """In a kernel, the work-group's: down and across."""
+        first, second = tile.group_id(1), tile.group_id(2)
+        return (second, first) if self.runs_down else (first, second)
 
 
 @dataclass(frozen=True)
 class Block:
-    """A tile's place. The grid's axes are the batch, the rows and the parts."""
+    """A tile's place. The grid's first axis is the batch."""
 
     row: Index
     part: Index
@@ -61,8 +68,8 @@ class Block:
         tile.store(self.matrix(out), self.row, self.part, x)
 
     def prefetch_next(self, x: Any) -> None:
-        if self.tiling.is_looped:
-            group.prefetch(self.matrix(x), self.row + self.tiling.shape[0], self.col, self.tiling.shape)
+        if ahead := self.tiling.ahead * self.tiling.shape[0]:
+            group.prefetch(self.matrix(x), self.row + ahead, self.col, self.tiling.shape)
 
 
 class Parts:
@@ -100,7 +107,7 @@ class Layer(Parts):
 
 
 def _tops(rows: Index, share: Index, tiling: Tiling) -> Any:
-    first = tile.group_id(1) * (share if tiling.is_looped else tiling.shape[0])
+    first = tiling.place[0] * (share if tiling.is_looped else tiling.shape[0])
     return (
         tile.at_least_once(first, tile.minimum(first + share, rows), tiling.shape[0]) if tiling.is_looped else [first]
     )
@@ -110,7 +117,7 @@ def _tops(rows: Index, share: Index, tiling: Tiling) -> Any:
 def summarise(layer: Layer, earlier: Any, notes: Any, share: int, tiling: Tiling) -> None:
     """The notes of each part of the layer's rows or, where there are `earlier` notes, of each part of those."""
     for row in _tops(notes.shape[-2], share, tiling):
-        block = Block(row, tile.group_id(2), tiling)
+        block = Block(row, tiling.place[1], tiling)
         if earlier is None:
             found = layer.summary(block, *layer.terms(block))
         else:
@@ -125,7 +132,8 @@ def _written(layer: Layer, block: Block, notes: Any) -> Any:
         found = layer.summary(block, *terms)
     else:
         parts = Block(block.row, 0, Tiling((block.tiling.shape[0], block.tiling.most_parts)))
-        found = layer.merged(*(parts.load(notes[place]) for place in range(layer.notes)))
+        found = [parts.load(notes[place]) for place in range(layer.notes)]
+        found = layer.merged(*found) if block.tiling.most_parts > 1 else found
     for x in layer.inputs:
         block.prefetch_next(x)
     return layer.write(block, found, *terms) or ()
@@ -133,14 +141,14 @@ def _written(layer: Layer, block: Block, notes: Any) -> Any:
 
 @tile.kernel
 def finish(layer: Layer, notes: Any, share: int, tiling: Tiling) -> None:
-    group.schedule(resident=max(1, _WARPS // tile.cdiv(layer.held, 2) // (tiling.sub_groups or 8)))
-    part = 0 if notes is None else tile.group_id(2)
+    group.schedule(resident=tiling.resident)
+    part = 0 if notes is None else tiling.place[1]
     sums = [group.fold(group.zeros(tiling.shape, layer.dtype), "sum", 0) for _ in layer.totals]
     for row in _tops(layer.inputs[0].shape[-2], share, tiling):
         added = _written(layer, Block(row, part, tiling), notes)
         sums = [total + group.fold(x, "sum", 0) for total, x in zip(sums, added, strict=True)]
     for out, total in zip(layer.totals, sums, strict=True):
-        tile.store(out, tile.group_id(1), part * tiling.shape[1], tile.reduce(total, "sum", 0))
+        tile.store(out, tiling.place[0], part * tiling.shape[1], tile.reduce(total, "sum", 0))
 
 
 @dataclass(frozen=True)
@@ -159,8 +167,8 @@ def reduce_columns(jobs: list[Reduction], share: int, op: tile.Constant, tiling:
     dtype = sum_type(*(job.x for job in jobs))
     totals = [group.fold(group.full(tiling.shape, _IGNORED[op], dtype), op, 0) for _ in jobs]
     for row in _tops(jobs[0].x.shape[0], share, tiling):
-        block = Block(row, tile.group_id(2), tiling)
+        block = Block(row, tiling.place[1], tiling)
         terms = [group.fold(block.load(job.x).astype(dtype), op, 0) for job in jobs]
         totals = list(map(_COMBINED[op], totals, terms))
     for job, total in zip(jobs, totals, strict=True):
-        tile.store(job.out, tile.group_id(1), tile.group_id(2) * tiling.shape[1], tile.reduce(total, op, 0))
+        tile.store(job.out, tiling.place[0], tiling.place[1] * tiling.shape[1], tile.reduce(total, op, 0))

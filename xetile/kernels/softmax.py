@@ -21,17 +21,20 @@ class Scaled(Layer):
 
     @property
     def powers(self) -> Powers:
-        return Powers(LOG2_E if self.is_scaled_first else self.scale * LOG2_E, flush=self.out.dtype == "float16")
+        """A result of 16 bits lets the weights be flushed, and does not show the rounding of a lift."""
+        unit, dtype = LOG2_E if self.is_scaled_first else self.scale * LOG2_E, self.out.dtype
+        return Powers(unit, flush=dtype.itemsize == 2, lift=16 if dtype.name == "bfloat16" else 0)
 
     def scores(self, x: Any) -> Any:
         return x * self.scale if self.is_scaled_first else x
 
-    def weighed(self, scores: Any, counts: Any = None) -> tuple[Notes, Any]:
-        state, weights = Softmax.of(scores, self.powers, counts)
+    def weighed(self, scores: Any) -> tuple[Notes, Any]:
+        state, weights = Softmax.of(scores, self.powers)
         return [state.origin, state.sum], weights
 
     def merged(self, *notes: Any) -> Notes:
-        return self.weighed(*notes)[0]
+        state, _ = Softmax.of(notes[0], self.powers._replace(lift=0), notes[1])
+        return [state.origin, state.sum]
 
 
 @dataclass(frozen=True)

@@ -40,11 +40,11 @@ def _are_fast(arrays: Arrays, dtype: DType, *operands: Tensor) -> bool:
 
 def _softmax_in_tiles(arrays: Arrays, layer: Scaled, b: Tensor, sizes: tuple[int, int, int]) -> None:
     (*batch, m, n), shape = layer.out.shape, sizes[:2]
-    plan = rows.Plan(arrays, layer.out, 1, shape=(32, shape[1]))
-    notes = plan.notes(layer, n) if n > shape[1] else None
-    fused.product_softmax[math.prod(batch), cdiv(m, shape[0]), cdiv(n, shape[1])](
-        layer, b, notes, sizes[2], Tiling(shape)
-    )
+    rescaling = arrays.target.row_tiling(m * cdiv(n, shape[1]), shape[1], b.dtype, False, 1, arrays.cores)
+    plan = rows.Plan(arrays, layer.out, 1, tiling=rescaling)
+    notes, tiling = plan.notes(layer, n) if n > shape[1] else None, Tiling(shape, runs_down=n > m)
+    grid = tiling.grid(math.prod(batch), cdiv(m, shape[0]), cdiv(n, shape[1]))
+    fused.product_softmax[grid](layer, b, notes, sizes[2], tiling)
     if notes is not None:
         plan.run(Rescaled(layer.out, layer.out, layer.scale, layer.is_scaled_first, notes[0]), notes)
 

@@ -9,7 +9,9 @@ from xetile.kernels.rows import Layer, Reduction, Tiling
 from xetile.kernels.sums import sum_type
 from xetile.nn.arrays import Arrays, as_rows
 
-_LONGEST_SUM = 128  # tiles that a work-group adds up, one after another
+_SHORTEST_SUM, _LONGEST_SUM = 2, 128  # tiles that a work-group adds up, one after another
+_WORTH_A_LAUNCH = 1 << 23  # elements, from which the notes of a row's parts are merged once, and not for each part
+_STREAMED_ROW = 64  # elements, below which most stores fill only a part of a cache line
 _SUMMING_GROUPS = 4  # for each core, where each leaves a row of sums
 
 
@@ -29,23 +31,27 @@ def _is_turned(x: Any) -> bool:
 class Plan:
     """How work-groups share out matrices like `x`."""
 
-    def __init__(self, arrays: Arrays, x: Any, held: int, sums_columns: bool = False, shape: Any = None) -> None:
+    def __init__(self, arrays: Arrays, x: Any, held: int, sums_columns: bool = False, tiling: Any = None) -> None:
         self._arrays, self._sides, target = arrays, tuple(x.shape), arrays.target
         *batch, height, length = self._sides
-        shape, sub_groups = (shape, 0) if shape else target.row_tile(height, length, x.dtype, _is_turned(x), held)
+        tiling = tiling or target.row_tiling(height, length, x.dtype, _is_turned(x), held, arrays.cores)
+        shape = tiling.shape
         tiles = cdiv(target.habits.row_block, shape[0] * max(1, min(length, shape[1])))
         if sums_columns:
-            groups = cdiv(_SUMMING_GROUPS * arrays.cores, cdiv(length, shape[1]))
-            tiles = min(max(tiles, cdiv(height, groups * shape[0])), _LONGEST_SUM)
-        is_large = math.prod(self._sides) * x.dtype.itemsize >= target.habits.streams_from
-        is_looped = sums_columns or target.habits.row_block > 1
-        self.tiling = Tiling(shape, sub_groups, is_looped, ("streaming", "uncached") if is_large else None)
-        self.share = max(1, tiles) * shape[0]
+            groups = cdiv((tiling.resident or _SUMMING_GROUPS) * arrays.cores, cdiv(length, shape[1]))
+            tiles = min(max(tiles, cdiv(height, groups * shape[0]), _SHORTEST_SUM), _LONGEST_SUM)
+            tiling = tiling._replace(is_looped=True, ahead=1)
+        is_large = math.prod(self._sides) * x.dtype.itemsize >= target.habits.streams_from and length >= _STREAMED_ROW
+        self.tiling: Tiling = tiling._replace(
+            hints=("streaming", "uncached") if is_large else None,
+            most_parts=1 if math.prod(self._sides) > _WORTH_A_LAUNCH else max(1, min(256, shape[1] // 16)),
+        )
+        self.share = tiles * shape[0]
         self.groups, self._batch = max(1, cdiv(height, self.share)), math.prod(batch)
 
     def launch(self, kernel: Any, length: int, *arguments: Any) -> None:
-        grid = self._batch, self.groups, cdiv(length, self.tiling.shape[1])
-        kernel[grid](*arguments, self.tiling, sub_groups=self.tiling.sub_groups or None)
+        grid = self.tiling.grid(self._batch, self.groups, cdiv(length, self.tiling.shape[1]))
+        kernel[grid](*arguments, self.tiling, sub_groups=self.tiling.sub_groups)
 
     def notes(self, layer: Layer, length: int) -> Tensor:
         """Room for those of rows so long."""
@@ -68,13 +74,13 @@ def run(arrays: Arrays, layer: Layer) -> None:
 def reduce_columns(arrays: Arrays, jobs: list[Reduction], op: str) -> None:
     """Each `out` is a vector. Work-groups leave a row each, and further launches reduce those."""
     (height, length), target = jobs[0].x.shape, arrays.target
-    shape, sub_groups = target.column_tile(height, length, jobs[0].x.dtype, _is_turned(jobs[0].x))
+    tiling = target.column_tiling(height, length, jobs[0].x.dtype, _is_turned(jobs[0].x), arrays.cores)
+    shape = tiling.shape
     groups = cdiv(_SUMMING_GROUPS * arrays.cores, cdiv(length, shape[1]))
     share = shape[0] * min(max(cdiv(height, groups * shape[0]), 4), _LONGEST_SUM)
     groups = max(1, cdiv(height, share))
     parts = jobs if groups == 1 else [Reduction(job.x, arrays.empty((groups, length), sum_type(job.x))) for job in jobs]
-    rows.reduce_columns[1, groups, cdiv(length, shape[1])](
-        parts, share, op, Tiling(shape, 1, True), sub_groups=sub_groups
-    )
+    grid = tiling.grid(1, groups, cdiv(length, shape[1]))
+    rows.reduce_columns[grid](parts, share, op, tiling, sub_groups=tiling.sub_groups)
     if groups > 1:
         reduce_columns(arrays, [Reduction(part.out, job.out) for part, job in zip(parts, jobs, strict=True)], op)

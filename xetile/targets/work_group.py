@@ -5,17 +5,18 @@ import functools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from xetile import tile
 from xetile.compiler.emitter import Emitter, LoadPoint
 from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.origins import origins
+from xetile.compiler.values import Value
 from xetile.compiler.work_group import Load, Site, WorkGroup
 from xetile.group.sources import is_column_major
 from xetile.hardware.enums import reduce_op
-from xetile.tile import Index, Shape, Tile
+from xetile.tile import Index, Scalar, Shape, Tile
 from xetile.tile.memory import is_surface
 from xetile.tile.shaping import identity
 
@@ -77,10 +78,32 @@ class Lowering(WorkGroup, ABC):
         if self.is_busy:
             yield
             return
-        self._now = self._unchanged.get(self.emit.epoch, self.emit.epoch)
+        self._now = self._logical_epoch()
         with super().aside():
             yield
         self._unchanged[self.emit.epoch] = self._now
+
+    def _logical_epoch(self) -> int:
+        return self._unchanged.get(self.emit.epoch, self.emit.epoch)
+
+    def branch(
+        self,
+        condition: Scalar,
+        arm: Callable[[int], None],
+        results: Callable[[int], list[Value]],
+        assigned: Sequence[Any] = (),
+    ) -> list[Value]:
+        """Loads stay fresh across a branch whose arms change only the lowering's own memory."""
+        epochs = {self._logical_epoch()}
+
+        def watched(side: int) -> None:
+            arm(side)
+            epochs.add(self._logical_epoch())
+
+        merged = super().branch(condition, watched, results, assigned)
+        if len(epochs) == 1 and not self.is_busy:
+            self._unchanged[self.emit.epoch] = epochs.pop()
+        return merged
 
     def wrote(self) -> None:
         self.emit.memory_changed()

@@ -36,7 +36,8 @@ def sub_group_id() -> Scalar:
         dtypes.int32, emit.group.member().register, NATURAL.below(emit.sub_groups) if emit.guarded else NATURAL
     )
     emit.group.asks_size |= not emit.group.is_in_main_loop
-    emit.group.uneven[id(own.register)] = "tile.sub_group_id", own
+    if not emit.group.is_busy:
+        emit.group.uneven[id(own.register)] = "tile.sub_group_id", own
     return own
 
 

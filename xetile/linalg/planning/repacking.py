@@ -48,7 +48,7 @@ def _choices(problem: Problem, target: Backend) -> list[dict[str, Copy]]:
     """Block messages need whole words of K, and serve only if both operands have them. Box copies need neither."""
     (m, n, k), size = problem.sizes, min(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
     blocks, line = not target.copies_boxes, 2 * _LINE if target.copies_boxes else _LINE
-    depth = round_up(k, _LINE // size) if blocks and not problem.weights and k * size % 4 else k
+    depth = round_up(k, _LINE // size) if blocks and not problem.weights and (k * size % 4 or k * size < _LINE) else k
     wanted = {"a": _copy(problem.a, (m, depth), True, line)}
     if not problem.weights:
         wanted["b"] = _copy(problem.b, (depth, n), blocks and n * size % 4 == 0 and n * size >= _LINE, line)

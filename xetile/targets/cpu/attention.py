@@ -16,6 +16,7 @@ from xetile.tile import Index, Tile
 
 _PARTS_PER_CORE, _SHORT_PART = 4, 512  # of decoding; keys
 _KEYS = 64  # in a block
+_PACKING = 0.3  # the time of packing its keys and values, over that of a panel of queries
 
 
 class _Reader(decoding.Reader):
@@ -56,15 +57,8 @@ def _decode(call: Attention, target: Backend) -> None:
 def launch(call: Attention, target: Backend) -> None:
     if call.is_decoding:
         return _decode(call.with_heads_as_queries(), target)
-    queries, lanes = call.q.shape[2], target.width
-    most = (
-        12 * lanes
-        if queries > 48 * lanes
-        else 6 * lanes
-        if queries > 3 * lanes
-        else 3 * lanes
-        if queries > lanes
-        else lanes
-    )
+    queries, panel = call.q.shape[2], 3 * target.width
+    panels = min((2, 3, 1) if call.form.causal else (3, 2, 1), key=lambda n: cdiv(queries, n * panel) * (n + _PACKING))
+    height = panels * panel if queries > target.width else target.width
     depth, width = (round_up(x.shape[-1], 8) for x in (call.q, call.v))
-    return attend(call, Tiling(most, _KEYS, depth, width), 1)
+    return attend(call, Tiling(height, _KEYS, depth, width), 1)

@@ -25,6 +25,7 @@ from xetile.core import (
 from xetile.core.constants import Nominal
 from xetile.group.weights import Paneled, word_share
 from xetile.group.work import Arena, MainLoop, Slots, Workers
+from xetile.kernels.rows import Tiling
 from xetile.targets.chain import chain
 from xetile.targets.cpu import attention, costs, digits
 from xetile.targets.cpu.loop_setup import cpu_loop
@@ -39,7 +40,7 @@ _BLOCK, _SHARED_BLOCK = (768, 512), (24, 64)  # there: each sub-group has room f
 _MOST_PRIVATE = 64 << 20  # bytes, for all of a work-group's blocks
 _SPARSE_BLOCK = 384, 512
 _SMALLER_BLOCKS = ((192, 256), 128), ((48, 64), 64), ((12, 32), 32)  # and their depths
-_LONGEST_ROW = 1 << 16  # that the second-level cache keeps between a layer's passes
+_LONGEST_ROW = 1 << 18  # that the caches keep between a layer's passes
 
 
 @dataclass(frozen=True)
@@ -157,23 +158,22 @@ class CpuBackend(SpirvBackend):
     def attention(self, call: Any) -> None:
         attention.launch(call, self)
 
-    def row_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int) -> tuple[Shape, int]:
+    def row_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int, cores: int) -> Tiling:
         """A loop ends with its row, so one tile serves many lengths. Only sums down the columns pay for all of it."""
         if is_turned:
-            return (4 * self.width, min(max(16, next_power_of_two(cols)), 1024)), 1
-        if cols < 16 * self.width:
-            return (32, self.width * (1 if cols <= self.width else 16)), 1
-        return (1, min(next_power_of_two(cols), _LONGEST_ROW) if held > 2 else _LONGEST_ROW), 1
+            shape = 4 * self.width, min(max(16, next_power_of_two(cols)), 1024)
+        elif cols < 16 * self.width:
+            shape = 32, self.width * (1 if cols <= self.width else 16)
+        else:
+            shape = 1, min(next_power_of_two(cols), _LONGEST_ROW) if held > 2 else _LONGEST_ROW
+        return Tiling(shape, is_looped=True, runs_down=is_turned, ahead=1)
 
-    def column_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool) -> tuple[Shape, int]:
-        return (4096, 4) if is_turned else (8, 2048) if cols > 256 else (32, 256) if cols > 16 else (256, 16), 1
+    def column_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, cores: int) -> Tiling:
+        shape = (4096, 4) if is_turned else (8, 2048) if cols > 256 else (32, 256) if cols > 16 else (256, 16)
+        return Tiling(shape, is_looped=True)
 
     def softmax_product_tile(self, m: int, n: int, k: int, dtype: DType, cores: int) -> tuple[int, int, int] | None:
         return (96, round_up(n, 64), round_up(k, 32)) if n <= 1024 and k <= 256 and m >= 96 * cores else None
-
-    def mlp_tile(self, rows: int, inputs: int, outputs: int, dtype: DType, cores: int) -> tuple[int, ...] | None:
-        is_narrow = max(inputs, outputs) <= 256 and rows >= 192 * cores
-        return (192, round_up(inputs, 32), 192, round_up(outputs, 32)) if is_narrow else None
 
 
 AVX2 = CpuBackend("cpu", 1, 8, 16 * 32, local_memory=256 << 10, dots=frozenset({"int16"}))

@@ -8,7 +8,7 @@ from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.core import cdiv, round_up
 from xetile.group.layouts import Blocks
-from xetile.targets.cpu import subnormals
+from xetile.targets.cpu import large_tiles, subnormals
 from xetile.tile import Descriptor, Index, Shape, Tile
 from xetile.tile.products import from_vnni, per_word, to_vnni
 from xetile.tile.shaping import pad
@@ -44,6 +44,14 @@ class Packed:
         tile.store(surface, share.rows.offset // count, left, words)
         if self.tiny is not None:
             subnormals.note_tiny(self.tiny, words if words.flipped is None or not surface.column_major else words.T)
+
+
+def register_tile(emit: Any, shape: Shape, dtype: DType) -> Shape:
+    """Rows, by registers: the usual one, or a narrower one that leaves no rest."""
+    blocks = cdiv(shape[1], emit.target.width)
+    usual = large_tiles.register_tile(emit, blocks, dtype)
+    other = large_tiles.register_tile(emit, max(1, usual[1] - 1), dtype)
+    return other if usual[1] > 2 and blocks % other[1] == 0 == shape[0] % other[0] else usual
 
 
 def room_for(memory: Any, depth: int, size: int, dtype: DType, width: int, runs_down: bool, is_guarded: bool) -> Packed:

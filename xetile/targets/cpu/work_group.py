@@ -17,13 +17,12 @@ from xetile.base.dtypes import DType
 from xetile.compiler.emitter import Emitter, LoadPoint
 from xetile.compiler.group_tiles import GroupTile, least
 from xetile.compiler.values import Value, facts_of
-from xetile.compiler.work_group import Load, Site, WorkGroup
+from xetile.compiler.work_group import Load, Site, Variable, WorkGroup
 from xetile.core import cdiv, round_up
 from xetile.group.layouts import Blocks
 from xetile.group.sources import extents_in, is_column_major, prefetch_from, transposed
 from xetile.hardware.enums import reduce_op
 from xetile.targets.cpu import products, subnormals, sweeps
-from xetile.targets.cpu.large_tiles import register_tile
 from xetile.targets.work_group import Lowering, clipped_to, reduced_shape
 from xetile.tile import Descriptor, Index, Pointer, Scalar, Shape, Tile
 from xetile.tile.products import per_word
@@ -125,11 +124,29 @@ class CpuWorkGroup(Lowering):
         entry = next((point for point in self._entries if len(point.place.regions) >= len(x.regions)), None)
         return contextlib.nullcontext() if entry is None else self._earlier(entry)
 
+    def _is_across(self, x: GroupTile, is_turned: bool) -> bool:
+        """Whether it is a load that a sweep would have to transpose in its own narrow pieces."""
+        is_large = x.load is not None and x.held is None and not x.sources and min(x.shape) >= self.emit.target.width
+        return is_large and self._runs_down(x) != is_turned
+
+    def _turn(self, x: GroupTile, is_turned: bool) -> None:
+        room, side = self._room(x.shape, x.dtype, is_turned), self.emit.target.width
+        rows, cols = map(sweeps.stretches, x.shape, x.extents, (side, side))
+
+        def visit(share: Blocks) -> None:
+            share = replace(share, turned=self._runs_down(x))
+            share.store(room.surface, 0, 0, x.shape, x.part(share))
+
+        self._first_only(lambda: sweeps.sweep(rows, cols, visit, self._runs_down(x)))
+        x.notes["held"] = self.emit.regions[-1], self._stowed(x.shape, room).like(x)
+
     def _prepare(self, x: GroupTile, size: int, is_turned: bool, fuses: bool, keeps: bool = False) -> Shape | None:
         """Works out what a sweep over `size` elements must not repeat. It gives the piece of a product that it can fuse.
 
         With `keeps`, the tile has further uses, so nothing costly is fused.
         """
+        if self._is_across(x, is_turned):
+            self._turn(x, is_turned)
         if x.held is not None or not (x.sources or "product" in x.notes):
             return None
         is_small, is_outer = (
@@ -171,7 +188,9 @@ class CpuWorkGroup(Lowering):
                     first = tile.minimum((left // piece[1] * bands + top // piece[0]) * lines, sides[0] - 1)
                     prefetch_from(source, row + first, col, (lines, sides[1]), _TO_SECOND_LEVEL)
                 else:
-                    prefetch_from(source, row + top, col + left, (share.rows.length, share.cols.length))
+                    prefetch_from(
+                        source, row + top, col + left, (share.rows.length, share.cols.length), _TO_SECOND_LEVEL
+                    )
 
         return prefetch
 
@@ -314,7 +333,7 @@ class CpuWorkGroup(Lowering):
                 if width
                 else (2 * lanes * count, 2)
             )
-            self._prepare(x, math.prod(x.shape), False, False)
+            self._prepare(x, math.prod(x.shape), runs_down, False)
             rows, cols = map(sweeps.stretches, x.shape, (None, None), piece)
             y = x.astype(dtype)
             self._first_only(
@@ -333,7 +352,7 @@ class CpuWorkGroup(Lowering):
         a, b = (tile.to_tf32(x) if engine == "tf32" else x for x in (a, b))
         left, right = (b, _flipped(a)) if is_turned else (_flipped(a), b)
         types = target.operand_types(left.dtype, right.dtype, acc.dtype)
-        height, blocks = register_tile(self.emit, cdiv(right.shape[1], target.width), acc.dtype)
+        height, blocks = products.register_tile(self.emit, (left.shape[1], right.shape[1]), acc.dtype)
         piece, is_guarded = (height, blocks * target.width), subnormals.are_flushed(a.dtype, b.dtype, acc.dtype, target)
         operands = self._packed(left, types[0], 0, is_guarded), self._packed(right, types[1], piece[1], is_guarded)
         has_tiny = is_guarded and subnormals.has_noted(*(x.tiny for x in operands))
@@ -400,6 +419,15 @@ class CpuWorkGroup(Lowering):
                 )
                 waiting[place] = self._keep_here(waiting[place], self._is_turned(heads[place]))
         return [Scalar(dtypes.int64, room.surface.base.register) for room in rooms]
+
+    def variable(self, like: GroupTile) -> Variable:
+        """A read is a copy, since the tile may be used after the next write."""
+        room = self._room(like.shape, like.dtype, self._is_turned(like))
+        kept = functools.partial(self._stowed, like.shape, room)
+        return Variable(lambda: self._keep_here(kept(), room.is_turned), lambda x: self._write(x, room))
+
+    def leave_block(self) -> None:
+        self._coming = []
 
     def left(self, heads: list[GroupTile]) -> None:
         self._entries.pop()

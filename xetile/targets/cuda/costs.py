@@ -46,6 +46,8 @@ class Rates(NamedTuple):
 
     product: float = 1.55  # for each column of a warp group's sums, in a step
     operand: float = 50  # and for the step's A
+    turn: float = 46  # or that, where warp groups take turns
+    alone: float = 1.3  # how much longer such a warp group takes to finish a block
     chain: float = 30  # of a step, for a warp group that has the tensor cores to itself
     latency: float = 1400  # of a box
     intake: float = 1500  # of one multiprocessor
@@ -55,15 +57,15 @@ class Rates(NamedTuple):
     turns: float = 330  # of a warp, for transposing 32 rows
     handing: float = 200  # and for passing the stage on
     block: float = 400  # for starting and finishing one
-    boxed: float = 1  # for each column of a warp group's results, where the copy engine stores them
+    boxed: float = 5  # for each column of a warp group's results, where the copy engine stores them
     stored: float = 22  # or the warps do, along rows
     scattered: float = 22  # or otherwise
-    fused: float = 10  # and further, for an epilogue
-    pairing: float = 500  # of a cluster's two work-groups, at their start and their end
+    fused: float = 6  # and further, for an epilogue
+    pairing: float = 700  # of a cluster's two work-groups, at their start and their end
     meeting: float = 780  # of the parts of a block
     part: float = 700  # for each part and 64 columns that the last to arrive adds
     split: float = 3.0  # how much more a box costs whose rows straddle cache lines
-    drift: float = 1.08  # or a step under stream-K, whose pieces do not share boxes in the cache
+    drift: float = 1.1  # or a step under stream-K, whose pieces do not share boxes in the cache
     narrow: float = 1.04  # or memory that is read in runs of one cache line
     apart: float = 1.17  # or B, where work-groups that are no neighbours share it
     blend: float = 2.05  # the higher, the better the slowest resource hides the others
@@ -87,6 +89,7 @@ def _overlap(x: View | None) -> float:
 def _wgmma_cycles(config: Config, tiling: Tiling, work: Workload, pace: Pace) -> float:
     cores, rates, (blocks, parts) = pace.cores, _RATES, _pieces(config, work)
     (groups, width), (rows, cols), places = (tiling.groups, tiling.width), config.blocks(work), cores // tiling.cluster
+    bands = groups * tiling.bands
     tiles, steps = math.prod(map(cdiv, config.wg_tile_shape, tiling.shape)), cdiv(work.k, tiling.depth)
     turns, length = (
         cdiv(blocks * parts, places),
@@ -102,13 +105,18 @@ def _wgmma_cycles(config: Config, tiling: Tiling, work: Workload, pace: Pace) ->
     loaded, turned = (sum(x.rows for x in (tiling.a, tiling.b) if x.way == way) for way in (LOADED, TURNED))
     step = _slowest(
         rates,
-        groups * (rates.product * width + rates.operand),
+        bands * (rates.product * width + (rates.operand if tiling.turns == 1 else rates.turn)),
         max(rates.chain + rates.product * width, rates.latency / (tiling.stages - 1)) / together,
         size * split / rates.intake,
         (loaded * rates.loads + (turned and turned / 96 * rates.turns + rates.handing)) / together,
     )
     writing = rates.boxed if tiling.slots else rates.stored if work.layouts[2] == ROW_MAJOR else rates.scattered
-    ending = (rates.block + groups * width * (writing + work.fused * rates.fused)) * (1 + (turns - 1) / together)
+    ending = rates.block + bands * width * (writing + work.fused * rates.fused)
+    if tiling.turns == 1:
+        ending *= 1 + (turns - 1) / together
+    else:  # a warp group's results take longer, but only the last ones' time shows, unless the main loop is shorter
+        ending *= rates.alone
+        ending += (turns - 1) * max(0, ending - length * step) / 2
     summing = (
         shared * (rates.meeting + groups * width * rates.stored) + (parts > 1) * parts * cdiv(width, 64) * rates.part
     )
@@ -122,7 +130,7 @@ def _wgmma_cycles(config: Config, tiling: Tiling, work: Workload, pace: Pace) ->
         depth * (work.m * again[0] * own[0] + work.n * again[1] * own[1] * (rates.apart if rows > 1 else 1))
         + work.batch * work.m * work.n * tiling.a.dtype.itemsize
     )
-    moved *= rates.narrow if not tiling.a.along_k and groups == 1 and work.m > work.n else 1
+    moved *= rates.narrow if not tiling.a.along_k and bands == 1 and work.m > work.n else 1
     busy = tiles * (turns * length * step + ending)
     cycles = (
         _slowest(rates, busy, fetched / rates.cache, moved * pace.traffic / (rates.memory * cores))
@@ -147,6 +155,8 @@ def _tiles(work: Workload, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for width, rows in itertools.product(widths, (64, 128, 256)):
         if rows == 64 or (rows < 2 * work.m and (rows < 256 or (width >= 64 and not work.uneven))):
             yield {"sg_tile_shape": (16, width), "wg_tile_shape": (rows, width)} | given
+            if rows > 64 and width in (96, 128) and not given.keys() & {"wg_tile_shape", "sg_tile_shape"}:
+                yield {"sg_tile_shape": (32, width), "wg_tile_shape": (rows, width)} | given  # warp groups take turns
 
 
 def _swizzles(config: Config, work: Workload) -> list[Swizzle]:
@@ -181,6 +191,9 @@ def _wgmma_options(
             "sg_tile_shape",
         }:
             continue
+        is_for_turns = base.sg_tile_shape[0] == 32 and "sg_tile_shape" not in given
+        if is_for_turns and deepest.turns == 1:
+            continue
         blocks = work.batch * math.prod(base.blocks(work)) * deepest.cluster
         ratios = [
             x
@@ -192,6 +205,8 @@ def _wgmma_options(
         tilings = {x: tiling_of(work, base.but(prefetch_distance=x)) for x in distances}
         for distance, split in itertools.product(distances, splits(given, ratios)):
             config = base.but(prefetch_distance=distance, **split)
+            if deepest.turns > 1 and config.dispatch_policy != "default":
+                continue
             for swizzle in [base.group_swizzle_policy] if "group_swizzle_policy" in given else _swizzles(config, work):
                 config = config if swizzle == config.group_swizzle_policy else config.but(group_swizzle_policy=swizzle)
                 yield sum([_wgmma_cycles(config, tilings[distance], x, pace) for x in sizes]) / len(sizes), config

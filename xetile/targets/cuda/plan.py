@@ -176,10 +176,10 @@ class Plan:
     def registers(self) -> tuple[int, int] | None:
         """Of a lane that multiplies and of one that feeds, where equal shares would not do."""
         groups = self.workers // 4
-        if groups == 1 or self.resident > 1 or (groups == 2 and self.sums <= 64 and not self._survey.is_chained):
+        if groups == 1 or (not self._survey.is_chained and (self.resident > 1 or (groups == 2 and self.sums <= 64))):
             return None
-        pool, feeding = (groups + 1) * (512 // (groups + 1) // 8 * 8), 104 if self.helpers else 40
-        feeding = feeding if groups == 2 else 56 if self.helpers else 32
+        pool, is_roomy = (groups + 1) * (512 // (self.resident * (groups + 1)) // 8 * 8), groups * self.resident == 2
+        feeding = (104 if is_roomy else 56) if self.helpers else 40 if is_roomy else 32
         own = (pool - feeding) // groups // 8 * 8
         return (own, feeding) if own * (groups + 1) > pool else None
 
@@ -196,7 +196,7 @@ class Plan:
 
     def _can_take_turns(self) -> bool:
         survey, sites = self._survey, [site for ring in self.rings for site in ring.sites]
-        is_simple = not (survey.has_barriers or survey.reductions or survey.is_chained or self._computed())
+        is_simple = not (survey.has_barriers or self._tables or survey.is_chained or self._computed())
         has_one_loop = len(sites) == 1 and sites[0].steps is not None and not sites[0].loops
         fits = self.sub_groups <= 8 and self.sums * self.sub_groups <= 512 and not self.helpers
         return self.is_persistent and is_simple and has_one_loop and fits and not survey.reshapes
@@ -204,6 +204,8 @@ class Plan:
     def _has_room_for_two(self) -> bool:
         warps = 2 * (self.sub_groups + (4 if self.helpers else 1))
         needed = self.sums + _OTHER_REGISTERS * (3 if self._survey.is_chained else 1)
+        if self._survey.is_chained and self.sub_groups == 8 and not self.helpers:  # the feeding warps give up theirs
+            return self.sums <= 72 and sum((3 if x.is_looped else 1) * x.size for x in self.rings) <= self._room(2)
         stages = sum((3 if ring.is_looped else 1) * ring.size for ring in self.rings)
         return max(needed, 112 * bool(self.helpers)) <= 512 // -(-warps // 4) // 8 * 8 and stages <= self._room(2)
 
@@ -221,10 +223,15 @@ class Plan:
         lines = round_up(feed.lines, 8 * self.sub_groups)
         return Feed(LOADED, dtype, *((lines, True, feed.depth) if feed.along_k else (feed.rows, False, lines)))
 
+    @property
+    def _tables(self) -> int:
+        """The reductions that cross warps."""
+        return sum(self._own_layout.split(axis).count > 1 for axis in self._survey.reductions)
+
     def _room(self, resident: int) -> int:
         survey = self._survey
         others = round_up(survey.emit.placed_bytes, 1024) + self._computed() + survey.reshapes  # type: ignore[attr-defined]
-        others += _SCRATCH * sum(self._layout_of(None).cols.count > 1 or axis == 0 for axis in survey.reductions)
+        others += _SCRATCH * self._tables
         outbox = self.given_slots * self.workers * SLOT
         return int(room_of(resident) - BARRIERS - others - outbox)
 

@@ -241,7 +241,7 @@ class CudaWorkGroup(GpuWorkGroup):
 
     # Products
 
-    def step(self, product: Product) -> int:
+    def step(self, product: Product, shape: Shape) -> int:
         size = self.operand_types(product)[0].itemsize
         return ENGINE_DEPTH_BYTES // size if self.uses_engine(product) else 8
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from xetile import tile
 from xetile.base import dtypes
-from xetile.base.dtypes import DType, accumulator
+from xetile.base.dtypes import DType
 from xetile.compiler.backend import LlvmBackend
 from xetile.core import (
     ROW_MAJOR,
@@ -22,19 +22,17 @@ from xetile.core import (
     Workload,
     cdiv,
     layout_of,
-    next_power_of_two,
     round_up,
 )
 from xetile.core.constants import Pace
 from xetile.group.weights import Paneled, word_share
 from xetile.group.work import Arena, MainLoop, Workers
 from xetile.targets.chain import chain
+from xetile.targets.gpu import row_tiles
 from xetile.targets.gpu.loop import register_loop
 from xetile.tile import Index, Shape
 from xetile.tuning.config import Config, steps_from
 
-_LANE_BYTES = 128  # of a layer's tiles as it sums them: enough loads on their way at once, and few enough registers
-_ROW_TEAM = 8  # sub-groups, where a row needs no more
 _OPEN_TEAM = 16  # sub-groups of a main loop whose kernel leaves their number open
 _ALIGNMENT = 16  # bytes of the widest access of a lane
 _SPARSE_SHARE = 8  # the block-sparse kernel's sums get one register in so many
@@ -157,37 +155,17 @@ class GpuBackend(LlvmBackend):
     def peak(self, dtype: DType, machine: Machine) -> tuple[Launch, int]:
         return chain(self, dtype, rows=16, words=32 // max(4, dtype.itemsize), groups=machine.cores, reloads=False)
 
-    def row_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int) -> tuple[Shape, int]:
-        """Between one power of two and the next there is one more width, so few kernels serve all lengths."""
-        own = self.lanes * _LANE_BYTES // (accumulator(dtype).itemsize * min(held, 2))  # a sub-group's elements
-        width, team = next_power_of_two(cols), min(_ROW_TEAM, self.max_sub_groups)
-        if is_turned:
-            height = min(next_power_of_two(rows), max(64 // dtype.itemsize, team * own // width))
-            width = max(16, min(width, 2 * team * own // height))
-            return (height, width), min(self.max_sub_groups, cdiv(height * width, own))
-        width = width // 4 * 3 if 1024 <= width >= cols / 0.75 else max(width, 16) if cols > 8 else width
-        width = width if width <= self.max_sub_groups * own // cdiv(held, 2) else team * own
-        height = min(max(1, team * own // next_power_of_two(width)), next_power_of_two(rows))
-        return (height, width), height * cdiv(width, own) if width >= own else cdiv(
-            height * next_power_of_two(width), own
-        )
+    def row_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int, cores: int) -> Any:
+        choose = row_tiles.turned if is_turned else row_tiles.straight
+        return choose(self, rows, cols, dtype, held, cores)
 
-    def column_tile(self, rows: int, cols: int, dtype: DType, is_turned: bool) -> tuple[Shape, int]:
-        team = min(_ROW_TEAM, self.max_sub_groups)
-        size = team * self.lanes * _LANE_BYTES // accumulator(dtype).itemsize
-        if is_turned:
-            height = min(size, max(16, next_power_of_two(rows)))
-            return (height, size // height), team
-        width = max(min(next_power_of_two(cols), 256 // dtype.itemsize), size // max(4, next_power_of_two(rows)))
-        return (size // width, width), team
+    def column_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, cores: int) -> Any:
+        return row_tiles.for_columns(self, rows, cols, dtype, is_turned, cores)
 
     def softmax_product_tile(self, m: int, n: int, k: int, dtype: DType, cores: int) -> tuple[int, int, int] | None:
         """A product with few tiles and a long K needs slices of it."""
-        width = round_up(n, 64) if n <= 256 else 512 if n <= 512 else 256
+        width = round_up(n, 64) if n <= 256 else 512 if n <= 512 else 256 if k > 2048 else 128
         height = 64 if width > 256 or cdiv(m, 128) * cdiv(n, width) < cores else 128
-        is_busy = 2 * cdiv(m, height) * cdiv(n, width) >= cores or k <= 512
+        is_busy = k <= 512 or cdiv(m, height) * cdiv(n, width) >= cores // (1 if n > width else 2)
         on_engine = self.xmx and dtype in dtypes.HALVES and k <= 1 << 14
         return (height, width, 64 if self.local_memory > 128 << 10 else 32) if on_engine and is_busy else None
-
-    def mlp_tile(self, rows: int, inputs: int, outputs: int, dtype: DType, cores: int) -> tuple[int, ...] | None:
-        return None

@@ -11,6 +11,7 @@ from xetile.group.runs import LaneRuns, Spread
 from xetile.tile import Shape
 
 Held = list[tuple[Shape, DType]]
+_LEAST_OF_A_ROW = 4  # elements of a lane, which spare it exchanges
 _LANE_ELEMENTS = 32  # of a kernel without products: enough loads on their way at once, and few enough registers
 
 
@@ -41,8 +42,10 @@ def for_products(
     return next(filter(fits, best), best[-1])
 
 
-def _team(rounds: Shape, members: int | None, most: int, wanted: int) -> Shape:
-    """The sub-groups down and across so many rounds of one's registers. Whole rows spare it the barriers."""
+def _team(rounds: Shape, members: int | None, most: int, wanted: int, is_summed_down: bool) -> Shape:
+    """The sub-groups down and across so many rounds of one's registers. Whole lines spare it the barriers."""
+    if is_summed_down:
+        return _team(rounds[::-1], members, most, wanted, False)[::-1]
     if members:
         down = max(count for count in range(1, members + 1) if members % count == 0 and count <= rounds[0])
         return down, members // down
@@ -57,18 +60,20 @@ def _wanted(shape: Shape, lanes: int, itemsize: int) -> int:
     )
 
 
-def in_runs(shape: Shape, run: int, itemsize: int, members: int | None, target: Backend) -> LaneRuns:
+def in_runs(
+    shape: Shape, run: int, itemsize: int, members: int | None, target: Backend, is_summed_down: bool
+) -> LaneRuns:
     """For work on rows, whose memory can be moved in runs of `run`."""
     run = math.gcd(run, shape[1])
-    across = min(target.lanes, next_power_of_two(shape[1] // run))
+    across = min(target.lanes, next_power_of_two(shape[1] // max(run, _LEAST_OF_A_ROW)))
     down = target.lanes // across
     rounds = cdiv(shape[0], down), cdiv(shape[1], across * run)
-    team = _team(rounds, members, target.max_sub_groups, _wanted(shape, target.lanes, itemsize))
+    team = _team(rounds, members, target.max_sub_groups, _wanted(shape, target.lanes, itemsize), is_summed_down)
     return LaneRuns(Spread(team[0], team[1], down, across), Spread(team[1], 1, across, 1, run))
 
 
-def in_blocks(shape: Shape, itemsize: int, members: int | None, target: Backend) -> Blocks:
+def in_blocks(shape: Shape, itemsize: int, members: int | None, target: Backend, is_summed_down: bool) -> Blocks:
     """For work on rows, where each sub-group moves ordinary tiles."""
     rounds = shape[0], cdiv(shape[1], target.lanes)
-    down, across = _team(rounds, members, target.max_sub_groups, _wanted(shape, target.lanes, itemsize))
+    down, across = _team(rounds, members, target.max_sub_groups, _wanted(shape, target.lanes, itemsize), is_summed_down)
     return Blocks(Split(down, across).whole, Split(across, 1, target.lanes).whole)

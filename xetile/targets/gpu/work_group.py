@@ -13,7 +13,7 @@ from xetile.compiler.emitter import Emitter, LoadPoint
 from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.ranges import Range, Trips
 from xetile.compiler.values import Value, facts_of
-from xetile.compiler.work_group import LEFT, Load, Product, Site, WorkGroup
+from xetile.compiler.work_group import LEFT, Load, Product, Site, Variable, WorkGroup
 from xetile.core import cdiv
 from xetile.group.layouts import Blocks
 from xetile.group.runs import WIDEST, LaneRuns
@@ -26,7 +26,7 @@ from xetile.tile.memory import is_surface
 
 _CACHE_LINE = 64
 _LONGEST = 512  # multiply-adds of a sub-group, beyond which a product is a loop
-_STRIP = 32  # columns of a chained product that are multiplied at once
+_STRIP = 16, 32  # the rows, or the columns, of a chained product that are multiplied at once
 WHOLE = 1 << 20  # an extent that no share reaches
 
 
@@ -82,6 +82,11 @@ class GpuWorkGroup(Lowering):
         layout = self.row_layout(shape[::-1] if is_turned else shape, dtype, members)
         return layout.T if is_turned else layout
 
+    @property
+    def is_summed_down(self) -> bool:
+        """Whether all reductions cross the lines of memory."""
+        return set(self.survey.reductions) == {int(self.is_by_columns)}
+
     def _check_room(self) -> None:
         for shape, dtype, layout in self.survey.shapes:
             needed = layouts.held_bytes(layout or self.layout, [(shape, dtype)], self.target.lanes)
@@ -106,10 +111,10 @@ class GpuWorkGroup(Lowering):
         """For a kernel without products, whose largest tile has this shape, and its memory along the rows."""
         surfaces = [load.source for load in self.loads] + [out for out, *_ in self.survey.stores]
         if not self.loads or any(type(x) is not Descriptor for x in surfaces):
-            return layouts.in_blocks(shape, dtype.itemsize, members, self.target)
+            return layouts.in_blocks(shape, dtype.itemsize, members, self.target, self.is_summed_down)
         largest = [load for load in self.loads if math.prod(load.shape) == math.prod(shape)]
         runs = [min(x.source.run_at(contiguous_start(x)), WIDEST // x.source.dtype.itemsize) for x in largest]
-        return layouts.in_runs(shape, max(runs, default=1), dtype.itemsize, members, self.target)
+        return layouts.in_runs(shape, max(runs, default=1), dtype.itemsize, members, self.target, self.is_summed_down)
 
     def layout_of(self, x: GroupTile | Product) -> Any:
         return x.layout or self.layout
@@ -140,6 +145,24 @@ class GpuWorkGroup(Lowering):
 
     def arrived(self, like: GroupTile, value: Any, sources: Sequence[GroupTile] = ()) -> GroupTile:
         return self.in_registers(like.shape, like.dtype, self.layout_of(like), lambda: value)
+
+    def variable(self, like: GroupTile) -> Variable:
+        code, own = self.emit.code, tile.zeros(self.layout.local_shape(like.shape), like.dtype)
+        kinds = [x.type for x in self.emit.registers(own)]
+        with code.goto_entry_block():
+            places = [code.alloca(kind) for kind in kinds]
+
+        def read() -> GroupTile:
+            return self.arrived(like, self.emit.from_registers(own, list(map(code.load, places))))
+
+        def write(x: GroupTile) -> None:
+            for register, place in zip(self.emit.registers(x.part(self.layout)), places, strict=True):
+                code.store(register, place)
+
+        return Variable(read, write)
+
+    def leave_block(self) -> None:
+        self.finish_reductions()
 
     def part_of(self, load: Load, row: Index, col: Index, share: Any) -> Tile:
         """All of a tile's runs set out at once, unless it can wait, and so spare registers."""
@@ -355,8 +378,8 @@ class GpuWorkGroup(Lowering):
     # Products
 
     @abstractmethod
-    def step(self, product: Product) -> int:
-        """Of K, that a sub-group's registers hold of both operands at once."""
+    def step(self, product: Product, shape: Shape) -> int:
+        """Of K, that a sub-group's registers hold of both operands at once, beside sums of this shape."""
 
     def _can_loop_over(self, x: GroupTile) -> bool:
         """Whether it can give a share whose place is known only at run time."""
@@ -371,17 +394,17 @@ class GpuWorkGroup(Lowering):
         left, right = layout.unsplit(1), layout.unsplit(0)
         if depth < a.shape[1]:
             left, right = left.cut(1, k, depth), right.cut(0, k, depth)
-        width = sums.shape[1]
-        if not self.survey.is_chained or width <= _STRIP or layout.cols.is_banded:
-            result: Tile = tile.mma(a.part(left), b.part(right), sums, engine)
-            return result
-        strips = ((col, min(_STRIP, width - col)) for col in range(0, width, _STRIP))
-        return tile.concatenate_columns(
-            [
-                tile.mma(a.part(left), b.part(right.cut(1, col, size)), sums[:, col : col + size], engine)
-                for col, size in strips
-            ]
-        )
+        height, width = sums.shape
+        if self.survey.is_chained and width > _STRIP[1] and not layout.cols.is_banded:
+            strips = ((col, min(_STRIP[1], width - col)) for col in range(0, width, _STRIP[1]))
+            parts = [(left, right.cut(1, col, size), sums[:, col : col + size]) for col, size in strips]
+            return tile.concatenate_columns([tile.mma(a.part(x), b.part(y), z, engine) for x, y, z in parts])
+        if self.survey.is_chained and height > 2 * _STRIP[0] and not layout.rows.is_banded:
+            strips = ((row, min(_STRIP[0], height - row)) for row in range(0, height, _STRIP[0]))
+            parts = [(left.cut(0, row, size), right, sums[row : row + size]) for row, size in strips]
+            return tile.concatenate_rows([tile.mma(a.part(x), b.part(y), z, engine) for x, y, z in parts])
+        result: Tile = tile.mma(a.part(left), b.part(right), sums, engine)
+        return result
 
     @tile.function
     def _add_steps(
@@ -401,7 +424,7 @@ class GpuWorkGroup(Lowering):
             a, b, acc, layout = b.T, a.T, acc.T, layout.T
         sums = acc.part(layout)
         is_tuned = product.layout is not None and not self.survey.is_chained
-        step = product.depth if is_tuned else min(self.step(product), product.depth)
+        step = product.depth if is_tuned else min(self.step(product, layout.local_shape(acc.shape)), product.depth)
         count = len(sums.cells) * product.depth // (32 if self.uses_engine(product) else 1)
         is_loop = count > _LONGEST and 2 * step <= product.depth and self._can_loop_over(a) and self._can_loop_over(b)
         if is_loop:

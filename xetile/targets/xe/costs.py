@@ -31,6 +31,7 @@ _DEEPEST = 128  # a step is unrolled
 _LOAD_BYTES, _FETCH_BYTES = 512, 48  # a core's bytes a cycle: into registers, and from the shared cache
 _MEMORY_BYTES = 10  # and from memory
 _ISSUED = 128  # lanes for which a core issues an instruction in a cycle
+_LONGEST, _STALLS = 9.5, 3  # other instructions for each dpas, and how much slower than its count a longer loop runs
 _LATENCY, _START = 200, 4000  # cycles of a step at the least, and of starting and finishing a block
 
 
@@ -121,7 +122,19 @@ def _cycles(config: Config, work: Workload, target: Backend, pace: Pace) -> floa
         summing = parts * (_LATENCY + members * height * width * work.acc.itemsize / fetched)
         cycles = 1.1 * cycles + _START + summing
     moved = work.batch * ((work.m + work.n) * work.k + work.m * work.n) * size
-    return math.hypot(cycles, moved * pace.traffic / (_MEMORY_BYTES * cores))
+    cycles = math.hypot(cycles, moved * pace.traffic / (_MEMORY_BYTES * cores))
+    return cycles * (_STALLS if staged and _is_long(config, work, target) else 1)
+
+
+def _is_long(config: Config, work: Workload, target: Backend) -> bool:
+    """Whether a staged loop is nearly all messages and their addresses, which wait for each other."""
+    if config.mma_engine != "xmx" or work.encoded:
+        return False
+    each = DPAS_ROWS * target.lanes * DPAS_DEPTH_BYTES // _operand_size(work, target, "xmx")
+    return (
+        staging.instructions(config, work, target) * each
+        > _LONGEST * math.prod(config.wg_tile_shape) * config.wg_tile_k
+    )
 
 
 def _options(work: Workload, given: dict[str, Any], target: Backend, base: Config) -> list[Config]:

@@ -191,13 +191,17 @@ class Xe(Lanes):
             else:
                 self.code.write(address, self.code.bundle(words))
 
-    def gather_runs(self, base: Pointer, offsets: Tile, valid: Any, count: int) -> Tile:
+    def gather_runs(self, base: Pointer, offsets: Tile, valid: Any, count: int, is_skewed: bool = False) -> Tile:
+        """A message of one word for each lane can have any address."""
         code, share = self.code, per_word(base.dtype) if count > 1 else 1
         unit, wanted = base.dtype if share == 1 else dtypes.int32, full((1, self.lanes), valid)(0, 0)
         address = self.retype(code.at(base.register, offsets(0, 0)), unit)
         self.builtins.observe(address, count // share, wanted, False, "")
-        values = code.read(address, count // share)
-        parts = [code.part(values, index) for index in range(count // share)]
+        if is_skewed and share > 1:
+            parts = [code.read(code.at(address, index), align=1) for index in range(count // share)]
+        else:
+            values = code.read(address, count // share)
+            parts = [code.part(values, index) for index in range(count // share)]
         parts = [from_memory(code, x if valid is True else code.select(wanted, x, x.type(None)), unit) for x in parts]
         x = Tile((len(parts), self.lanes), unit, lambda row, _: parts[row])
         return x if share == 1 else from_vnni(x, base.dtype)

@@ -1,7 +1,7 @@
 """Build SPIR-V with Intel's offline GPU compiler, ocloc, and read the machine code. No GPU is needed."""
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -80,6 +80,7 @@ class Report:
     instructions: Listing
     loops: tuple[Listing, ...]
     dpas_loops: tuple[Listing, ...] = field(repr=False)  # the innermost among those loops that hold a dpas
+    shortest_trip: Listing = field(repr=False)  # round the first of those, skipping each branch that it can
     gathers: tuple[str, ...] = ()  # of a user's kernel: each access that takes no block message, with its line and why
 
     registers = property(lambda self: self.grf_count, doc="Under the name that every target's report has.")
@@ -148,10 +149,13 @@ def parse_report(kernel: str, ze_info: str, assembly: str, log: str = "") -> Rep
         """Older compilers give these sizes only in the list of each thread's buffers."""
         return sum(map(int, re.findall(rf"usage:\s+{usage}\s+size:\s+(\d+)", info)))
 
-    def innermost(among: list[range]) -> tuple[Listing, ...]:
-        leaves = (a for a in among if not any(a != b and a.start <= b.start and b.stop <= a.stop for b in among))
-        return tuple(Listing(lines[span.start : span.stop]) for span in leaves)
+    def innermost(among: list[range]) -> list[range]:
+        return [a for a in among if not any(a != b and a.start <= b.start and b.stop <= a.stop for b in among)]
 
+    def listings(among: list[range]) -> tuple[Listing, ...]:
+        return tuple(Listing(lines[span.start : span.stop]) for span in innermost(among))
+
+    trip = _shortest_trip(lines, labels, innermost(with_dpas)[0]) if with_dpas else []
     flagged = re.search(r"has_stack_calls:\s+true", info) is not None
     return Report(
         simd_size=number("simd_size"),
@@ -164,8 +168,9 @@ def parse_report(kernel: str, ze_info: str, assembly: str, log: str = "") -> Rep
         log=log,
         assembly=assembly,
         instructions=everything,
-        loops=innermost(spans),
-        dpas_loops=innermost(with_dpas),
+        loops=listings(spans),
+        dpas_loops=listings(with_dpas),
+        shortest_trip=Listing(tuple(lines[index] for index in trip)),
     )
 
 
@@ -199,25 +204,34 @@ def _parse_assembly(assembly: str) -> tuple[tuple[Instruction, ...], dict[str, i
     return tuple(lines), labels
 
 
+def _targets(line: Instruction, labels: dict[str, int]) -> list[int]:
+    return [labels[word] for word in line.operands.split() if word in labels] if line.opcode in _BRANCHES else []
+
+
+def _ways(lines: tuple[Instruction, ...], labels: dict[str, int], span: range) -> dict[int, int]:
+    """The instructions that the span's first leads to within it, each with the one before it on a shortest way."""
+    before, pending = {span.start: span.start}, deque([span.start])
+    while pending:
+        line = lines[index := pending.popleft()]
+        leaves = (line.opcode == "jmpi" and line.predicate in ("", "W")) or "EOT" in line.operands
+        for following in _targets(line, labels) + ([] if leaves else [index + 1]):
+            if following in span and following not in before:
+                before[following] = index
+                pending.append(following)
+    return before
+
+
+def _shortest_trip(lines: tuple[Instruction, ...], labels: dict[str, int], span: range) -> list[int]:
+    before, trip = _ways(lines, labels, span), [span[-1]]
+    while trip[-1] != span.start:
+        trip.append(before[trip[-1]])
+    return trip[::-1]
+
+
 def _loop_spans(lines: tuple[Instruction, ...], labels: dict[str, int]) -> list[range]:
-    """Each loop, from its label to the last branch back to it, in order."""
-    targets = {
-        index: [labels[word] for word in line.operands.split() if word in labels]
-        for index, line in enumerate(lines)
-        if line.opcode in _BRANCHES
-    }
-
-    def comes_round(start: int, branch: int) -> bool:
-        """False for a block that was moved out of line and only jumps back to where it came from."""
-        seen, pending = set(), [start]
-        while pending:
-            index = pending.pop()
-            if start <= index <= branch and index not in seen:
-                seen.add(index)
-                line = lines[index]
-                leaves = (line.opcode == "jmpi" and line.predicate in ("", "W")) or "EOT" in line.operands
-                pending += targets.get(index, []) + ([] if leaves else [index + 1])
-        return branch in seen
-
-    ends = {start: end for end, starts in targets.items() for start in starts if comes_round(start, end)}
-    return [range(start, end + 1) for start, end in sorted(ends.items())]
+    """Each loop, from its label to the last branch back to it, in order. A block out of line only seems to be one."""
+    spans = (
+        range(start, end + 1) for end, line in enumerate(lines) for start in _targets(line, labels) if start <= end
+    )
+    loops = {span.start: span for span in spans if span[-1] in _ways(lines, labels, span)}
+    return [loops[start] for start in sorted(loops)]

@@ -92,24 +92,36 @@ class Ring:
         emitter().touch(loaded if self.operand.left else to_vnni(loaded))
         return lambda stage: emitter().store(self.window(stage, x, at, part), loaded)
 
-    def _cell(self, x: Any, k: Index, corner: Index, step: Any, k_end: Index | None) -> list[Tile]:
-        """Each lane's runs."""
-        (width, depth), run, loads = self.sharing.cell, self.sharing.run, []
-        x, is_inside = x + self.start, True
+    def _run(self, x: Any, k: Index, corner: Index, step: Any, k_end: Index | None, run: int) -> Any:
+        """One for each lane."""
+        is_inside, is_skewed = True, self.operand.runs is not None and self.operand.runs.skewed
         if self.end is not None and self.is_loose:
-            x = tile.minimum(x, self.end - width)
+            x = tile.minimum(x, self.end - (1 if is_skewed else self.sharing.cell[0]))
         elif self.end is not None:
             is_inside = below(x, tile.maximum(self.end, 0))
             x = tile.where(is_inside, x, 0)
-        for at in range(0, depth, run if self.operand.along_k else 1):
-            terms, valid = [(0, k), (0, corner + at), (x, step)], is_inside
-            if k_end is not None:
-                own = step + (k + corner + at)
-                has_k = own < k_end if self.is_loose else below(own, tile.maximum(k_end, 0))
-                terms, valid = [(x, tile.where(has_k, own, 0))], has_k if is_inside is True else has_k & is_inside
-            loaded = self.source.load_runs([self._turned(*term) for term in terms], valid, run)
-            loads.append(loaded.astype(self.panels.base.dtype))
-        return loads
+        terms, valid = [(0, k), (0, corner), (x, step)], is_inside
+        if k_end is not None:
+            own = step + (k + corner)
+            has_k = own < k_end if self.is_loose else below(own, tile.maximum(k_end, 0))
+            terms, valid = [(x, tile.where(has_k, own, 0))], has_k if is_inside is True else has_k & is_inside
+        return self.source.load_runs([self._turned(*term) for term in terms], valid, run)
+
+    def _cell(self, x: Any, k: Index, corner: Index, step: Any, k_end: Index | None) -> list[Tile]:
+        """Each lane's runs. A skewed one may cross an edge, so near the end of K its elements come one by one."""
+        x, run, operand = x + self.start, self.sharing.run, self.operand
+        is_cut = (
+            operand.runs is not None and operand.runs.skewed and run > 1 and (k_end is not None or not self.is_loose)
+        )
+        moves = [(0, at) if operand.along_k else (at, 0) for at in range(run)]
+
+        def load(at: int) -> Any:
+            if not is_cut:
+                return self._run(x, k, corner + at, step, k_end, run)
+            return tile.concatenate_rows([self._run(x + i, k, corner + (at + j), step, k_end, 1) for i, j in moves])
+
+        places = range(0, self.sharing.cell[1], run if operand.along_k else 1)
+        return [load(at).astype(self.panels.base.dtype) for at in places]
 
     def _words(self, loads: list[Tile]) -> Tile:
         if self.operand.along_k or len(loads) == 1:

@@ -1,7 +1,9 @@
 """Which operands of a product go through local memory, and whether a configuration can take them there."""
 
 import math
-from typing import Any
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from xetile.base.dtypes import DType
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, Workload
@@ -11,8 +13,6 @@ from xetile.tile.products import per_word
 from xetile.tuning.config import Config
 
 STAGED, DIRECT = "xe, staged through local memory", "xe"
-_PLAIN, _DECODED, _MAPPED = 8, 6, 16  # instructions for each load of a lane
-_DIVISIONS, _READ, _BARRIER = 40, 3, 20  # and for each k of a view, each block read and each step
 _LINE = 64  # bytes
 _THIN = 8  # rows of A up to which no two sub-groups want the same part of B
 
@@ -58,16 +58,49 @@ def _sharings(config: Config, work: Workload, target: Backend) -> list[tuple[Sha
     return [(sharing(x, target.lanes, members), x, dtype) for x, dtype in _operands(config, work, target)]
 
 
-def instructions(config: Config, work: Workload, target: Backend) -> float:
-    """That the work-group issues in a step besides its products, by the counts of Intel's compiler."""
-    (height, width), total = config.sg_tile_shape, float(_BARRIER * math.prod(config.team))
+def _words(share: Sharing, x: Operand) -> int:
+    """The messages of one run."""
+    return max(1, share.run * x.size // 4) if x.runs and x.runs.skewed else 1
+
+
+class Counts(NamedTuple):
+    """Of what a work-group does in a step besides its products; or the instructions that each of those takes."""
+
+    loads: float
+    mapped: float  # loads from a view, or of weights that are decoded
+    divisions: float  # for each k of a view
+    turned: float  # words whose parts change places
+    writes: float  # to local memory
+    reads: float
+    barriers: float
+
+
+# By the lanes. They were fitted to the loops of Intel's compiler, most of which they give to within a fifth.
+_INSTRUCTIONS = {8: Counts(3, 3, 26, 2, 0.5, 7, 25), 16: Counts(4.5, 1, 20, 3.5, 2.6, 12, 40)}
+
+
+def _counts(config: Config, work: Workload, target: Backend) -> Iterator[Counts]:
+    (height, width), members = config.sg_tile_shape, math.prod(config.team)
+    yield Counts(0, 0, 0, 0, 0, 0, members)
     for share, x, dtype in _sharings(config, work, target):
-        mapped, loads = bool(x.runs and x.runs.mapped), share.messages(target.lanes)
-        fetching = loads * (_MAPPED if mapped else _DECODED if work.encoded and not x.left else _PLAIN)
-        fetching += _DIVISIONS * mapped * share.part[1] // (share.patch[1] * share.cell[1])
-        reading = _READ * (height if x.left else width) * x.step * dtype.itemsize / (32 * target.lanes)
-        total += math.prod(share.team) * fetching + math.prod(config.team) * reading
-    return total
+        team, is_mapped = math.prod(share.team), bool(x.runs and x.runs.mapped)
+        loads, words = team * share.messages(target.lanes), x.extent * x.step / (x.share * target.lanes)
+        is_whole = x.left == x.along_k or (not x.left and share.patch[1] == share.cell[0] == 1)
+        yield Counts(
+            loads=loads * _words(share, x),
+            mapped=loads * (is_mapped or (work.encoded and not x.left)),
+            divisions=team * is_mapped * share.part[1] / (share.patch[1] * share.cell[1]),
+            turned=words * (x.share > 1 and not (x.along_k and share.run > 1)),
+            writes=words / (math.prod(share.cell) / x.share if is_whole or not share.run else 1),
+            reads=members * (height if x.left else width) * x.step * dtype.itemsize / (32 * target.lanes),
+            barriers=0,
+        )
+
+
+def instructions(config: Config, work: Workload, target: Backend) -> float:
+    """That the work-group issues in a step besides its products."""
+    each = _INSTRUCTIONS[target.lanes]
+    return sum(sum(map(operator.mul, counts, each)) for counts in _counts(config, work, target))
 
 
 def cache_lines(config: Config, work: Workload, target: Backend) -> float:
@@ -91,8 +124,9 @@ def fetched_bytes(config: Config, work: Workload, target: Backend) -> int:
     return sum(
         share.messages(target.lanes)
         * target.lanes
-        * (16 if x.runs and x.runs.mapped else 2 if work.packed and not x.left else 8)
-        + math.prod(share.part) * (dtype.itemsize if share.run > 1 else max(4, dtype.itemsize))
+        * (16 if x.runs and (x.runs.mapped or x.runs.skewed) else 2 if work.packed and not x.left else 8)
+        + math.prod(share.part)
+        * (dtype.itemsize if share.run > 1 and not (x.runs and x.runs.skewed) else max(4, dtype.itemsize))
         for share, x, dtype in _sharings(config, work, target)
     )
 

@@ -10,9 +10,10 @@ from xetile import tile
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.compiler.emitter import Emitter
+from xetile.compiler.facts import NATURAL
 from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.ranges import Range, Trips
-from xetile.compiler.values import facts_of
+from xetile.compiler.values import Register, facts_of
 from xetile.compiler.work_group import LEFT, Load, Product, Site, WorkGroup
 from xetile.core import Runs, round_up
 from xetile.group.layouts import Blocks
@@ -23,7 +24,7 @@ from xetile.targets.gpu import layouts
 from xetile.targets.gpu.work_group import WHOLE, GpuWorkGroup, contiguous_start
 from xetile.targets.xe import flat
 from xetile.targets.xe.staged import Put, Ring
-from xetile.tile import Descriptor, Index, Shape, Tile
+from xetile.tile import Descriptor, Index, Scalar, Shape, Tile
 from xetile.tile.memory import is_surface
 
 _SPARE = 2048  # bytes of local memory that are left for a reduction, or for a local matrix's zeros
@@ -45,6 +46,12 @@ class _Stages:
         elif is_turned:
             source = transposed(source)
         self.ring = Ring.of(source, is_left, sides, dtype, on_engine, tile.num_sub_groups(), count)
+
+    @property
+    def reaches_further(self) -> bool:
+        """Whether a run may go on into the next line along the walk, which must then exist."""
+        operand = self.ring.operand
+        return operand.runs is not None and operand.runs.skewed and not operand.along_k
 
     def fetch(self, k: Index, is_whole: bool = False) -> Put:
         """A whole step lies inside along the walk."""
@@ -82,7 +89,7 @@ class XeWorkGroup(GpuWorkGroup):
     def __init__(self, emit: Emitter, survey: WorkGroup) -> None:
         super().__init__(emit, survey)
         self._staged: dict[Site, dict[int, _Stages]] = {}  # by each load's place in its site
-        self._step: dict[Site, tuple[Index, bool]] = {}  # of a pipeline: its first, and whether the next is whole
+        self._step: dict[Site, tuple[Register, bool]] = {}  # where its stage is noted, and if the next step is whole
         tables = sum(self.layout.split(axis).count > 1 for axis in survey.reductions)
         others = survey.emit.local_bytes + _SPARE * (tables + bool(survey.emit.local_bytes)) + survey.reshapes
         self._room = self.target.local_memory - (others if emit.guarded else 0)
@@ -95,7 +102,7 @@ class XeWorkGroup(GpuWorkGroup):
         target, is_chained = self.target, self.survey.is_chained
         is_turned = is_chained and not target.block_2d and self.uses_engine(product)
         height = DPAS_ROWS if self.uses_engine(product) else 1
-        room = target.register_bytes * (0.25 if not self.uses_engine(product) else 0.7 if is_chained else 0.5)
+        room = target.register_bytes * (0.25 if not self.uses_engine(product) else 0.4 if is_chained else 0.5)
 
         def oriented(layout: Blocks) -> Blocks:
             return replace(layout, turned=is_turned)
@@ -109,13 +116,18 @@ class XeWorkGroup(GpuWorkGroup):
     def row_layout(self, shape: Shape, dtype: DType, members: int | None) -> Any:
         """Block messages need a few registers of each row."""
         if shape[1] >= flat.LEAST * self.target.lanes:
-            return layouts.in_blocks(shape, dtype.itemsize, members, self.target)
+            return layouts.in_blocks(shape, dtype.itemsize, members, self.target, self.is_summed_down)
         return super().row_layout(shape, dtype, members)
 
-    def step(self, product: Product) -> int:
+    def step(self, product: Product, shape: Shape) -> int:
         if not self.uses_engine(product):
             return self.target.lanes
-        return DPAS_DEPTH_BYTES // self.operand_types(product)[0].itemsize * (2 if self.target.block_2d else 1)
+        is_in_strips = self.survey.is_chained and shape[0] > 32
+        return (
+            DPAS_DEPTH_BYTES
+            // self.operand_types(product)[0].itemsize
+            * (2 if self.target.block_2d or is_in_strips else 1)
+        )
 
     # Rows
 
@@ -160,7 +172,11 @@ class XeWorkGroup(GpuWorkGroup):
         if site not in self._staged:
             found = enumerate(map(self._stage_of, site.loads, self.surveyed(site).loads))
             wanted = {place: x for place, x in found if x is not None}
-            count = 2 if site.steps and 2 * sum(size for size, _ in wanted.values()) <= self._room else 1
+            count = (
+                2
+                if site.steps and not site.is_foreign and 2 * sum(size for size, _ in wanted.values()) <= self._room
+                else 1
+            )
             self._staged[site] = {}
             for place, (size, make) in wanted.items():
                 if count * size <= self._room:
@@ -180,6 +196,8 @@ class XeWorkGroup(GpuWorkGroup):
 
     def _whole_until(self, site: Site, steps: Range) -> Index:
         """The first step whose successor may be ragged, or may not exist."""
+        if self.survey.is_chained:  # it has no registers to keep a step in, nor to pass its sums to a second loop
+            return steps.start
         end = steps.stop - steps.step
         for x in self._stages(site).values():
             axis = x.load.axis or 0
@@ -188,7 +206,8 @@ class XeWorkGroup(GpuWorkGroup):
             ).natural:
                 return steps.start
             if x.ends[axis] is not None:
-                end = tile.minimum(end, x.ends[axis] - x.offsets[axis] - (2 * steps.step - 1))
+                spare = 2 * steps.step - 1 + x.reaches_further
+                end = tile.minimum(end, x.ends[axis] - x.offsets[axis] - spare)
         return steps.start + round_up(tile.maximum(end - steps.start, 0), steps.step)
 
     def trips(self, site: Site, step: Callable[[Index], Any]) -> Iterator[Trips]:
@@ -204,21 +223,29 @@ class XeWorkGroup(GpuWorkGroup):
             if self.ahead(site):
                 self.begin(site, steps)
             self._fill(site, steps.start, 0, bool(site.loops))
+            counter = self.emit.private_memory(1, dtypes.int32)
+            self.emit.code.write(counter, tile.scalar(0).register)
             middle = self._whole_until(site, steps)
         if middle is not steps.start:
-            self._step[site] = steps.start, True
+            self._step[site] = counter, True
             yield Trips(replace(steps, stop=middle, surely=False), step)
-        self._step[site] = steps.start, False
+            self.emit.code.write(counter, tile.scalar((middle - steps.start) // steps.step & 1, dtypes.int32).register)
+        self._step[site] = counter, False
         yield Trips(replace(steps, start=middle), step)
+
+    def _next_stage(self, counter: Register) -> Scalar:
+        stage = Scalar(dtypes.int32, self.emit.code.read(counter), NATURAL)
+        self.emit.code.write(counter, (stage ^ 1).register)
+        return stage
 
     def fetch(self, site: Site, k: Index = None) -> list[GroupTile]:
         tiles, stages, stage = super().fetch(site, k), self._stages(site), 0
-        if stages and site.steps is None:
-            self._fill(site, None, 0, bool(site.loops))
+        if stages and (site.steps is None or site.is_foreign):
+            self._fill(site, k, 0, bool(site.loops))
         elif stages and site.steps is not None:
-            (start, is_whole), length = self._step[site], site.steps.step
+            (counter, is_whole), length = self._step[site], site.steps.step
             last = min(x.count for x in stages.values()) - 1
-            stage = last and (k - start) // length & 1
+            stage = last and self._next_stage(counter)
             puts = [x.fetch(k + length, True) for x in stages.values()] if is_whole else []
             self.regions[-1].endings.append(lambda: self._end_step(site, puts, k + length, stage ^ last, not last))
         return [stages[place].tile(stage) if place in stages else x for place, x in enumerate(tiles)]
@@ -228,5 +255,5 @@ class XeWorkGroup(GpuWorkGroup):
         assert site.steps is not None
         if puts:
             self._put(puts, stage, is_in_use)
-        elif k < site.steps.stop:
+        elif self.survey.is_chained or k < site.steps.stop:
             self._fill(site, k, stage, is_in_use)

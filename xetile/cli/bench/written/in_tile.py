@@ -62,13 +62,13 @@ def group_matmul(a: Array, b: Array, out: Array) -> Array:
 @tile.kernel
 def _attention(q: Array, k: Array, v: Array, out: Array, depth: tile.Constant, causal: tile.Constant) -> None:
     head, row = (tile.group_id(0), tile.group_id(1)), (tile.num_groups(2) - 1 - tile.group_id(2)) * 128
-    queries, factor = group.load(q[head], row, 0, (128, depth)), depth**-0.5 * math.log2(math.e)
-    i, j = group.indices((128, 64))
+    queries, factor = group.load(q[head], row, 0, (128, depth), lasting=True), depth**-0.5 * math.log2(math.e)
     highest, total = group.full((128, 1), -math.inf), group.zeros((128, 1))
     sums, end = group.zeros((128, depth)), min(row + 128, k.rows) if causal else k.rows
     for key, keys, values in group.pipeline(0, end, *(group.down(x[head], 0, (64, depth)) for x in (k, v))):
         scores = tile.mma(queries, keys.T, group.zeros((128, 64)))
         if key + 64 > (row if causal else end):
+            i, j = group.indices(scores.shape)
             scores = tile.where(key + j < (tile.minimum(row + i + 1, end) if causal else end), scores, -math.inf)
         before, highest = highest, tile.fmax(highest, tile.reduce(scores, "max", axis=1, skip_nan=True) * factor)
         weights = tile.exp2(tile.multiply_add(scores, factor, -highest), flush=True)

@@ -44,6 +44,7 @@ def _on_wgmma(call: Attention) -> Tiling:
         overlaps=True,
         is_paired=is_paired,
         is_persistent=is_paired or not call.form.causal or call.window is not None,
+        resident=1,
     )
 
 

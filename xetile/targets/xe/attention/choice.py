@@ -31,10 +31,10 @@ def _staged(target: Backend, call: Attention) -> None:
     """Through local memory. The compiler chooses the layout, which on Arc A has a query in each lane."""
     depth, width = (max(32, next_power_of_two(x.shape[-1])) for x in (call.q, call.v))
     runs = (target.runs(x.view("")) for x in (call.q, call.k, call.v))
-    is_wide = call.mask is None and call.softcap is None and all(x and x.length >= 8 for x in runs)
+    is_wide = call.mask is None and call.softcap is None and all(x and x.length >= 8 and not x.skewed for x in runs)
     team = min(_STAGED_TEAM, target.max_sub_groups)
     tiling = Tiling(8 * team, 32 if is_wide else 16, depth, width, stages=1, is_quick=True, is_lazy=target.block_2d)
-    attend(call, tiling, team)
+    attend(call, tiling._replace(always_hides=not target.block_2d), team)
 
 
 def _gathered(target: Backend, call: Attention, on_engine: bool) -> None:
@@ -42,7 +42,9 @@ def _gathered(target: Backend, call: Attention, on_engine: bool) -> None:
     lanes, registers = target.lanes, target.register_bytes // (target.lanes * sum_type(call.out).itemsize)
     depth, width = round_up(call.q.shape[-1], 16 if on_engine else 8), round_up(call.v.shape[-1], lanes)
     rows, most = (8, 2 * lanes) if on_engine else (max(1, registers // 32), lanes * (1 + (registers > 64)))
-    tiling = Tiling(0, 16 if on_engine else lanes, depth, min(width, most), stages=1, is_quick=on_engine)
+    tiling = Tiling(
+        0, 16 if on_engine else lanes, depth, min(width, most), stages=1, is_quick=on_engine, always_hides=True
+    )
     _with_team(target, call, rows, tiling)
 
 
