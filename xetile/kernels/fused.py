@@ -10,22 +10,38 @@ from xetile.kernels.sums import sum_type
 from xetile.tile import Index
 
 
-@tile.kernel
-def product_softmax(layer: Scaled, b: Any, notes: Any, step: tile.Constant, tiling: Tiling) -> None:
-    """The layer's `x` is the left factor. Where a row has several parts, each leaves its weights and its notes."""
-    (height, width), block = tiling.shape, Block(tiling.place[0] * tiling.shape[0], tiling.place[1], tiling)
+@tile.function
+def _scores(layer: Scaled, b: Any, step: int, block: Block) -> Any:
+    """The layer's `x` is the left factor."""
+    (height, width), columns = block.tiling.shape, layer.out.shape[-1]
     left = group.along(block.matrix(layer.x), block.row, (height, step))
     right = group.down(block.matrix(b), block.col, (step, width))
-    logits, columns = group.zeros(tiling.shape, sum_type(layer.out)), layer.out.shape[-1] - block.col
+    logits = group.zeros((height, width), sum_type(layer.out))
     for _, x, y in group.pipeline(0, layer.x.shape[-1], left, right):
         logits = tile.mma(x, y, logits)
     scores = layer.scores(logits)
-    if columns < width:
-        scores = tile.where(group.indices(tiling.shape)[1] + block.col < layer.out.shape[-1], scores, -math.inf)
-    found, weights = layer.weighed(scores)
-    block.store(layer.out, weights * (1 / found[1]) if notes is None else weights)
+    if block.col + width > columns:
+        scores = tile.where(group.indices((height, width))[1] + block.col < columns, scores, -math.inf)
+    return scores
+
+
+@tile.kernel
+def product_softmax(layer: Scaled, b: Any, notes: Any, stores: bool, step: tile.Constant, tiling: Tiling) -> None:
+    """Where a row has several parts, each leaves its notes and, if it `stores` them, its weights."""
+    block = Block(tiling.place[0] * tiling.shape[0], tiling.place[1], tiling)
+    found, weights = layer.weighed(_scores(layer, b, step, block))
+    if stores:
+        block.store(layer.out, weights * (1 / found[1]) if notes is None else weights)
     for place, x in enumerate(() if notes is None else found):
         block.note(notes[place], x)
+
+
+@tile.kernel
+def product_again(layer: Scaled, b: Any, notes: Any, step: tile.Constant, tiling: Tiling) -> None:
+    """With the notes of whole rows. A short product costs less than reading its weights back."""
+    block = Block(tiling.place[0] * tiling.shape[0], tiling.place[1], tiling)
+    origin, total = (group.hold(block.down(notes[place])) for place in range(layer.notes))
+    block.store(layer.out, layer.powers.weights(_scores(layer, b, step, block), origin) * (1 / total))
 
 
 def _biased(x: Any, bias: Any, col: Index) -> Any:

@@ -22,6 +22,7 @@ from xetile.linalg.weights.classes import QuantizedWeights, Weights
 from xetile.nn import rows
 from xetile.nn.arrays import Arrays, as_rows, common_type, is_scaled_first, real
 
+_REPEATED = 256  # of K, up to which a product is worked out twice
 _LONGEST_HIDDEN = 4096  # that one running sum adds up
 _ACTIVATIONS: dict[str, tuple[Callable[[], ep.Operation], Callable[[Any], Any]]] = {
     "relu": (ep.relu, lambda x: tile.where(x <= 0, 0, x)),
@@ -44,9 +45,13 @@ def _softmax_in_tiles(arrays: Arrays, layer: Scaled, b: Tensor, sizes: tuple[int
     plan = rows.Plan(arrays, layer.out, 1, tiling=rescaling)
     notes, tiling = plan.notes(layer, n) if n > shape[1] else None, Tiling(shape, runs_down=n > m)
     grid = tiling.grid(math.prod(batch), cdiv(m, shape[0]), cdiv(n, shape[1]))
-    fused.product_softmax[grid](layer, b, notes, sizes[2], tiling)
-    if notes is not None:
-        plan.run(Rescaled(layer.out, layer.out, layer.scale, layer.is_scaled_first, notes[0]), notes)
+    is_repeated = notes is not None and plan.tiling.most_parts == 1 and b.shape[-2] <= _REPEATED
+    fused.product_softmax[grid](layer, b, notes, not is_repeated, sizes[2], tiling)
+    if is_repeated:
+        fused.product_again[grid](layer, b, plan.summarise(layer, notes), sizes[2], tiling)
+    elif notes is not None:
+        rescaled = Rescaled(layer.out, layer.out, layer.scale, layer.is_scaled_first, notes[0])
+        plan.finish(rescaled, plan.summarise(layer, notes))
 
 
 @planned

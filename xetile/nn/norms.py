@@ -72,7 +72,8 @@ def layer_norm_backward(
     slopes, inputs, means, rstds, result = map(as_rows, (dy, x, mean, rstd, dx))
     plan, totals = rows.Plan(arrays, inputs, Backward.held, sums_columns=True), [dweight, dbias]
     parts = totals if plan.groups == 1 else [arrays.empty((plan.groups, x.shape[-1]), sum_type(dy, x)) for _ in totals]
-    plan.run(Backward(slopes, inputs, weight, means, rstds, result, *parts))
+    layer = Backward(slopes, inputs, weight, means, rstds, result, *parts)
+    plan.finish(layer, rows.Plan(arrays, inputs, Backward.held).summarise(layer))
     if plan.groups > 1:
         rows.reduce_columns(arrays, list(map(Reduction, parts, totals)), "sum")
     return arrays.wrap(dx), arrays.wrap(dweight), arrays.wrap(dbias)

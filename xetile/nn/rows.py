@@ -57,18 +57,23 @@ class Plan:
         """Room for those of rows so long."""
         return self._arrays.empty((layer.notes, *self._sides[:-1], cdiv(length, self.tiling.shape[1])), layer.dtype)
 
-    def run(self, layer: Layer, notes: Tensor | None = None) -> None:
-        length = self._sides[-1]
-        while (parts := length if notes is None else notes.shape[-1]) > (
-            self.tiling.shape[1] if notes is None else self.tiling.most_parts
-        ):
-            earlier, notes = notes, self.notes(layer, parts)
-            self.launch(rows.summarise, parts, layer, earlier, notes, self.share)
-        self.launch(rows.finish, length, layer, notes, self.share)
+    def summarise(self, layer: Layer, notes: Tensor | None = None) -> Tensor | None:
+        """Until the launch that writes can merge what is left. A row that fits needs no notes."""
+        parts, most = (
+            (self._sides[-1], self.tiling.shape[1]) if notes is None else (notes.shape[-1], self.tiling.most_parts)
+        )
+        if parts <= most:
+            return notes
+        self.launch(rows.summarise, parts, layer, notes, (merged := self.notes(layer, parts)), self.share)
+        return self.summarise(layer, merged)
+
+    def finish(self, layer: Layer, notes: Tensor | None) -> None:
+        self.launch(rows.finish, self._sides[-1], layer, notes, self.share)
 
 
 def run(arrays: Arrays, layer: Layer) -> None:
-    Plan(arrays, layer.inputs[0], layer.held).run(layer)
+    plan = Plan(arrays, layer.inputs[0], layer.held)
+    plan.finish(layer, plan.summarise(layer))
 
 
 def reduce_columns(arrays: Arrays, jobs: list[Reduction], op: str) -> None:

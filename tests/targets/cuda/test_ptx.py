@@ -40,9 +40,8 @@ def compiled(call):
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "fp32", "fp64", "int8", "uint8"])
 def test_each_type_and_layout(dtype, a, b):
     ptx = clean(schedule_for("sm_90", dtype, 4096, 4096, 4096, layout_a=a, layout_b=b).launch.code())
-    fast = dtype not in ("fp32", "fp64")
-    assert ("wgmma.mma_async" in ptx, "cp.async.bulk.tensor" in ptx) == (fast, fast)
-    assert fast or ("fma.rn" in ptx and "mma" not in ptx)
+    instruction = {"fp32": "fma.rn.f32", "fp64": "mma.sync"}.get(dtype, "wgmma.mma_async")
+    assert instruction in ptx and "cp.async.bulk.tensor" in ptx and ("mma" in ptx) == (dtype != "fp32")
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "tf32", "int8"])

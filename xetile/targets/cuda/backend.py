@@ -30,7 +30,7 @@ from xetile.core.views import pitch_of
 from xetile.group.weights import Paneled
 from xetile.group.work import Arena, Workers
 from xetile.targets.chain import chain
-from xetile.targets.cuda import costs, loops, offline
+from xetile.targets.cuda import costs, loops, offline, wide_loop
 from xetile.targets.cuda.boxes import Banded, Boxed, BoxWriter, wanted_map
 from xetile.targets.cuda.feeds import COPIED, LOADED, Feed
 from xetile.targets.cuda.instructions import ROW
@@ -128,6 +128,9 @@ class CudaBackend(GpuBackend):
             tiling = tiling_of(work, config)
             shape, members, granule = tiling.shape, 4 * tiling.groups * tiling.cluster, max(tiling.depth, work.granule)
             at_once = machine.cores * tiling.resident // tiling.cluster
+        elif config.loop == wide_loop.WIDE:
+            shape, members, granule = config.wg_tile_shape, math.prod(config.team), max(config.wg_tile_k, work.granule)
+            at_once = machine.cores * wide_loop.resident(work, config)
         else:
             part = costs.in_registers(config, work)
             shape, members, granule, at_once = (
@@ -155,6 +158,8 @@ class CudaBackend(GpuBackend):
                 not work.groups,
             )
             return streaming, OneEach(pieces, warps)
+        if config.loop == wide_loop.WIDE:
+            return wide_loop.loop(work, config), OneEach(pieces, math.prod(config.team))
         if config.loop != costs.WGMMA:
             loop = register_loop(work, part := costs.in_registers(config, work), self)
             return replace(loop, repeats=loops.repeats(part.wg_tile_shape, config)), OneEach(pieces, loop.members)
@@ -164,18 +169,25 @@ class CudaBackend(GpuBackend):
         )
 
     def inner_loop(self, work: Workload, members: int | None, tune: dict[str, Any]) -> tuple[Any, Shape]:
-        loop = loops.inner_loop(work, members, tune) if engine_of(work, tune, self) == "xmx" else None
+        loop = (
+            loops.inner_loop(work, members, tune)
+            if engine_of(work, tune, self) == "xmx"
+            else wide_loop.inner_loop(work, members, tune)
+        )
         return super().inner_loop(work, members, tune) if loop is None else (loop, loop.shape)
 
     def operand(self, surface: Any, place: int, work: Workload, config: Config) -> Any:
-        if config.loop != costs.WGMMA:
+        view, cluster = work.plain[place], 1
+        if config.loop == wide_loop.WIDE and place < 2:
+            feed = wide_loop.feeds(work, config)[place]
+        elif config.loop != costs.WGMMA:
             return surface
-        tiling, view = tiling_of(work, config), work.plain[place]
-        if place == 2:
-            return (
-                BoxWriter.of(view, surface if work.groups else None, tiling.slots) if view and tiling.slots else surface
-            )
-        feed, cluster = (tiling.b, tiling.cluster) if place else (tiling.a, 1)
+        elif place == 2:
+            slots = tiling_of(work, config).slots
+            return BoxWriter.of(view, surface if work.groups else None, slots) if view and slots else surface
+        else:
+            tiling = tiling_of(work, config)
+            feed, cluster = (tiling.b, tiling.cluster) if place else (tiling.a, 1)
         if feed.way == LOADED or view is None:
             return Banded(surface, work.layouts[place] == COL_MAJOR, 8 if work.mapped and not work.packed else 32)
         return Boxed.of(
@@ -183,7 +195,7 @@ class CudaBackend(GpuBackend):
         )
 
     def can_map(self, view: View) -> bool:
-        return view.mapping is None and view.dtype.itemsize < 8 and len(view.shape) <= 5 and can_map(view, view.dtype)
+        return view.mapping is None and len(view.shape) <= 5 and can_map(view, view.dtype)
 
     def map_of(self, view: View, request: Any) -> Any:
         return wanted_map(view, request)

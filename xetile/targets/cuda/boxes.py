@@ -189,7 +189,7 @@ class Boxed:
     @classmethod
     def of(cls, view: View, feed: Feed, cluster: int, is_left: bool, weights: Any = None) -> Self:
         """`view` has K along its rows."""
-        box, is_tf32 = feed.box(cluster), feed.dtype.itemsize == 4
+        box, is_tf32 = feed.box(cluster), feed.is_tf32
         along_k = feed.along_k and feed.way != TURNED
         if view.windows:
             boxes: Any = WindowBoxes.of(view, view.windows, box, _data_type(view.dtype, is_tf32))

@@ -28,7 +28,7 @@ class CudaBuiltins:
 
     def __init__(self, code: PtxCode) -> None:
         self.code = code
-        self._lane = code.and_(thread := self._special("tid.x"), I32(31))
+        self.own_lane = code.and_(thread := self._special("tid.x"), I32(31))
         self._warp = self.broadcast(code.lshr(thread, I32(5)), 0)  # so that the compiler knows it to be uniform
 
     def _special(self, name: str) -> Any:
@@ -45,7 +45,7 @@ class CudaBuiltins:
         return self._warp
 
     def lane(self) -> Any:
-        return self._lane
+        return self.own_lane
 
     def broadcast(self, x: Any, lane: int) -> Any:
         return self.shuffle(x, I32(lane))

@@ -11,6 +11,7 @@ from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, View, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
+from xetile.targets.cuda import wide_loop
 from xetile.targets.cuda.feeds import LOADED, TURNED
 from xetile.targets.cuda.instructions import ROW
 from xetile.targets.cuda.tiling import Tiling, stage_types, tiling_of, widest
@@ -236,6 +237,19 @@ def in_registers(config: Config, work: Workload) -> Config:
 
 
 def register_candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace) -> list[Config]:
+    return _ranked(_register_options(work, tune, target, pace), pace)
+
+
+def _wide_options(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace) -> dict[Config, float]:
+    """Tune keys that suit the staged loop mean that one."""
+    options = _register_options(work, tune, target, pace)
+    transposed = not work.fixed and work.layouts[2] == COL_MAJOR
+    side, keys = (work.transposed(), turned(tune)) if transposed else (work, tune)
+    staged = wide_loop.options(side, {key: x for key, x in keys.items() if key in KEYS}, transposed, pace)
+    return staged if staged and "wg_tile_k" in tune else options | staged
+
+
+def _register_options(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace) -> dict[Config, float]:
     """For the plain loop. A warp sends each element of A to all its lanes, so its tile is wide and not high."""
     transposed = not work.fixed and work.layouts[2] == COL_MAJOR
     work, tune = (work.transposed(), turned(tune)) if transposed else (work, tune)
@@ -271,7 +285,7 @@ def register_candidates(work: Workload, tune: dict[str, Any], target: Backend, p
             3000 + parts * 80 * height
         )
         options[config] = cycles * (2 if config.dispatch_policy == "stream_k" else 1)
-    return _ranked(options, pace)
+    return options
 
 
 def streams(config: Config, work: Workload) -> int:
@@ -338,7 +352,7 @@ def _ranked(options: dict[Config, float], pace: Pace) -> list[Config]:
 def candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace) -> list[Config]:
     """Every configuration that honours `tune`, the likeliest first."""
     if engine_of(work, tune, target) == "fpu" or not work.k:
-        return register_candidates(work, tune, target, pace)
+        return _ranked(_wide_options(work, tune, target, pace), pace)
     streaming = _streaming_options(work, {key: x for key, x in tune.items() if key in KEYS}, pace)
     if streaming and (work.m <= 16 or "wg_tile_shape" in tune):
         return _ranked(streaming, pace)

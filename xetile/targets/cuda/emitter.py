@@ -70,6 +70,15 @@ class Cuda(Lanes):
         yield
         self.group, self.builtins.is_feeder = worker, False
 
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """What depends on the lane stays here meanwhile. LLVM would keep it in registers through the loops around."""
+        before = self.lane
+        self.lane = Scalar(dtypes.int32, self.code.ptx("mov.u32 $0, %laneid;", results=[I32])[0]) & 31
+        self.builtins.own_lane = self.lane.register
+        yield
+        self.lane, self.builtins.own_lane = before, before.register
+
     def map_parameter(self, number: int) -> Scalar:
         return Scalar(dtypes.int64, self.code.pure(f"mov.b64 $0, {MAP}{number}; cvta.param.u64 $0, $0;", I64))
 
@@ -347,10 +356,8 @@ class Cuda(Lanes):
             ]
         for top, row, col, value in items:
             place, bits = address + row * ROW + (col * size ^ row << 4), 8 * size_of(value.type)
-            code.ptx(
-                f"st.shared.b{bits} [$0+{top * ROW}], $1;",
-                [place.register, code.zext(value, I32) if bits == 8 else value],
-            )
+            given = [place.register, code.zext(value, I32) if bits == 8 else value, (col * size < ROW).register]
+            code.ptx(f"{'@$2 ' * (size == 8)}st.shared.b{bits} [$0+{top * ROW}], $1;", given)
 
     def _atomic_if(self, wanted: Register, *arguments: Any) -> Register:
         self.builtins.converge()

@@ -52,9 +52,8 @@ class _Fill:
         if type(source) is not Descriptor:
             source, line = source.locate(line)
         down, across = self.oriented(source.row_offset, source.col_offset)
-        is_tf32 = self.feed.dtype == dtypes.float32 and self.load.site.role_of(self.load) is not None
         return (
-            Boxes.wanted(source, box, is_tf32, "none" if self.feed.way == TURNED else "128B"),
+            Boxes.wanted(source, box, self.feed.is_tf32, "none" if self.feed.way == TURNED else "128B"),
             line + down,
             inner + across,
         )
@@ -110,9 +109,7 @@ class _Fill:
                 x = load_from(source, row + inner, col + line, (feed.length, band)).T
             else:
                 x = load_from(source, row + line, col + inner, (band, feed.length))
-            cuda().store_swizzled(
-                self.to + top * ROW, tile.to_tf32(x) if feed.dtype.itemsize == 4 else x.astype(feed.dtype)
-            )
+            cuda().store_swizzled(self.to + top * ROW, feed.converted(x))
 
     def within_tile(self) -> Any:
         """A stage may be larger than its tile, and a descriptor without extents vouches only for that."""

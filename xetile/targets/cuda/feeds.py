@@ -5,7 +5,9 @@ than a line is cut into *panels*, one after another.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
+from xetile import tile
 from xetile.base.dtypes import DType
 from xetile.core import cdiv, round_up
 from xetile.targets.cuda.instructions import ROW
@@ -23,8 +25,9 @@ class Feed:
     way: str
     dtype: DType
     rows: int  # of M or N
-    along_k: bool  # its lines are, as all but those of 16-bit operands must be
+    along_k: bool  # its lines are, as wgmma needs those of all but 16-bit operands to be
     depth: int
+    is_tf32: bool = False
 
     @classmethod
     def of(cls, is_mapped: bool, dtype: DType, rows: int, along_k: bool, depth: int) -> "Feed":
@@ -32,7 +35,12 @@ class Feed:
         halves = dtype.itemsize == 2
         way = LOADED if not is_mapped else COPIED if along_k or halves else TURNED
         grain = 64 if halves and not along_k else 8 if way == COPIED else UNIT
-        return cls(way, dtype, round_up(rows, grain), along_k or not halves, depth)
+        return cls(way, dtype, round_up(rows, grain), along_k or not halves, depth, dtype.itemsize == 4)
+
+    @classmethod
+    def as_it_lies(cls, is_mapped: bool, dtype: DType, rows: int, along_k: bool, depth: int) -> "Feed":
+        """For the lanes to read, which they can either way."""
+        return cls(COPIED if is_mapped else LOADED, dtype, round_up(rows, 8 if is_mapped else UNIT), along_k, depth)
 
     @property
     def length(self) -> int:
@@ -51,6 +59,9 @@ class Feed:
     @property
     def size(self) -> int:
         return self.panels * self.lines * ROW
+
+    def converted(self, x: Any) -> Any:
+        return tile.to_tf32(x) if self.is_tf32 else x.astype(self.dtype)
 
     def box(self, cluster: int = 1) -> Shape:
         """In the order of the source's axes in memory. In a cluster, each work-group fetches every other one."""

@@ -15,11 +15,13 @@ from xetile.group.sources import is_column_major
 from xetile.targets.cuda.boxes import Boxes, WindowBoxes
 from xetile.targets.cuda.feeds import LOADED, Feed
 from xetile.targets.cuda.tiling import BARRIERS, SLOT, helpers_for, room_of
+from xetile.targets.cuda.wide_products import STEP
 from xetile.targets.gpu.layouts import held_bytes
 from xetile.targets.gpu.work_group import contiguous_start
-from xetile.tile import Descriptor
+from xetile.tile import Descriptor, Shape
 
 BAND = 16  # rows of a warp in a wgmma
+SUMMED_BY_LANES = dtypes.float32, dtypes.float64, dtypes.int32
 _DEFAULT_STAGES, _MOST_STAGES = 8, 32
 _SCRATCH = 2048  # bytes that are left for each reduction
 _OTHER_REGISTERS = 32  # of a lane, beside its sums
@@ -42,6 +44,14 @@ def suits_wgmma(product: Product, layout: Any, sub_groups: int, target: Backend)
     return (
         is_banded and is_whole and is_aligned and width <= 256 and product.shape[0] > 1 and layout.members == sub_groups
     )
+
+
+def suits_lanes(shape: Shape, depth: int, dtype: DType, sub_groups: int) -> bool:
+    """Whether warps with tiles of this shape can multiply from stages themselves."""
+    least = 16 if dtype == dtypes.float64 else 8, 8
+    is_whole = all(side.bit_count() == 1 and side >= grain for side, grain in zip(shape, least, strict=True))
+    fits = math.prod(shape) * dtype.itemsize <= 128 * (128 if sub_groups <= 8 else 64) and sub_groups <= 16
+    return dtype in SUMMED_BY_LANES and is_whole and fits and depth % STEP == sub_groups % 4 == 0
 
 
 def mapped_descriptor(load: Load) -> Descriptor | None:
@@ -93,12 +103,12 @@ class Plan:
     def __init__(self, survey: WorkGroup, sub_groups: int, layout_of: Callable[[Any], Any], own_layout: Any) -> None:
         self._survey, self._layout_of, self._own_layout = survey, layout_of, own_layout
         self.target, self.sub_groups, hints = survey.emit.target, sub_groups, survey.schedule
-        has_wgmma = any(map(self.on_wgmma, survey.products))
+        first = next((x for x in survey.products if self.on_wgmma(x) or self.on_lanes(x)), None)
+        self._by_lanes = first is not None and self.on_lanes(first)
         self.given_slots: int = survey.emit.given_slots  # type: ignore[attr-defined]
         self.rings: list[RingPlan] = []
-        for site in survey.sites if has_wgmma else ():
+        for site in survey.sites if first else ():
             self._add(site)
-        first = next(filter(self.on_wgmma, survey.products), None)
         self.sums = held_bytes(layout_of(first), survey.most_held, 1) // 128 if first else 0  # registers of a lane
         self.slots = 0  # of each warp, for the kernel's own stores
         self.turns = self.resident = 1
@@ -116,17 +126,37 @@ class Plan:
     def on_wgmma(self, product: Product) -> bool:
         return suits_wgmma(product, self._layout_of(product), self.sub_groups, self.target)
 
+    def on_lanes(self, product: Product) -> bool:
+        layout, is_native = (
+            self._layout_of(product),
+            self.target.uses_engine(*product.types, product.dtype, product.engine),
+        )
+        if (
+            is_native
+            or any(product.computed)
+            or not isinstance(layout, Blocks)
+            or layout.turned
+            or layout.rows.is_banded
+        ):
+            return False
+        is_all = layout.members == self.sub_groups and not self._survey.is_chained
+        return is_all and suits_lanes(layout.local_shape(product.shape), product.depth, product.dtype, self.sub_groups)
+
     # Rings
 
     def _feed(self, load: Load) -> Feed | None:
         role, by_columns = load.role, is_column_major(load.source)
         if load.staged is False or not load.roles:
             return None
-        if role is not None and self.on_wgmma(role.product):
-            split, dtype = self._layout_of(role.product).split(role.side), stage_types(role.product)[role.side]
-            along_k = (role.summed_axis == 1) != by_columns
-            rows = split.count * split.share(role.product.shape[role.side])
-            return Feed.of(_is_mapped(load, dtype, along_k), dtype, rows, along_k, role.product.depth)
+        if role is not None and (self.on_wgmma(role.product) or self.on_lanes(role.product)):
+            product, along_k = role.product, (role.summed_axis == 1) != by_columns
+            split = self._layout_of(product).split(role.side)
+            rows, dtype = split.count * split.share(product.shape[role.side]), stage_types(product)[role.side]
+            if self.on_lanes(product):
+                return Feed.as_it_lies(
+                    _is_mapped(load, product.dtype, True), product.dtype, rows, along_k, product.depth
+                )
+            return Feed.of(_is_mapped(load, dtype, along_k), dtype, rows, along_k, product.depth)
         (lines, length), dtype = load.shape[::-1] if by_columns else load.shape, load.source.dtype
         is_even = lines % 64 == length % 8 == 0 and not any(self._own_layout.is_padded(load.shape, x) for x in (0, 1))
         is_repeated = load.site.loops or load.site.steps
@@ -134,7 +164,7 @@ class Plan:
             load.roles == {None} and not load.is_clipped and dtype.itemsize < 8 and type(load.source) is Descriptor
         )
         return (
-            Feed.of(True, dtype, lines, True, length)
+            Feed.as_it_lies(True, dtype, lines, True, length)
             if is_plain and is_even and is_repeated and _is_mapped(load, dtype, True)
             else None
         )
@@ -199,11 +229,11 @@ class Plan:
         is_simple = not (survey.has_barriers or self._tables or survey.is_chained or self._computed())
         has_one_loop = len(sites) == 1 and sites[0].steps is not None and not sites[0].loops
         fits = self.sub_groups <= 8 and self.sums * self.sub_groups <= 512 and not self.helpers
-        return self.is_persistent and is_simple and has_one_loop and fits and not survey.reshapes
+        return self.is_persistent and not self._by_lanes and is_simple and has_one_loop and fits and not survey.reshapes
 
     def _has_room_for_two(self) -> bool:
         warps = 2 * (self.sub_groups + (4 if self.helpers else 1))
-        needed = self.sums + _OTHER_REGISTERS * (3 if self._survey.is_chained else 1)
+        needed = self.sums + _OTHER_REGISTERS * (3 if self._survey.is_chained else 2 if self._by_lanes else 1)
         if self._survey.is_chained and self.sub_groups == 8 and not self.helpers:  # the feeding warps give up theirs
             return self.sums <= 72 and sum((3 if x.is_looped else 1) * x.size for x in self.rings) <= self._room(2)
         stages = sum((3 if ring.is_looped else 1) * ring.size for ring in self.rings)
@@ -221,7 +251,9 @@ class Plan:
         rows, dtype = split.count * split.share(product.shape[1]), stage_types(product)[RIGHT]
         feed = Feed.of(False, dtype, rows, False, product.depth)
         lines = round_up(feed.lines, 8 * self.sub_groups)
-        return Feed(LOADED, dtype, *((lines, True, feed.depth) if feed.along_k else (feed.rows, False, lines)))
+        return Feed(
+            LOADED, dtype, *((lines, True, feed.depth) if feed.along_k else (feed.rows, False, lines)), feed.is_tf32
+        )
 
     @property
     def _tables(self) -> int:

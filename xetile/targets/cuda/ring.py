@@ -6,6 +6,8 @@ from xetile.base import dtypes
 from xetile.compiler.values import Scalar
 from xetile.targets.cuda.instructions import Counter, cuda, ptx, wait, word
 
+_STARTERS = 5  # warps that set up the barriers, since the lanes of one would take turns
+
 
 class Stage(NamedTuple):
     number: Scalar
@@ -17,7 +19,7 @@ class Stage(NamedTuple):
 
 
 def init_barrier(address: Scalar, count: int, wanted: Any) -> None:
-    ptx(f"@$0 mbarrier.init.shared::cta.b64 [$1], {count};", wanted & (cuda().warp == 0), address)
+    ptx(f"@$0 mbarrier.init.shared::cta.b64 [$1], {count};", wanted & (cuda().lane == 0), address)
 
 
 class Ring:
@@ -27,9 +29,11 @@ class Ring:
         self, start: Scalar, barriers: Scalar, stages: int, size: int, fillers: int, readers: int, cluster: int
     ) -> None:
         self.stages, self.cluster, self.counter = stages, cluster, Counter(2 * stages)
-        self._start, self._barriers, self._size, lane = start, barriers, size, cuda().lane
-        for place, count in enumerate([fillers, readers * cluster, 1]):
-            init_barrier(barriers + 24 * lane + 8 * place, count, lane < stages)
+        self._start, self._barriers, self._size, warp = start, barriers, size, cuda().warp
+        for first in range(0, stages, _STARTERS):
+            is_mine = warp < min(_STARTERS, stages - first)
+            for place, count in enumerate([fillers, readers * cluster, 1]):
+                init_barrier(barriers + 24 * (warp + first) + 8 * place, count, is_mine)
 
     def take(self) -> Stage:
         count = self.counter.take()

@@ -69,7 +69,7 @@ class Roles:
             self.rings[ring] = Ring(start, barriers, ring.stages, ring.size, fillers, plan.sub_groups, ring.cluster)
             barriers += 24 * ring.stages
         self._spare = barriers
-        init_barrier(barriers, 1, emit.lane == 0)
+        init_barrier(barriers, 1, emit.warp == 0)
         self.relay = Relay(self.rings[plan.rings[0]], barriers + 8, plan.sub_groups) if plan.turns > 1 else None
 
     @tile.function

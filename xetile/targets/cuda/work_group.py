@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from xetile import tile
 from xetile.base import dtypes
@@ -13,14 +13,14 @@ from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.ranges import Trips
 from xetile.compiler.values import Value, facts_of
 from xetile.compiler.work_group import LEFT, RIGHT, Load, Product, Site, WorkGroup
-from xetile.group.layouts import Blocks, Split
+from xetile.group.layouts import Blocks, Layout, Split, blocks_of
 from xetile.group.sources import is_column_major
-from xetile.targets.cuda import swizzled, wgmma
+from xetile.targets.cuda import swizzled, wgmma, wide_products
 from xetile.targets.cuda.boxes import Boxes, BoxWriter, Outbox
 from xetile.targets.cuda.feeds import Feed
 from xetile.targets.cuda.flights import LANDS_AT_BRANCHES, NEVER_CHAINED, Flight, Flights, Taken
 from xetile.targets.cuda.instructions import ROW, TURNS, WORKERS, ptx, publish
-from xetile.targets.cuda.plan import BAND, Plan, stage_types
+from xetile.targets.cuda.plan import BAND, Plan, stage_types, suits_lanes
 from xetile.targets.cuda.roles import Roles
 from xetile.targets.cuda.tiling import SLOT
 from xetile.targets.cuda.wgmma import Shared
@@ -32,8 +32,20 @@ from xetile.tile import Descriptor, Index, Shape, Tile
 _SUMS = {1: 160, 2: 192, 3: 112, 4: 72}  # registers that a lane has for its tiles, by the warp groups
 
 
+class _InStage(NamedTuple):
+    taken: Taken
+    feed: Feed
+    address: tile.Scalar
+
+
 def _banded(down: int, across: int) -> Blocks:
     return Blocks(Split(4 * down, 1, BAND, True), Split(across, 4 * down, 64).whole)
+
+
+def _reads(layout: Blocks, product: Product) -> int:
+    """A lane has an eighth of its warp's rows, and a quarter of its columns."""
+    height, width = layout.local_shape(product.shape)
+    return height + 2 * width
 
 
 class CudaWorkGroup(GpuWorkGroup):
@@ -43,9 +55,10 @@ class CudaWorkGroup(GpuWorkGroup):
     def __init__(self, emit: Emitter, survey: WorkGroup) -> None:
         super().__init__(emit, survey)
         self.plan = plan = Plan(survey, emit.sub_groups, lambda x: self.layout_of(x) if x else self.layout, self.layout)
-        self._in_fragments = any(map(self.uses_engine, survey.products))
+        self._in_fragments = any(self.uses_engine(x) or plan.on_lanes(x) for x in survey.products)
         self.store_piece = (BAND, 64) if self._in_fragments else (8, WHOLE)
         self._flights = Flights(emit.sub_groups // 4 if plan.rings and plan.turns == 1 and emit.sub_groups <= 16 else 1)
+        self._in_stages: dict[Load, _InStage] = {}  # the operands of products
         self._roles: Roles | None = None
         self._outbox: Outbox | None = None
         self._running_on: GroupTile | None = None  # the head of the loop that has just ended, if its products ran on
@@ -133,6 +146,18 @@ class CudaWorkGroup(GpuWorkGroup):
         if self.uses_engine(product) and min(m, n) >= 8 and (members or 4) % 4 == 0 and counts[0] in _SUMS:
             teams = [(down, count // down) for count in counts for down in range(1, count + 1) if count % down == 0]
             return min(itertools.starmap(_banded, teams), key=cost)
+        if not (self.uses_engine(product) or survey.is_chained or any(product.computed)):
+            teams = [
+                (down, count // down)
+                for count in ([members] if members else (4, 8, 16))
+                for down in range(1, count + 1)
+            ]
+            blocks = [blocks_of(Layout(team)) for team in teams if math.prod(team) == (members or math.prod(team))]
+            suited = [
+                x for x in blocks if suits_lanes(x.local_shape(product.shape), product.depth, product.dtype, x.members)
+            ]
+            if suited:
+                return min(suited, key=lambda x: (registers(x) > 64 and x.members == 4, x.members, _reads(x, product)))
         grains = (BAND, 8) if self.uses_engine(product) else (1, self.target.lanes)
         return layouts.for_products(product.shape, members, 16, grains, survey.is_chained, lambda x: registers(x) <= 64)
 
@@ -154,12 +179,17 @@ class CudaWorkGroup(GpuWorkGroup):
 
     def crossing(self, x: GroupTile, like: GroupTile) -> Value:
         """Two 16-bit elements cross in one register."""
+        if self._in_fragments and self.regions and not self.regions[-1].is_loop and x.regions == self.emit.regions:
+            with self.emit.in_place():
+                return self._crossed(x, like, True)
+        return self._crossed(x, like, False)
+
+    def _crossed(self, x: GroupTile, like: GroupTile, is_pinned: bool) -> Value:
         part = self._in_own_form(x.part(self.layout_of(like)))
         if self._is_packed(like):
             words = wgmma.pairs(part)
             return Tile((len(words), self.target.width), dtypes.int32, lambda row, _: words[row])
-        is_new = self.regions and not self.regions[-1].is_loop and x.regions == self.emit.regions
-        return wgmma.pinned(part) if is_new and self._in_fragments and part.dtype.itemsize == 4 else part
+        return wgmma.pinned(part) if is_pinned and part.dtype.itemsize == 4 else part
 
     def arrived(self, like: GroupTile, value: Any, sources: Sequence[GroupTile] = ()) -> GroupTile:
         if self._is_packed(like):
@@ -168,6 +198,10 @@ class CudaWorkGroup(GpuWorkGroup):
         x = super().arrived(like, value, sources)
         x.notes["head"] = value
         return x
+
+    def store(self, out: Any, row: Index, col: Index, x: GroupTile, hints: Any) -> None:
+        with self.emit.in_place() if self.survey.is_chained else contextlib.nullcontext():
+            super().store(out, row, col, x, hints)
 
     def put(self, out: Any, row: Index, col: Index, x: Tile, hints: Any) -> bool:
         """By the copy engine, which knows a matrix's edges and needs whole lines."""
@@ -233,7 +267,8 @@ class CudaWorkGroup(GpuWorkGroup):
             ).astype(x.dtype)
 
         x = GroupTile(load.shape, load.source.dtype, recipe)
-        load.staged_in = (taken, feed, address) if role is not None else None  # type: ignore[attr-defined]
+        if role is not None:
+            self._in_stages[load] = _InStage(taken, feed, address)
         return x
 
     def tidy(self) -> None:
@@ -249,10 +284,10 @@ class CudaWorkGroup(GpuWorkGroup):
         self, x: GroupTile, side: int, layout: Blocks, product: Product
     ) -> tuple[list[Shared], Taken] | None:
         """For each of this warp group's bands of it."""
-        taken, feed, address = getattr(x.load, "staged_in", None) or (None, None, None)
-        if taken is None or feed.dtype != stage_types(product)[side]:
+        found = self._in_stages.get(x.load)
+        if found is None or found.feed.dtype != stage_types(product)[side]:
             return None
-        return self._operands(address, feed, side, layout, product), taken
+        return self._operands(found.address, found.feed, side, layout, product), found.taken
 
     def _operands(self, address: tile.Scalar, feed: Feed, side: int, layout: Blocks, product: Product) -> list[Shared]:
         if side == LEFT:
@@ -271,7 +306,7 @@ class CudaWorkGroup(GpuWorkGroup):
         x, count = b.T if feed.along_k else b, self.emit.sub_groups
         share = Blocks(Split(count, 1, 8))
         part = x.part(share)
-        part = self.settled(tile.to_tf32(part) if feed.dtype.itemsize == 4 else part.astype(feed.dtype))
+        part = self.settled(feed.converted(part))
         address = self.emit.local_address(feed.size, 1024)
         self._flights.land_all(self._flights.running)
         self._before_writing(layout)
@@ -282,8 +317,20 @@ class CudaWorkGroup(GpuWorkGroup):
         self.meet(layout)
         return self._operands(address, feed, RIGHT, layout, product)
 
+    def _on_lanes(self, a: _InStage, b: _InStage, acc: GroupTile, product: Product) -> GroupTile:
+        layout, operands = self.layout_of(acc), []
+        for side, (taken, feed, address) in enumerate((a, b)):
+            taken.is_read = True
+            ((start, _),) = layout.split(side).spans(product.shape[side])
+            operands.append(wide_products.Operand(address, feed, start))
+        sums = self.settled(acc.part(layout))
+        return self.holding(acc.shape, layout, wide_products.multiply(sums, operands[0], operands[1], product.depth))
+
     def multiply(self, a: GroupTile, b: GroupTile, acc: GroupTile, engine: str) -> GroupTile:
         product, layout, flights = self.products[-1], self.layout_of(acc), self._flights
+        stages = [self._in_stages.get(x.load) for x in (a, b)]
+        if self.plan.on_lanes(product) and stages[0] and stages[1]:
+            return self._on_lanes(stages[0], stages[1], acc, product)
         if not self.plan.on_wgmma(product):
             return super().multiply(a, b, acc, engine)
         left, right = self._from_stage(a, LEFT, layout, product), self._from_stage(b, RIGHT, layout, product)

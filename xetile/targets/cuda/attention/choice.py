@@ -1,7 +1,5 @@
 """The tiles of attention on sm_90."""
 
-import math
-
 from xetile import group
 from xetile.base import dtypes
 from xetile.core import cdiv, round_up
@@ -9,42 +7,44 @@ from xetile.kernels.attention import Tiling
 from xetile.kernels.heads import Attention
 from xetile.targets.attention import attend
 from xetile.targets.cuda.attention import decoding
+from xetile.targets.cuda.tiling import can_map
 
 _DEEPEST = 256  # of the queries that local memory holds, and of the results that the registers do
 
 
-def _keys(call: Attention, depth: int, width: int) -> int:
+def _mask_bytes(call: Attention) -> int:
+    """Of an element, where it goes through local memory."""
+    return 0 if call.mask is None or call.form.has_one_row else int(call.mask.dtype.itemsize)
+
+
+def _keys(call: Attention, side: int) -> int:
     """As many as local memory has two stages for, beside those of a mask, and the registers have scores for."""
-    mask_bytes = 0 if call.mask is None or call.form.has_one_row else call.mask.dtype.itemsize
-    if max(depth, width) <= 128:
-        return 128 if mask_bytes <= 2 and call.is_plain else 64
-    return 64 if call.mask is not None or not call.is_plain else 96 if max(depth, width) <= 192 else 80
+    if side <= 128:
+        return 128 if _mask_bytes(call) <= 2 and call.is_plain else 64
+    return 96 if side <= 192 and call.mask is None and call.is_plain else 64
 
 
 def _on_wgmma(call: Attention) -> Tiling:
+    """Shallow heads spend most time on their softmax, and do best with more warps in place of an overlap."""
     (batch, heads, queries, width), depth = call.out.shape, round_up(call.q.shape[-1], 16)
     width, cores = round_up(cdiv(width, cdiv(width, _DEEPEST)), 16), call.out.device.machine.cores
-    is_even = not call.form.causal and call.window is None
-    is_light = max(depth, width) <= 64 and call.is_plain and call.mask is None and is_even
-
-    def waves(groups: int) -> float:
-        """The time, in that of one warp group alone. Two or three hide each other's softmax."""
-        return math.ceil(batch * heads * cdiv(queries, 64 * groups) / cores) * (1, 1.35, 1.85)[groups - 1]
-
-    groups = min((3, 2, 1)[not is_light :], key=waves)
-    is_many = batch * heads * cdiv(queries, 64 * groups) > cores
-    is_paired = call.form.causal and call.window is None and is_many and depth <= 128 and call.mask is None
+    side, groups = max(depth, width), 1 if batch * heads * cdiv(queries, 64) <= cores or queries <= 64 else 2
+    blocks = batch * heads * cdiv(queries, 64 * groups)
+    is_boxed = call.is_plain and all(can_map(x.view(""), x.dtype) for x in (call.q, call.k, call.v))
+    resident = 2 if side <= 64 and groups == 2 and blocks > cores and is_boxed and _mask_bytes(call) <= 2 else 1
+    is_even = not call.form.causal or call.window is not None
+    is_paired = not is_even and blocks > resident * cores and side <= 128 and not _mask_bytes(call)
     return Tiling(
         64 * groups,
-        _keys(call, depth, width),
+        64 if resident > 1 else _keys(call, side),
         depth,
         width,
         group.Layout((4 * groups, 1), 16),
         is_quick=True,
-        overlaps=True,
+        overlaps=resident == 1,
         is_paired=is_paired,
-        is_persistent=is_paired or not call.form.causal or call.window is not None,
-        resident=1,
+        is_persistent=is_paired or (is_even and side <= 128 and not (resident > 1 and _mask_bytes(call))),
+        resident=resident,
     )
 
 
