@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from nn.nn_reference import conv2d
+from nn.nn_reference import attention, conv2d
 from serving import check as check_attention
 from support import Guarded, assert_product, bf16, random, wide
 
@@ -124,3 +124,23 @@ def test_convolutions_through_im2col_maps(images, filters, dtype, options):
     assert b".im2col" in kernels[-1].code
     got = xt.nn.conv2d(Guarded(x).array, xt.asarray(w), **options, out_dtype="i4" if dtype == "i1" else "f4")
     np.testing.assert_allclose(xt.asnumpy(got), conv2d(x, w, **options), atol=5e-3)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("block", [(128, 64), (64, 64)])
+def test_a_stage_is_not_filled_again_before_the_lanes_have_read_it(dtype, block):
+    """That takes a busy card to show. Sums of small integers are exact."""
+    a, b = (np.rint(random((2048, 2048), dtype, seed)) for seed in (0, 1))
+    got = xt.gemm(xt.asarray(a), xt.asarray(b), tune={"wg_tile_shape": block, "sg_tile_shape": (32, 32)})
+    np.testing.assert_array_equal(xt.asnumpy(got), a @ b)
+
+
+@pytest.mark.parametrize("depth", [32, 64, 128, 192, 256])
+@pytest.mark.parametrize(("kind", "rows", "causal"), [(None, 0, True), (bool, 1, False), (bool, 1, True), (bool, 640, False), (bf16, 640, True), ("f4", 640, False)], ids=str)
+def test_attention_with_more_blocks_than_the_card_holds(depth, kind, rows, causal):
+    q, k, v = (random((1, 1, 640, depth), bf16, seed) for seed in range(3))
+    mask = kind and (random((rows, 640), "f4") > -0.5 if kind is bool else random((rows, 640), kind))
+    heads = [xt.asarray(x.repeat(120, 1)) for x in (q, k, v)]
+    got = wide(xt.asnumpy(xt.nn.attention(*heads, kind and xt.asarray(mask), causal)))
+    assert (got == got[:, :1]).all()
+    np.testing.assert_allclose(got[:, :1], attention(q, k, v, mask, causal), atol=0.03)

@@ -28,6 +28,7 @@ _FEW_ROWS = 128  # up to which quantised weights may be decoded again for each 1
 _STAGES = 12  # more were slower
 _SHORTLIST = 16  # configurations that are weighed again for a nearby M
 _UNEVEN = 0.45, 0.8, 1.15, 1.6  # the rows of a group, over those of a typical one
+_UNHIDDEN = 2.5  # how much slower than the memory the plain loop reads, which has few loads on their way
 _CACHE = 24 << 20  # bytes of the second-level cache that operands can count on
 
 
@@ -67,7 +68,6 @@ class Rates(NamedTuple):
     part: float = 700  # for each part and 64 columns that the last to arrive adds
     split: float = 3.0  # how much more a box costs whose rows straddle cache lines
     drift: float = 1.1  # or a step under stream-K, whose pieces do not share boxes in the cache
-    narrow: float = 1.04  # or memory that is read in runs of one cache line
     apart: float = 1.17  # or B, where work-groups that are no neighbours share it
     blend: float = 2.05  # the higher, the better the slowest resource hides the others
 
@@ -131,7 +131,6 @@ def _wgmma_cycles(config: Config, tiling: Tiling, work: Workload, pace: Pace) ->
         depth * (work.m * again[0] * own[0] + work.n * again[1] * own[1] * (rates.apart if rows > 1 else 1))
         + work.batch * work.m * work.n * tiling.a.dtype.itemsize
     )
-    moved *= rates.narrow if not tiling.a.along_k and bands == 1 and work.m > work.n else 1
     busy = tiles * (turns * length * step + ending)
     cycles = (
         _slowest(rates, busy, fetched / rates.cache, moved * pace.traffic / (rates.memory * cores))
@@ -284,6 +283,8 @@ def _register_options(work: Workload, tune: dict[str, Any], target: Backend, pac
         cycles = trips * max(busy * issued, cdiv(busy, 12) * (600 + 4 * issued)) + (parts > 1) * (
             3000 + parts * 80 * height
         )
+        moved = work.batch * ((work.m + work.n) * work.k + work.m * work.n) * work.types[0].itemsize
+        cycles = math.hypot(cycles * work.acc.itemsize / 4, _UNHIDDEN * moved * pace.traffic / (_RATES.memory * pace.cores))
         options[config] = cycles * (2 if config.dispatch_policy == "stream_k" else 1)
     return options
 

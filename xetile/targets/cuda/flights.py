@@ -10,7 +10,7 @@ from xetile import tile
 from xetile.compiler.group_tiles import GroupTile
 from xetile.compiler.work_group import Site
 from xetile.targets.cuda import wgmma
-from xetile.targets.cuda.instructions import TURNS, Cell, cuda, ptx, wait
+from xetile.targets.cuda.instructions import TURNS, Cell, cuda, ptx, publish, wait
 from xetile.targets.cuda.ring import Ring, Stage
 from xetile.tile import Tile
 
@@ -134,7 +134,7 @@ class Flights:
 
     def _give_back(self, taken: Taken) -> None:
         if taken.is_read:
-            cuda().builtins.converge()
+            publish()
         taken.ring.release(taken.stage.empty)
         self._taken.remove(taken)
 
@@ -160,7 +160,7 @@ class Flights:
         for taken in dict.fromkeys(x for flight in own for x in flight.stages):
             before = Cell()
             if taken.is_read:
-                cuda().builtins.converge()
+                publish()
             taken.ring.release(before.read(), before.read() != 0)
             before.write(taken.stage.empty)
             self._late.append((taken.ring, before))

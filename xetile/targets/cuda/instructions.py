@@ -54,7 +54,7 @@ def wait(barrier: Any, parity: Any) -> None:
 
 
 def publish() -> None:
-    """Shows the warp's stores in local memory to the copy engine and the tensor cores."""
+    """Puts the warp's loads and stores in local memory before what the copy engine and the tensor cores do next."""
     ptx("fence.proxy.async.shared::cta; bar.warp.sync -1;")
 
 

@@ -17,28 +17,28 @@ from xetile.tuning.config import Config, splits
 
 WIDE = "staged through shared memory"
 _SHAPES = (  # of a warp's tile and of a team
-    ((64, 64), (2, 4)), ((64, 32), (2, 4)), ((64, 32), (2, 2)), ((64, 32), (1, 4)), ((32, 32), (4, 2)),
+    ((64, 64), (2, 4)), ((64, 32), (2, 4)), ((32, 32), (4, 2)),
     ((32, 32), (2, 2)), ((32, 32), (1, 4)), ((16, 32), (1, 4)), ((16, 16), (2, 2)), ((8, 32), (1, 4)),
     ((32, 8), (4, 1)), ((16, 8), (4, 1)),
 )  # fmt: skip
 _RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128
-_STAGES, _SCRATCH = 6, 32 << 20  # and the bytes of partial sums that a default configuration may take
+_STAGES, _SCRATCH = 8, 32 << 20  # and the bytes of partial sums that a default configuration may take
 
 
 class Rates(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
-    read: float = 1.5  # a read of local memory, over a multiply-add
-    engine: float = 0.9  # a multiply-add of float64, likewise
-    step: float = 60
-    lone: float = 1.25  # how much slower a warp is that has its scheduler to itself
-    loads: float = 30  # for each line that warps load
-    cache: float = 24  # for each multiprocessor, from the second-level cache
+    read: float = 2.4  # a read of local memory, over a multiply-add
+    engine: float = 0.85  # a multiply-add of float64, likewise
+    step: float = 50
+    lone: float = 0.5  # how much slower a warp is that has its scheduler to itself
+    loads: float = 24  # for each line that warps load
+    cache: float = 36  # for each multiprocessor, from the second-level cache
     memory: float = 13.64
-    block: float = 900  # for starting and finishing one
-    stored: float = 8  # for each result of a lane
-    meeting: float = 1500  # of the parts of a block
-    part: float = 25  # for each part and each result of a lane
+    block: float = 1200  # for starting and finishing one
+    stored: float = 100  # for each result of a lane
+    meeting: float = 3500  # of the parts of a block
+    part: float = 65  # for each part and each result of a lane
 
 
 _RATES = Rates()
@@ -120,7 +120,7 @@ def _cycles(work: Workload, config: Config, pace: Pace) -> float:
     reads = height / 8 / (4 if a.along_k else 1) + width / 4 / (4 if b.along_k else 2)
     issued = depth * (own * rates.engine if work.acc == dtypes.float64 else own + reads * rates.read) + rates.step
     loaded = sum(x.size // ROW for x in (a, b) if x.way == LOADED) * rates.loads
-    busy = issued * warps / 4 * (rates.lone if warps * together == 4 else 1)
+    busy = issued * warps / 4 * (1 + rates.lone * (4 / (warps * together)) ** 2)
     step = math.hypot(max(busy + loaded / 8, loaded / together), (a.size + b.size) / rates.cache / 2)
     cycles = turns * cdiv(work.k, parts * depth) * step + (rates.block + own * rates.stored) * cdiv(turns, together)
     moved = work.batch * ((work.m + work.n) * work.k + work.m * work.n) * work.acc.itemsize
