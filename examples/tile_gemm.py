@@ -1,4 +1,4 @@
-"""A whole GEMM in the tile language. The same source uses DPAS on Xe, wgmma on an NVIDIA card, and vectors on the CPU."""
+"""A whole GEMM in the tile language. It uses DPAS on Xe, wgmma on an NVIDIA card, and vectors on the CPU."""
 
 import numpy as np
 

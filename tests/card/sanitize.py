@@ -14,6 +14,8 @@ SETS = [
     ("card/test_loops.py", "decoding and 80 or attention_over and bfloat16 or im2col"),
     ("linalg/test_grouped.py", "dispatch_policies or reach_outside"),
     ("tile/test_kernels.py", "main_loop or atomics or sub_tiles or any_tile_shape or tensor_map"),
+    ("group/test_tiles.py", "not misuse"),
+    ("nn/test_rows.py", "not emulated"),
     ("nn", "against_float64 or grouped_heads"),
     ("tensor/test_plans.py", "contract or reduce or permute"),
     ("tensor/test_rearranging.py", "permutations or contractions"),

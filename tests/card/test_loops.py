@@ -136,7 +136,11 @@ def test_a_stage_is_not_filled_again_before_the_lanes_have_read_it(dtype, block)
 
 
 @pytest.mark.parametrize("depth", [32, 64, 128, 192, 256])
-@pytest.mark.parametrize(("kind", "rows", "causal"), [(None, 0, True), (bool, 1, False), (bool, 1, True), (bool, 640, False), (bf16, 640, True), ("f4", 640, False)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "rows", "causal"),
+    [(None, 0, True), (bool, 1, False), (bool, 1, True), (bool, 640, False), (bf16, 640, True), ("f4", 640, False)],
+    ids=str,
+)
 def test_attention_with_more_blocks_than_the_card_holds(depth, kind, rows, causal):
     q, k, v = (random((1, 1, 640, depth), bf16, seed) for seed in range(3))
     mask = kind and (random((rows, 640), "f4") > -0.5 if kind is bool else random((rows, 640), kind))

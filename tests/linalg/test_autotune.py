@@ -359,7 +359,7 @@ def test_the_search_on_a_gpu_varies_its_keys_too(emulate, monkeypatch):
         search._keep(candidate, 1.0)
         return True
 
-    a, b = operands(256, 256, 1024, bf16)
+    a, b = operands(512, 1024, 1024, bf16)
     monkeypatch.setattr(search.Search, "attempt", attempt)
     monkeypatch.setattr("xetile.core.Device.prepare", lambda *_: None)
     emulate("pvc")

@@ -5,6 +5,7 @@ import pytest
 from support import bf16, random, wide
 
 import xetile as xt
+from xetile import group, tile
 
 pytestmark = pytest.mark.sycl
 SLOW = pytest.mark.slow
@@ -46,6 +47,21 @@ def test_products(sizes, form, tune):
             got, finite = xt.asnumpy(got), np.isfinite(exact)
             assert (abs(got - exact) <= 4e-6 * size + sizes[2] * 2.0**-149)[finite].all(), case
         np.testing.assert_array_equal(got[~finite], exact[~finite])
+
+
+@tile.kernel
+def by_hand(a, b, out, owner: tile.Constant):
+    left, right = owner.load(a, 0, 0, (8, 32)), owner.load(b, 0, 0, (32, 16))
+    tile.store(out, 0, 0, tile.mma(left, right, owner.zeros((8, 16))))
+
+
+@pytest.mark.parametrize("owner", [tile, group])
+def test_a_users_product(owner):
+    for pair in list(extremes(8, 16, 32))[:4]:
+        (a, b), out = (x.astype(bf16) for x in pair), xt.empty((8, 16), "f4")
+        by_hand[1](xt.asarray(a), xt.asarray(b), out, owner)
+        size = abs(wide(a)) @ abs(wide(b))
+        assert (abs(xt.asnumpy(out) - wide(a) @ wide(b)) <= 4e-6 * size + 32 * 2.0**-149).all()
 
 
 def test_attention_for_one_query():

@@ -17,7 +17,7 @@ def test_each_call_is_compiled_once_and_not_launched(target):
     for _ in range(2):
         with xt.compiling_for(target) as kernels:
             xt.gemm(a, a, out=out), xt.gemm(a, a, out=out), nn.softmax(a)
-        assert [(x.name, x.code[:4]) for x in kernels] == [("gemm", MAGIC[target]), ("forward", MAGIC[target])]
+        assert [(x.name, x.code[:4]) for x in kernels] == [("gemm", MAGIC[target]), ("finish", MAGIC[target])]
     assert not xt.asnumpy(out).any()
     assert (xt.asnumpy(xt.gemm(a, a, out=out)) == 64).all()
 

@@ -142,7 +142,7 @@ class Descriptor:
         )
 
     def run_at(self, start: Index) -> int:
-        """From this place on its contiguous axis, offset included, runs of so many are aligned and wholly inside or outside."""
+        """From this place on the contiguous axis, offset included, runs of so many are aligned and cross no edge."""
         return math.gcd(max(1, self.alignment // self.dtype.itemsize), facts_of(start).multiple)
 
     def __iter__(self) -> NoReturn:
@@ -173,7 +173,8 @@ class Descriptor:
         length, size = rows if self.column_major else cols, self.dtype.itemsize
         is_kept = length is None or length is (self.rows if self.column_major else self.cols)
         alignment = self.alignment if is_kept else math.gcd(self.alignment or size, facts_of(length).multiple * size)
-        return replace(self, rows=rows, cols=cols, whole_words=False, **_UNKNOWN | {"alignment": alignment})
+        facts: dict[str, Any] = _UNKNOWN | {"alignment": alignment}
+        return replace(self, rows=rows, cols=cols, whole_words=False, **facts)
 
     def clipped(self, rows: Index | None, cols: Index | None) -> Self:
         """Without what lies from this row and this column on. None leaves an axis as it is."""

@@ -66,7 +66,7 @@ class Value(Typed):
     __hash__ = object.__hash__
 
     def lifted(self, emit: Callable[..., Register], dtype: DType, operands: Sequence["Value"]) -> Any:
-        """An element-wise operation, for a kind of value that does not hold registers itself. None leaves it to `lift`."""
+        """An element-wise operation, for a kind of value that holds no registers. None leaves it to `lift`."""
         return None
 
     def __neg__(self) -> Any:

@@ -195,7 +195,7 @@ class Backend(ABC):
 
     @abstractmethod
     def inner_loop(self, work: Workload, members: int | None, tune: dict[str, Any]) -> tuple[MainLoop, Shape]:
-        """A main loop for the sub-groups of a user's kernel, which None leaves open, and the block that it takes at once."""
+        """A main loop for a user's kernel, and the block that it takes at once. None leaves the sub-groups open."""
 
     @abstractmethod
     def sparse_config(self, work: Workload, machine: "Machine") -> Config:

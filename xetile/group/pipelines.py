@@ -8,7 +8,7 @@ from typing import Any
 from xetile import tile
 from xetile.base.checks import as_flag, in_range
 from xetile.compiler.context import emitter
-from xetile.compiler.ranges import Range, Trips
+from xetile.compiler.ranges import Range
 from xetile.compiler.values import as_index, as_shape
 from xetile.compiler.work_group import Load, Site
 from xetile.group.sources import ends_of
@@ -54,7 +54,7 @@ class Pipeline:
         loads = tuple(replace(load, roles=set()) for load in self.loads)
         return work_group.open(Site(loads, self.steps, self.stages, self.sync))
 
-    def __iter__(self) -> Iterator[Trips]:
+    def __iter__(self) -> Iterator[Any]:
         work_group, site = emitter().group, self.open()
         sites, tick = len(work_group.sites), work_group.tick
 

@@ -143,7 +143,7 @@ class LaneRuns:
             return self.T.load(source.T, col, row, shape[::-1], hints)
         emit: Any = emitter()
         checked, memo = checked_hints("load", hints or source.hints), dict[Any, Any]()
-        runs = {
+        runs: dict[tuple[int, int], Any] = {
             (i, block): (blocks, *rest)
             for i, blocks, *rest in self._accesses(source, row, col, shape)
             for block in blocks
@@ -168,13 +168,17 @@ class LaneRuns:
             is_owner = is_owner & (split.member == 0) & (split.lane == 0)
         for i, blocks, pointer, is_inside in self._accesses(out, row, col, shape):
             emit.store_run(pointer, scalar(is_inside & is_owner).register, [x(i, block) for block in blocks], checked)
-        return emit.memory_changed()
+        emit.memory_changed()
+        return None
 
     def fold(self, x: Tile, op: reduce_op, axis: int, skip_nan: bool) -> Tile:
         if not axis ^ self.turned:
             return tile.reduce(x, op, 0, skip_nan)
-        columns = [Tile((x.shape[0], 1), x.dtype, lambda row, _, at=at: x(row, at)) for at in range(x.blocks)]
-        return in_pairs(combiner(op, x.dtype, skip_nan), columns)
+
+        def column(block: int) -> Tile:
+            return Tile((x.shape[0], 1), x.dtype, lambda row, _: x(row, block))
+
+        return in_pairs(combiner(op, x.dtype, skip_nan), list(map(column, range(x.blocks))))
 
     def finish(self, x: Tile, op: reduce_op, axis: int, skip_nan: bool) -> Tile:
         split, combine = self.split(axis), combiner(op, x.dtype, skip_nan)

@@ -174,7 +174,7 @@ class Head:
         return tile.multiply_add(tile.reciprocal(growth + 1), -2 * cap, cap)
 
     def scores(self, products: Any, row: Index, key: Index, is_quick: bool = False) -> Any:
-        """Capped and masked, in the unit of `powers`. A quick one may be NaN where a product that is hidden is not finite."""
+        """Capped and masked, in the unit of `powers`. A quick one may be NaN where a hidden product is not finite."""
         is_plain = self.call.softcap is None
         x = (
             products

@@ -18,7 +18,8 @@ def softmax(x: Any, axis: int = -1, *, scale: float = 1.0, out: Any = None) -> A
     (x,) = arrays.given
     axis, out = normalize_axis_index(as_integer(axis, "axis"), x.ndim, "axis"), arrays.result(x.shape, x.dtype, out)
     if x.size:
-        rows.run(arrays, Forward(*rows.along(axis, x, out), scale, is_scaled_first(scale)))
+        source, result = rows.along(axis, x, out)
+        rows.run(arrays, Forward(source, result, scale, is_scaled_first(scale)))
     return arrays.wrap(out)
 
 
@@ -31,5 +32,6 @@ def softmax_backward(dy: Any, y: Any, axis: int = -1, *, scale: float = 1.0, out
     axis = normalize_axis_index(as_integer(axis, "axis"), y.ndim, "axis")
     dx = arrays.result(y.shape, common_type(dy, y), out)
     if y.size:
-        rows.run(arrays, Backward(*rows.along(axis, dy, y, dx), scale))
+        gradient, shares, result = rows.along(axis, dy, y, dx)
+        rows.run(arrays, Backward(gradient, shares, result, scale))
     return arrays.wrap(dx)

@@ -3,6 +3,7 @@
 from xetile import tile
 from xetile.base import dtypes
 from xetile.base.dtypes import DType, accumulator
+from xetile.compiler.context import emitter
 from xetile.core import Backend, Buffer, Launch, Size
 from xetile.tile import Index, Shape
 from xetile.tile.products import from_vnni, per_word
@@ -13,6 +14,7 @@ def _chain(
     memory: tile.Pointer, types: tuple[DType, DType], shape: Shape, words: int, trips: Index, moves: bool
 ) -> None:
     """Multiplies the same zeros again and again, with as many independent sums as the registers hold."""
+    emitter().may_flush = True
     surface, acc = tile.Descriptor(memory, None, None, 64), tile.zeros(shape, memory.dtype)
     for trip in range(trips):
         row = (trip & 1) * 32 if moves else 0

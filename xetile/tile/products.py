@@ -1,6 +1,6 @@
 """Products of tiles, and the VNNI words in which matrix engines take them."""
 
-from typing import Any
+from typing import Any, overload
 
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
@@ -43,6 +43,10 @@ def from_vnni(words: Tile, dtype: DType) -> Tile:
     return result
 
 
+@overload
+def mma(a: Any, b: Any, acc: Tile, engine: str = "xmx") -> Tile: ...
+@overload
+def mma(a: Any, b: Any, acc: GroupTile, engine: str = "xmx") -> GroupTile: ...
 def mma(a: Any, b: Any, acc: Any, engine: str = "xmx") -> Any:
     """`acc + a @ b`, on the matrix engine if the target has one for these types and `engine` is not "fpu".
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -183,6 +183,10 @@ def reduce_together(x: GroupTile, op: Any, axis: int, skip_nan: bool, is_final: 
     return result
 
 
+@overload
+def reduce(x: Tile, op: Any, axis: int, skip_nan: bool = False) -> Tile: ...
+@overload
+def reduce(x: GroupTile, op: Any, axis: int, skip_nan: bool = False) -> GroupTile: ...
 def reduce(x: Any, op: Any, axis: int, skip_nan: bool = False) -> Any:
     """Each column's (axis 0) or row's (axis 1) sum, prod, min or max, with that axis kept.
 

@@ -10,6 +10,7 @@ from support import bf16
 import xetile as xt
 from xetile import epilogue as ep
 from xetile import nn, tile
+from xetile.cli.bench.written import in_tile
 from xetile.cli.compile import LAYOUTS, schedule_for
 from xetile.cli.main import main
 from xetile.linalg.planning import repacking
@@ -99,6 +100,26 @@ def test_a_users_sums_stay_in_the_tensor_cores_layout():
 )
 def test_other_products_use_tensor_cores(call):
     assert "mma" in compiled(call)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: in_tile.matmul(*[blank(4096, 4096)] * 3),
+        lambda: in_tile.group_matmul(*[blank(4096, 4096)] * 3),
+        lambda: in_tile.attention(*[blank(4, 16, 1024, 128)] * 4, True),
+        lambda: nn.gemm_softmax(blank(8192, 64), blank(64, 512)),
+    ],
+)
+def test_a_work_groups_products_are_wgmma_fed_by_box_copies(call):
+    ptx = compiled(call)
+    assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx and "mma.sync" not in ptx
+
+
+@pytest.mark.parametrize("layer", [nn.softmax, nn.rms_norm, nn.layer_norm])
+def test_a_row_is_read_and_written_16_bytes_at_a_time(layer):
+    accesses = re.findall(r"(?:ld|st)\.global\S*", compiled(lambda: layer(blank(4096, 4096))))
+    assert accesses and all(re.search(r"\.v4\.[bfu]32|\.v2\.[bu]64", x) for x in accesses), accesses
 
 
 def test_8_bit_floats_use_their_own_product():

@@ -30,15 +30,17 @@ class _Reader(decoding.Reader):
             is_odd |= subnormals.has_odd(tile.load(room, 0, at, (self.queries, self.step)))
         return room, is_odd
 
+    def _scores(self, room: Any, keys: Block, acc: Tile, coming: list[Block], flushes: bool) -> Tile:
+        with subnormals.flushing(flushes):
+            return decoding.Reader.scores(self, room, keys, acc, coming)
+
     @tile.function
     def scores(self, asking: Any, keys: Block, acc: Tile, coming: list[Block]) -> Tile:
         room, is_odd = asking
         if is_odd:
-            for at in range(0, tile.scalar(self.depth), self.step):
-                queries = tile.load(room, 0, at, (self.queries, self.step))
-                acc = tile.mma(queries.astype(acc.dtype), keys.turned(at, self.step), acc)
+            acc = self._scores(room, keys, acc, [], False)
         else:
-            acc = decoding.Reader.scores(self, room, keys, acc, coming)
+            acc = self._scores(room, keys, acc, coming, True)
         return acc
 
 

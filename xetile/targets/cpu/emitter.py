@@ -284,6 +284,8 @@ class Cpu(Emitter):
 
     def _operands(self, a: Tile, b: Tile, acc: Tile) -> tuple[Tile, Tile, Callable[..., Register]]:
         types = self.target.operand_types(a.dtype, b.dtype, acc.dtype)
+        if dtypes.bfloat16 in (a.dtype, b.dtype) and not self.may_flush:
+            types = acc.dtype, acc.dtype
         return a.astype(types[0]), b.astype(types[1]), functools.partial(self._dot, types, acc.dtype)
 
     def _addressed(self, x: Tile) -> Address:

@@ -35,7 +35,8 @@ class CpuLoop(ABC):
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
         if subnormals.are_flushed(a.dtype, b.dtype, self.dtype, tile.target()):
             a, out = subnormals.guarded(a, b, work, out, packs=not isinstance(self, Direct))
-        self._multiply(a, b, work, out)
+        with subnormals.flushing():
+            self._multiply(a, b, work, out)
 
     @abstractmethod
     def _multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None: ...

@@ -1,4 +1,4 @@
-"""A work-group's product on the CPU: both operands are packed as words, and a micro-kernel makes each piece of the sums."""
+"""A work-group's product on the CPU: the operands are packed as words, and a micro-kernel makes each piece of sums."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +78,8 @@ def _sum(a: Packed, b: Packed, depth: int, share: Blocks, dtype: DType, is_widen
 
     def added(word: Index, count: int, sums: Tile) -> Any:
         x, y = a.read(word, top, (count, height)).T, b.read(word, left, (count, width))
-        return tile.mma(x.astype(dtype), y.astype(dtype), sums) if is_widened else tile.mma(x, y, sums)
+        with subnormals.flushing(not is_widened):
+            return tile.mma(x, y, sums)
 
     for word in tile.at_least_once(tile.scalar(0, tile.target().habits.counter), words // step * step, step):
         sums = added(word, step, sums)

@@ -8,6 +8,8 @@ is enough, and B, which may be long and read only once, is not tested at all.
 import functools
 import math
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -35,6 +37,17 @@ _UNKNOWN = -1
 def are_flushed(a: DType, b: DType, acc: DType, target: Backend) -> bool:
     """The 8-bit floats take the same instruction, but among themselves are never small enough."""
     return bfloat16 in (a, b) and target.operand_types(a, b, acc)[0] == bfloat16
+
+
+@contextmanager
+def flushing(is_allowed: bool = True) -> Iterator[None]:
+    """For code that guards its products. Anywhere else, `mma` widens bfloat16 operands."""
+    emit = emitter()
+    before, emit.may_flush = emit.may_flush, is_allowed
+    try:
+        yield
+    finally:
+        emit.may_flush = before
 
 
 def _anywhere(condition: Tile) -> Scalar:
@@ -144,6 +157,12 @@ class _Block:
         return tile.load(room, 0, 0, shape)
 
 
+def _unguarded_store(out: Writer, row: Index, col: Index, x: Tile) -> None:
+    """An epilogue may have products of its own."""
+    with flushing(False):
+        out.store(row, col, x)
+
+
 @dataclass(frozen=True)
 class _Checked:
     """A writer. Small sums are mostly true zeros, so the first one has the block's operands searched, once."""
@@ -178,7 +197,7 @@ class _Checked:
     def store(self, row: Index, col: Index, x: Tile) -> None:
         if self._is_spoilt(row, col, x):
             x = self.block.widened(row, col, x.shape)
-        self.out.store(row, col, x)
+        _unguarded_store(self.out, row, col, x)
 
 
 def guarded(a: Loader, b: Loader, work: Work, out: Writer, packs: bool) -> tuple[Loader, Writer]:

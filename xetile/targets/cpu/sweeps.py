@@ -38,7 +38,7 @@ def stretches(size: int, extent: Index, length: int) -> list[Stretch]:
     return [Stretch(0, whole, length), Stretch(whole, end, length, True)][: 1 + (length > 1)]
 
 
-def piece_of(shape: Shape, itemsize: int) -> Shape:
+def piece_of(shape: tuple[int, ...], itemsize: int) -> Shape:
     """Long rows are walked one at a time, and short ones several."""
     width, registers = tile.target().width, _REGISTERS * 4 // max(4, itemsize)
     across = (

@@ -141,7 +141,7 @@ class CpuWorkGroup(Lowering):
         x.notes["held"] = self.emit.regions[-1], self._stowed(x.shape, room).like(x)
 
     def _prepare(self, x: GroupTile, size: int, is_turned: bool, fuses: bool, keeps: bool = False) -> Shape | None:
-        """Works out what a sweep over `size` elements must not repeat. It gives the piece of a product that it can fuse.
+        """Works out what a sweep over `size` elements must not repeat. It gives the piece of a product to fuse.
 
         With `keeps`, the tile has further uses, so nothing costly is fused.
         """
@@ -153,6 +153,7 @@ class CpuWorkGroup(Lowering):
             math.prod(x.shape) < size,
             any(len(p.place.regions) >= len(x.regions) for p in self._entries),
         )
+        piece: Shape | None
         piece, orientation = x.notes.get("product", (None, None))
         is_apart = piece is not None and (keeps or is_outer or not fuses or orientation != is_turned)
         if (is_small and not x.is_transpose) or is_apart or (x.is_costly and (keeps or is_outer)):
@@ -349,7 +350,8 @@ class CpuWorkGroup(Lowering):
 
     def multiply(self, a: GroupTile, b: GroupTile, acc: GroupTile, engine: str) -> GroupTile:
         target, is_turned = self.emit.target, bool((acc.layout or self.layout).turned)
-        a, b = (tile.to_tf32(x) if engine == "tf32" else x for x in (a, b))
+        rounded: Any = tile.to_tf32 if engine == "tf32" else lambda x: x
+        a, b = rounded(a), rounded(b)
         left, right = (b, _flipped(a)) if is_turned else (_flipped(a), b)
         types = target.operand_types(left.dtype, right.dtype, acc.dtype)
         height, blocks = products.register_tile(self.emit, (left.shape[1], right.shape[1]), acc.dtype)
@@ -411,8 +413,8 @@ class CpuWorkGroup(Lowering):
             return all(self._reads(x).get(own) in (None, other == place or None) for other, x in waiting.items())
 
         while waiting:
-            if (place := next(filter(is_free, waiting), None)) is not None:
-                self._write(waiting.pop(place), rooms[place])
+            if (free := next(filter(is_free, waiting), None)) is not None:
+                self._write(waiting.pop(free), rooms[free])
             else:
                 place = next(
                     place for place, x in waiting.items() if any(r.places & self._reads(x).keys() for r in rooms)

@@ -205,7 +205,7 @@ class Boxed:
 class Banded(Wrapped):
     """An operand of a main loop that warps load."""
 
-    column_major: bool = False  # type: ignore[assignment]
+    column_major: bool = False
     band: int = 8  # lines that a warp loads at once
 
 

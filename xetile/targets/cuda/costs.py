@@ -284,7 +284,8 @@ def _register_options(work: Workload, tune: dict[str, Any], target: Backend, pac
             3000 + parts * 80 * height
         )
         moved = work.batch * ((work.m + work.n) * work.k + work.m * work.n) * work.types[0].itemsize
-        cycles = math.hypot(cycles * work.acc.itemsize / 4, _UNHIDDEN * moved * pace.traffic / (_RATES.memory * pace.cores))
+        waiting = _UNHIDDEN * moved * pace.traffic / (_RATES.memory * pace.cores)
+        cycles = math.hypot(cycles * work.acc.itemsize / 4, waiting)
         options[config] = cycles * (2 if config.dispatch_policy == "stream_k" else 1)
     return options
 

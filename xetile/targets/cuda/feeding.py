@@ -40,7 +40,8 @@ class _Fill:
     def lines_left(self) -> Index:
         """Where the source ends before its map does."""
         source = self.source
-        is_cut = any(source.origin.cuts) if type(source) is Descriptor else getattr(source, "pages", None) is not None
+        origin = source.origin if type(source) is Descriptor else None
+        is_cut = any(origin.cuts) if origin else getattr(source, "pages", None) is not None
         if self.feed.way != COPIED or not is_cut:
             return None
         return self.oriented(*ends_of(source))[0] - self.oriented(*self.place)[0]

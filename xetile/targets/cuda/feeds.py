@@ -1,7 +1,7 @@
 """How a tile lies in a stage of local memory, and the way by which it gets there.
 
-A stage holds *lines* of 128 swizzled bytes, as the copy engine writes them and as wgmma reads them. A tile that is longer
-than a line is cut into *panels*, one after another.
+A stage holds *lines* of 128 swizzled bytes, as the copy engine writes them and as wgmma reads them. A tile that is
+longer than a line is cut into *panels*, one after another.
 """
 
 from dataclasses import dataclass

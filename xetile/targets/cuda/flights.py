@@ -147,7 +147,7 @@ class Flights:
             self._give_back(taken)
 
     def can_run_on(self, head: GroupTile, last: Flight) -> bool:
-        """Whether these products may still run as the next trip begins: all add to `head`, and read this trip's stages."""
+        """Whether these products may run on into the next trip: all add to `head`, and read this trip's stages."""
         own = self.own
         stages = [x for flight in own for x in flight.stages]
         is_chain = own and own[-1] is last and all(x.root is head for x in own)

@@ -93,7 +93,7 @@ class RingPlan:
 
     @property
     def bytes(self) -> int:
-        return self.stages * self.size
+        return int(self.stages * self.size)
 
     def offset(self, place: int) -> int:
         return sum(feed.size for feed in self.feeds[:place] if feed)
@@ -251,9 +251,8 @@ class Plan:
         rows, dtype = split.count * split.share(product.shape[1]), stage_types(product)[RIGHT]
         feed = Feed.of(False, dtype, rows, False, product.depth)
         lines = round_up(feed.lines, 8 * self.sub_groups)
-        return Feed(
-            LOADED, dtype, *((lines, True, feed.depth) if feed.along_k else (feed.rows, False, lines)), feed.is_tf32
-        )
+        rows, depth = (lines, feed.depth) if feed.along_k else (feed.rows, lines)
+        return Feed(LOADED, dtype, rows, feed.along_k, depth, feed.is_tf32)
 
     @property
     def _tables(self) -> int:

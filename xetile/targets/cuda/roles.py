@@ -78,7 +78,7 @@ class Roles:
         if not self._plan.is_persistent:
             return self._staging(kernel)
         first, count, total = (Scalar(dtypes.int32, x) for x in emit.builtins.persistence())
-        groups = (
+        groups: Any = (
             Range(first, total, count, True) if relay is None else Range(first + relay.team * count, total, 2 * count)
         )
         for number in groups:

@@ -83,7 +83,8 @@ def start(sums: Tile, lefts: Sequence[Any], b: Shared, dtype: DType, steps: int 
     `lefts` has each band of 16 rows of `a`, which is of `dtype`: where it lies in local memory, or its words.
     """
     emit, places, values, texts = cuda(), fragments_of(sums.shape), list[Register](), []
-    name = f"wgmma.mma_async.sync.aligned.m64n{sums.shape[1]}k{32 // dtype.itemsize}.{type_names(sums.dtype, dtype, b.dtype)}"
+    sizes = f"m64n{sums.shape[1]}k{32 // dtype.itemsize}"
+    name = f"wgmma.mma_async.sync.aligned.{sizes}.{type_names(sums.dtype, dtype, b.dtype)}"
     turned = [f", {int(not x.along_k)}" for x in (lefts[0], b) if isinstance(x, Shared) and dtype.itemsize == 2]
     options = ", 1, 1" * (sums.dtype.kind == "f") + "".join(turned)
 

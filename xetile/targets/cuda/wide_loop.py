@@ -1,4 +1,4 @@
-"""The main loop for float32, float64 and int32 on sm_90: its configurations, their cost, and what they are built from."""
+"""The main loop for float32, float64 and int32 on sm_90: its configurations, their cost, and their parts."""
 
 import math
 from dataclasses import replace
@@ -107,7 +107,7 @@ def inner_loop(work: Workload, members: int | None, tune: dict[str, Any]) -> Gro
         x for x in configs if suits(work, x) and x.wg_tile_shape[0] < 2 * work.m and x.wg_tile_shape[1] < 2 * work.n
     )
     config = None if tune.keys() - {"dispatch_policy"} else next(fitting, None)
-    return config and replace(loop(work, config), staged=(None, None), schedule=None)
+    return None if config is None else replace(loop(work, config), staged=(None, None), schedule=None)
 
 
 def _cycles(work: Workload, config: Config, pace: Pace) -> float:
@@ -126,11 +126,12 @@ def _cycles(work: Workload, config: Config, pace: Pace) -> float:
     moved = work.batch * ((work.m + work.n) * work.k + work.m * work.n) * work.acc.itemsize
     cycles = math.hypot(cycles, moved * pace.traffic / (rates.memory * pace.cores))
     cycles += (parts > 1) * (rates.meeting * turns + parts * own * rates.part)
-    return cycles * (2 if config.dispatch_policy == "stream_k" else 1)
+    return float(cycles * (2 if config.dispatch_policy == "stream_k" else 1))
 
 
 def options(work: Workload, given: dict[str, Any], transposed: bool, pace: Pace) -> dict[Config, float]:
-    found, depth = {}, ROW // work.acc.itemsize
+    found: dict[Config, float] = {}
+    depth = ROW // work.acc.itemsize
     for shape, team in _SHAPES:
         shape = given.get("sg_tile_shape", shape)
         block = shape[0] * team[0], shape[1] * team[1]

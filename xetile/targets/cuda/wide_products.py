@@ -28,7 +28,7 @@ def _swizzled(offset: Any) -> Any:
 
 @dataclass(frozen=True)
 class Operand:
-    """A warp's part of a stage, as x by k, where x is A's rows or B's columns. Its start is a multiple of its extent."""
+    """A warp's part of a stage, as x by k, where x is A's rows or B's columns. It starts at a multiple of its size."""
 
     address: Scalar
     feed: Feed
@@ -76,7 +76,8 @@ def _by_mma(sums: dict[Fragment, Register], a: Operand, b: Operand, start: Index
     emit, quad = cuda(), cuda().lane & 3
     own = start + (quad << 2 | (quad ^ quad >> 1) << 1 & 2)
     left, right = (x.reader(emit.lane >> 2, own) for x in (a, b))
-    text = "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};"
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3}"
+    text = f"mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {operands};"
     corners = [at for at in sums if at.row % 16 == at.half == 0]
     for step, pair, corner in itertools.product(range(0, depth, STEP), (0, 2), corners):
         places = [Fragment(corner.row + down, corner.col, half) for down in (0, 8) for half in (0, 1)]

@@ -152,8 +152,10 @@ class CudaWorkGroup(GpuWorkGroup):
                 for count in ([members] if members else (4, 8, 16))
                 for down in range(1, count + 1)
             ]
-            blocks = [blocks_of(Layout(team)) for team in teams if math.prod(team) == (members or math.prod(team))]
-            suited = [
+            blocks: list[Any] = [
+                blocks_of(Layout(team)) for team in teams if math.prod(team) == (members or math.prod(team))
+            ]
+            suited: list[Blocks] = [
                 x for x in blocks if suits_lanes(x.local_shape(product.shape), product.depth, product.dtype, x.members)
             ]
             if suited:

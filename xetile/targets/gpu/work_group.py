@@ -92,8 +92,9 @@ class GpuWorkGroup(Lowering):
             needed = layouts.held_bytes(layout or self.layout, [(shape, dtype)], self.target.lanes)
             if needed > 4 * self.target.register_bytes:
                 raise ValueError(
-                    f"a group tile of {shape} is too large for {self.emit.sub_groups} sub-groups of {self.target.name}; "
-                    "use a smaller one, or more sub-groups. Without `sub_groups` they are chosen to fit, unless the "
+                    f"a group tile of {shape} is too large for {self.emit.sub_groups} sub-groups of "
+                    f"{self.target.name}; use a smaller one, or more sub-groups. "
+                    "Without `sub_groups` they are chosen to fit, unless the "
                     "kernel asks for a sub-group's number or their count"
                 )
 
@@ -256,12 +257,12 @@ class GpuWorkGroup(Lowering):
         """Each leaves its part in a table. The barrier waits for the first use, so that reductions can share it."""
         split, whole, length = layout.split(axis), layout.unsplit(axis), shape[1 - axis]
         memory, allowed = self.scratch(length * split.count, part.dtype), "group.local_max" if axis else ""
-        sides = (length, split.count) if axis else (split.count, length)
-        table = Descriptor(memory, *sides, 1, sides[0]) if layout.turned else Descriptor(memory, *sides, sides[1])
+        rows, cols = (length, split.count) if axis else (split.count, length)
+        table = Descriptor(memory, rows, cols, *((1, rows) if layout.turned else (cols, 1)))
         if not self._unmet:
             self._before_writing(layout, allowed)
         whole.store(table, *((0, split.member) if axis else (split.member, 0)), shape, part)
-        parts = GroupTile(sides, part.dtype, lambda share: share.load(table, 0, 0, sides))
+        parts = GroupTile((rows, cols), part.dtype, lambda share: share.load(table, 0, 0, (rows, cols)))
 
         @functools.cache
         def total() -> Tile:

@@ -87,7 +87,8 @@ class Ring:
 
     def _fetch_tile(self, k: Index) -> Put:
         (x, at), part = self._corner(), self.sharing.part
-        loaded = load_from(self.source, *self._turned(self.start + x, k + at), self._turned(*part))
+        row, col = self._turned(self.start + x, k + at)
+        loaded = load_from(self.source, row, col, self._turned(*part))
         loaded = loaded.astype(self.panels.base.dtype)
         emitter().touch(loaded if self.operand.left else to_vnni(loaded))
         return lambda stage: emitter().store(self.window(stage, x, at, part), loaded)

@@ -98,7 +98,7 @@ class XeWorkGroup(GpuWorkGroup):
     # Layouts
 
     def product_layout(self, product: Product, members: int | None) -> Blocks:
-        """Without 2D block messages, a chain of products is held transposed: the next one then takes its sums as they lie."""
+        """Without 2D block messages, a chain of products is held transposed: each then takes the last as it lies."""
         target, is_chained = self.target, self.survey.is_chained
         is_turned = is_chained and not target.block_2d and self.uses_engine(product)
         height = DPAS_ROWS if self.uses_engine(product) else 1
@@ -239,7 +239,8 @@ class XeWorkGroup(GpuWorkGroup):
         return stage
 
     def fetch(self, site: Site, k: Index = None) -> list[GroupTile]:
-        tiles, stages, stage = super().fetch(site, k), self._stages(site), 0
+        stage: Index = 0
+        tiles, stages = super().fetch(site, k), self._stages(site)
         if stages and (site.steps is None or site.is_foreign):
             self._fill(site, k, 0, bool(site.loops))
         elif stages and site.steps is not None:

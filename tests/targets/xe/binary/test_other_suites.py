@@ -13,6 +13,8 @@ FOLDERS = "tile", "nn", "epilogue", "group", "linalg", "tensor", "layout", *["dp
 # Each has the words that choose among its cases.
 COVERING = {
     "nn/test_layers.py::test_emulated": "",
+    "nn/test_rows.py::test_emulated": "",
+    "group/test_tiles.py": "benchmarks or clipped or loops or products_of or loaders",
     "nn/test_convolution.py::test_emulated": "",
     "nn/test_language_layers.py::test_rms_norm": "bmg",
     "nn/test_language_layers.py::test_rope": "dg2",

@@ -17,11 +17,14 @@ _BACK_ENDS = {"cuDNN": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient
 _SHARPNESS = 8  # Queries are scaled so, or the softmax would be nearly flat and hide a fault.
 
 
-def _formula(xp: Array, q: Array, k: Array, v: Array, hidden: Array = None, softcap: float | None = None) -> Array:
+def _formula(
+    xp: Array, q: Array, k: Array, v: Array, hidden: Array = None, bias: Array = None, softcap: float | None = None
+) -> Array:
     batch, heads, queries, depth = q.shape
     stacked = (q * depth**-0.5).reshape(batch, k.shape[1], -1, depth)
     scores = xp.matmul(stacked, xp.swapaxes(k, 2, 3)).reshape(batch, heads, queries, -1)
     scores = softcap * xp.tanh(scores / softcap) if softcap else scores
+    scores = scores if bias is None else scores + bias
     weights = softmax_of(xp, scores if hidden is None else xp.where(hidden, -np.inf, scores))
     return xp.matmul(weights.reshape(batch, k.shape[1], -1, k.shape[2]), v).reshape(q.shape)
 
@@ -51,10 +54,11 @@ def attention(
     shared: int | None = None,
     causal: bool = False,
     masked: bool = False,
+    biased: bool = False,
     window: int | None = None,
     softcap: float | None = None,
 ) -> Work:
-    """`shape` is that of the queries. A `masked` call hides every third key."""
+    """`shape` is that of the queries. A `masked` call hides every third key, and a `biased` one adds to each score."""
     batch, heads, queries, depth = shape
     keys, shared = keys or queries, shared or heads
     kept = (np.arange(keys) % 3 < 2).reshape(1, 1, 1, keys)
@@ -62,35 +66,51 @@ def attention(
 
     def hidden(rows: Array, columns: Array, mask: Array) -> Array:
         distance = rows[:, None] - columns
-        return ((distance < 0) & causal) | (distance >= behind) | (~mask[0, 0] & masked)
+        outside = ((distance < 0) & causal) | (distance >= behind)
+        return outside | ~mask[0, 0] if masked else outside
 
     def with_hidden(xp: Array, q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, ...]:
         place = {} if xp.__name__ == "cupy" else {"device": q.device}
-        return q, k, v, hidden(xp.arange(queries, **place), xp.arange(keys, **place), mask)
+        return q, k, v, hidden(xp.arange(queries, **place), xp.arange(keys, **place), mask), mask if biased else None
 
     def for_torch(xp: Array, q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, ...]:
-        if window or (masked and causal):
-            return q, k, v, ~with_hidden(xp, q, k, v, mask)[3], False
-        return q, k, v, mask if masked else None, causal
+        if window or ((masked or biased) and causal):
+            unseen = with_hidden(xp, q, k, v, mask)[3]
+            return q, k, v, mask.masked_fill(unseen, -np.inf) if biased else ~unseen, False
+        return q, k, v, mask if masked or biased else None, causal
+
+    def for_flex(xp: Array, q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, ...]:
+        def is_seen(_: Array, __: Array, row: Array, column: Array) -> Array:
+            return ((row >= column) | (not causal)) & (row - column < behind)
+
+        flex = importlib.import_module("torch.nn.attention.flex_attention")
+        return flex.flex_attention, q, k, v, flex.create_block_mask(is_seen, None, None, queries, keys, q.device)
+
+    def by_flex(xp: Array, flex: Array, q: Array, k: Array, v: Array, blocks: Array) -> Array:
+        capped = (lambda x, *_: softcap * xp.tanh(x / softcap)) if softcap else None
+        return flex(q, k, v, capped, blocks, enable_gqa=shared != heads)
 
     def check(q: Host, k: Host, v: Host, mask: Host) -> Judge:
         rows = np.unique(np.linspace(0, queries - 1, 16).astype(int))
         last = wide(q[-1:, -1:, rows]), wide(k[-1:, -1:]), wide(v[-1:, -1:])
-        exact = _formula(np, *last, hidden(rows, np.arange(keys), mask), softcap)
+        bias = wide(mask[:, :, rows]) if biased else None
+        exact = _formula(np, *last, hidden(rows, np.arange(keys), mask), bias, softcap)
         return near(exact, new.tolerance, lambda x: x[-1:, -1:, rows])
 
     def ours(xp: Array, q: Array, k: Array, v: Array, mask: Array) -> Array:
-        return xp.nn.attention(q, k, v, mask if masked else None, causal, window=window, softcap=softcap)
+        return xp.nn.attention(q, k, v, mask if masked or biased else None, causal, window=window, softcap=softcap)
 
     stepwise = Way(lambda xp, q, k, v, _: _formula(xp, q, k, v))
-    if causal or masked or window or softcap:
+    if causal or masked or biased or window or softcap:
         stepwise = Way(functools.partial(_formula, softcap=softcap), with_hidden)
     scores = batch * heads * queries * keys
-    peers = dict.fromkeys(alike(_formula, fusable=bool(softcap)), stepwise) if scores <= _MOST_SCORES else {}
+    peers = dict.fromkeys(alike(_formula), stepwise) if scores <= _MOST_SCORES else {}
     peers |= {} if softcap else _on_each_back_end(Way(_fused, for_torch))
+    if (softcap or window) and not (masked or biased):
+        peers["inductor flex"] = Way(by_flex, for_flex)
     seen = np.minimum(np.arange(1, queries + 1), min(keys, behind)).sum() if causal else queries * keys
     cache = new(batch, shared, keys, depth)
-    inputs = new(*shape, scale=_SHARPNESS), cache, cache, kept
+    inputs = new(*shape, scale=_SHARPNESS), cache, cache, new(1, 1, queries, keys, scale=4) if biased else kept
     return Work(inputs, Way(ours), peers, check, 4 * batch * heads * int(seen) * depth, streams=not causal)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import xetile as xt
-from xetile.cli.bench.operations import layers, products
+from xetile.cli.bench.operations import attention, layers, products
 from xetile.cli.bench.work import Array, Inputs, Sizes, Way, Work, alike, by_numpy
 
 
@@ -48,10 +48,24 @@ def _product(name: str) -> Callable[..., Work]:
     return describe
 
 
+def attend(new: Inputs, shape: Sizes, causal: bool = False) -> Work:
+    """The length is a multiple of 128, for Triton's sake."""
+
+    def without_mask(way: Way) -> Way:
+        return way._replace(prepare=lambda xp, q, k, v, _: (*way.prepare(xp, q, k, v), causal))
+
+    work = attention.attention(new, shape, causal=causal)
+    work = _written("attention", work, shape, work.ours)
+    return replace(
+        work, ours=without_mask(work.ours), peers={**work.peers, "triton": without_mask(work.peers["triton"])}
+    )
+
+
 OPERATIONS: dict[str, Callable[..., Work]] = {
     "tile.kernel.add": add,
     "tile.kernel.norm": norm,
     "tile.kernel.matmul": _product("matmul"),
+    "tile.kernel.attention": attend,
     "group.gemm": _product("group_matmul"),
     "dpex.call_kernel": lambda new, shape: add(new, shape, "dpex"),
 }

@@ -107,6 +107,7 @@ def reduce_rows(new: Inputs, shape: Sizes, op: str = "sum") -> Work:
 
 def gemm_softmax(new: Inputs, m: int, n: int, k: int) -> Work:
     peers = alike(lambda xp, a, b: softmax_of(xp, a @ b), lambda xp, a, b: xp.softmax(a @ b, -1), fusable=True)
+    peers["xetile apart"] = Way(lambda xp, a, b: xp.nn.softmax(xp.gemm(a, b)), yardstick=True)
     ours, check = Way(lambda xp, a, b: xp.nn.gemm_softmax(a, b)), by_numpy(peers["numpy"].call, new.tolerance, 1)
     return Work([new(m, k, scale=12 * k**-0.5), new(k, n)], ours, peers, check, 2 * m * n * k)
 

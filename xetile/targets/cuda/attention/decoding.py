@@ -53,7 +53,8 @@ class _Wide(decoding.Reader):
         return tile.zeros((self.width, self.queries), dtype)
 
     def add_values(self, shares: Tile, values: Any, col: Index, acc: Tile, fading: Tile) -> Tile:
-        return tile.mma(values.T, shares.astype(values.dtype).T, acc * fading.T)
+        faded: Tile = acc * fading.T
+        return tile.mma(values.T, shares.astype(values.dtype).T, faded)
 
     def hand_over(self, room: tile.Descriptor, acc: Tile) -> None:
         wide.store_across(room, acc, self.strip // 8)
