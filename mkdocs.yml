@@ -68,6 +68,7 @@ nav:
       - troubleshooting.md
   - Reference:
       - tile.md
+      - group-tiles.md
       - tensor-maps.md
       - hardware.md
       - devices.md

@@ -26,7 +26,7 @@ def test_no_benchmark_contraction_needs_more_than_64_mib():
 
 
 def test_workspace_limits():
-    a, b, c = tensors("mk,kn,mn", EXTENTS)
+    a, b, c = tensors("mk,kn,mn", EXTENTS | {"k": 8192})
     op = operation(Op.contraction, a, b, c)
     least, usual, most = (estimate_workspace_size(Context(), op, workspace=x) for x in ("min", "default", "max"))
     assert 0 == least < usual == Plan(Context(), op).required_workspace_size <= most

@@ -141,7 +141,7 @@ def test_exp2_reaches_the_ends_of_float32(emulate, target):
 def tutorial(tmp_path_factory):
     """Its kernels, without the lines that launch them."""
     blocks = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/kernels.md").read_text())
-    kept = re.findall(r"(?m)^(?:import|from|HEADS|@tile.kernel|def (?!normal\()).*\n(?:    .*\n)*", "".join(blocks))
+    kept = re.findall(r"(?m)^(?:import|from|[A-Z]+, |@tile.kernel|def (?!normal\()).*\n(?:    .*\n)*", "".join(blocks))
     (path := tmp_path_factory.mktemp("tutorial") / "kernels.py").write_text("".join(kept))
     return runpy.run_path(str(path))
 
@@ -163,13 +163,13 @@ def test_the_tutorials_kernels_in_other_types(emulate, tutorial, target, dtype):
         return random(shape, "f8").astype(dtype).astype("f8")
 
     x, w, bias, experts = values(6, 40), values(40, 40), values(40), values(2, 40, 16)
-    check("copy", (1, 3), [x], x)
-    check("normalise", 2, [x], x / np.sqrt((x * x).sum(1, keepdims=True) + 0.1), 0.1)
-    check("linear", (2, 3), [x, w, bias], np.maximum(x @ w + bias, 0), tutorial["relu"], 4, 16, 8)
+    check("copy", (1, 1), [x], x)
+    check("linear", (1, 1), [x, w, bias], np.maximum(x @ w + bias, 0), tutorial["relu"])
     runs = np.vstack([x[:2] @ experts[0], x[2:] @ experts[1]])
     check("grouped", (2, 1), [x, experts, np.int32([0, 2, 6])], np.maximum(runs, 0), 64)
-    if dtype != "i1":  # the other two keep values of their own in the arrays' type
+    if dtype != "i1":  # the others keep values of their own in the arrays' type
         rounding = tolerance if dtype == "f8" else 0.02
+        check("softmax", 6, [x], np.exp(x) / np.exp(x).sum(1, keepdims=True), 64, tolerance=rounding)
         check("two_layers", 1, [x, w, w], np.maximum(x @ w, 0) @ w, tolerance=rounding)
         q, pages = values(1, 4, 32), values(2, 16, 32)
         keys = pages.reshape(-1, 32)[:20]

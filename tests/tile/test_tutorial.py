@@ -36,4 +36,4 @@ def test_none_spills_on_sm_90(script):
     with xt.compiling_for("sm_90") as kernels:  # nothing runs, so the assertions are left out
         exec(compile(script.read_text(), script, "exec", optimize=1), {})
     spills = {kernel.name: assemble(kernel.code).spill_size for kernel in kernels}
-    assert {"grouped", "paged_attention"} < spills.keys() and not any(spills.values()), spills
+    assert {"linear", "attention", "grouped", "paged_attention"} < spills.keys() and not any(spills.values()), spills
