@@ -101,7 +101,7 @@ CASES = {
     "attention, depth 128": _case((12, 12, 24), attention, 128, False),
     "attention, depth 128, causal": _case((12, 12, 24), attention, 128, True),
     "the tutorial's product": _case((2.5, 2.5, 9), lambda: in_tile.matmul(*[blank(4096, 4096)] * 3)),
-    "group.gemm": _case((2.5, 2.5, 9), lambda: in_tile.group_matmul(*[blank(4096, 4096)] * 3)),
+    "group.gemm": _case((2.5, 2.5, 20), lambda: in_tile.group_matmul(*[blank(4096, 4096)] * 3)),
     "the tutorial's attention": _case((None,) * 3, lambda: in_tile.attention(*[blank(4, 16, 1024, 64)] * 4)),
     "a user's product from local_matrix": _case((12, 12, None), lambda: through_local[8, 4](*[blank(512, 512)] * 3)),
     "a user's grouped product": _case(

@@ -51,6 +51,14 @@ def test_rows_of_any_length(shape, dtype):
     check_layers(shape, dtype)
 
 
+def test_a_layer_does_not_count_as_writing_what_another_writes():
+    """They share their kernels, in which a norm's weight has the place of a softmax's result."""
+    x, weight = random((4, 24), "f4"), random(24, "f4", 1)
+    weight.flags.writeable = False
+    nn.softmax(x)
+    assert nn.rms_norm.program(x, weight).written == ()
+
+
 def check_gemm_softmax(m, n, k):
     a, b = random((m, k), bf16), (random((k, n), "f4", 1) * np.linspace(0.1, 1, n)).astype(bf16)
     got, exact = wide(xt.asnumpy(nn.gemm_softmax(*on_device(a, b), scale=0.25))), wide(a) @ wide(b)

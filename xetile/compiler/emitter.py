@@ -53,6 +53,7 @@ class Emitter(ABC):
     sub_groups = 1
     is_open = False  # the launch leaves the number of sub-groups to the compiler
     guarded = False  # the kernel is a user's, who vouches for nothing
+    written_arrays: frozenset[str] = frozenset()  # of a user's kernel, once it has run
     may_flush = False  # `mma` may count subnormal numbers as zero, since its caller finds where that shows
     real = dtypes.float32  # the default type of floats
     log: Any = None  # for `tile.print` and `tile.check`

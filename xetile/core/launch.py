@@ -26,6 +26,7 @@ class Built(NamedTuple):
     source: str = ""
     sub_groups: int = 0
     maps: tuple[Any, ...] = ()  # that it asks for, of its arrays
+    written: frozenset[str] = frozenset()  # the arrays that a user's kernel stores to
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ class Launch:
             staged = self.staged()
             key = f"{hashlib.sha256(staged.source.encode()).hexdigest()} {self.target!r}"
             code, emitter = self.target.binary(key, lambda: staged), staged.emitter
-            forms[form] = Built(key, code, staged.source, emitter.sub_groups, tuple(emitter.wanted_maps))
+            maps, written = tuple(emitter.wanted_maps), emitter.written_arrays
+            forms[form] = Built(key, code, staged.source, emitter.sub_groups, maps, written)
         return forms[form]
 
     @property

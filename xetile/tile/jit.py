@@ -83,7 +83,6 @@ class Kernel:
         self._logged: set[tuple[str, Backend]] = set()  # the forms that print or check
         self._sites: dict[reports.Site, int] = {}
         self._captures: list[str] | None = None
-        self._written: set[str] = set()  # the arrays that some form so far stores to
         self._writes_by_address = False  # in some form so far
         functools.update_wrapper(self, fn, updated=())
 
@@ -135,7 +134,8 @@ class Kernel:
         emitter().snapshot = Snapshot({"": self._fn, **bound.arguments})
         try:
             result = self._staged(*bound.args, **bound.kwargs)
-            self._written = self._written | origins(emitter().code.function, emitter().written, emitter().arrays)
+            emit = emitter()
+            emit.written_arrays = frozenset(origins(emit.code.function, emit.written, emit.arrays))
             return result
         finally:
             self._writes_by_address |= emitter().writes_by_address
@@ -168,22 +168,25 @@ class Kernel:
             raise explained(self._fn, error) from None
         return work
 
-    def _prepare(self, device: Device, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any) -> Launcher:
+    def _prepare(
+        self, device: Device, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any
+    ) -> tuple[Launcher, frozenset[str]]:
+        """With the arrays that it stores to."""
         work = _completed(self._launch(described, grid, sub_groups, device.machine.target), described)
         launcher = device.prepare(work)
-        if reports.LOG not in work.parameters.arrays or compiling.get():
-            return launcher
-        return reports.Reporting(launcher, device, work.name, grid, self._sites)
+        if reports.LOG in work.parameters.arrays and not compiling.get():
+            launcher = reports.Reporting(launcher, device, work.name, grid, self._sites)
+        return launcher, work.built.written
 
     def _run(self, grid: tuple[int, ...], /, *args: Any, sub_groups: int | None = None, **options: Any) -> None:
         described, data = self._describe(args, options)
         try:
-            launcher = data.device.cached(self._prepare, described, grid, sub_groups)
+            launcher, written = data.device.cached(self._prepare, described, grid, sub_groups)
         except KernelError as error:
             raise error.with_traceback(None) from None  # The message has the user's lines, and ours say nothing.
         if all(grid):
             launcher(data.values)
-            for name in self._written & data.arrays.keys():
+            for name in written & data.arrays.keys():
                 note_write(data.arrays[name])
 
     def compile(self, arch: str, grid: Any, /, *args: Any, sub_groups: int | None = None, **options: Any) -> Any:

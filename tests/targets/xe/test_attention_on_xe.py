@@ -31,7 +31,7 @@ def check(q, k, v, mask=None, **options):
     ("target", "depth", "keys", "dtype", "causal"),
     [
         ("pvc", 64, 200, "f2", False), ("bmg", 72, 99, bf16, True), ("pvc", 20, 70, bf16, True),
-        ("dg2", 64, 101, "f2", False), ("dg2", 128, 70, bf16, True),
+        ("dg2", 64, 101, "f2", False), ("dg2", 160, 40, bf16, True), ("dg2", 128, 70, bf16, True),
     ],
 )  # fmt: skip
 def test_scores_that_rise_fall_and_are_huge(interpret, target, depth, keys, dtype, causal):

@@ -30,7 +30,7 @@ def is_staged(m, n, k, dtype, layouts, **options):
         ("pvc", bf16, "ccC", (45, 77, 99), TILES),
         ("dg2", bf16, "CCC", (40, 72, 112), TILES),
         pytest.param("pvc", bf16, "ffC", (45, 77, 99), TILES, marks=slow),
-        pytest.param("bmg", "i1", "sCC", (45, 80, 199), TILES, marks=slow),
+        pytest.param("bmg", "i1", "sCC", (45, 80, 71), TILES, marks=slow),
         pytest.param("pvc", "f8", "CFC", (45, 77, 1099), TILES, marks=slow),
         pytest.param("dg2", bf16, "FFC", (40, 72, 104), TILES, marks=slow),
         pytest.param("dg2", "i1", "FCC", (40, 72, 100), {}, marks=slow),

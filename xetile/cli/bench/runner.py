@@ -170,15 +170,15 @@ class _Race:
 
     def admit(self, name: str, judge: Judge | None, slow: float) -> tuple[_Entrant, Timing]:
         """A peer, and the timing of its checked call."""
-        on_cpu, is_product = self.bench.kind == "cpu", {*"mnk"} <= {*self.job.arguments}
-        if on_cpu and is_product and not name.startswith(OURS) and self.foretell(name) > max(SKIP, slow):
+        on_cpu, is_probed = self.bench.kind == "cpu", {*"mnk"} <= {*self.job.arguments} and not name.startswith(OURS)
+        if on_cpu and is_probed and self.foretell(name) > max(SKIP, slow):
             raise TimeoutError(f"a small probe foretold over {SKIP:g} s a call, under 1/{SLOW} of the peak")
         entrant, engines = self.enter(name), list[str]()
         with contenders.watching_onednn(engines) if on_cpu and name.startswith("torch") else contextlib.nullcontext():
             results, seconds = entrant.first_call()
         if name in ("numpy", "pytblis") and contenders.is_narrow(DTYPES[self.job.dtype]):
             engines.append("float32")
-        if on_cpu and seconds > max(ONCE, slow) and not is_product:  # No probe has built its kernels.
+        if on_cpu and seconds > max(ONCE, slow) and not is_probed:  # No probe has built its kernels.
             seconds = entrant.first_call()[1]
         once = on_cpu and seconds > max(ONCE, slow)
         return entrant, Timing(seconds, ", ".join(engines), entrant.fault(results, judge), once, entrant.way.yardstick)

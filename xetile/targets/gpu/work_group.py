@@ -54,6 +54,7 @@ def contiguous_start(load: Load) -> Index:
 
 class GpuWorkGroup(Lowering):
     store_piece: Shape = WHOLE, WHOLE  # the most of a tile that goes to a surface at once
+    deepest = WHOLE  # K of a chained product, up to which its operands' addresses may all be kept
     default_ahead = 2  # steps between a prefetch and its load
 
     def __init__(self, emit: Emitter, survey: WorkGroup) -> None:
@@ -427,7 +428,8 @@ class GpuWorkGroup(Lowering):
         is_tuned = product.layout is not None and not self.survey.is_chained
         step = product.depth if is_tuned else min(self.step(product, layout.local_shape(acc.shape)), product.depth)
         count = len(sums.cells) * product.depth // (32 if self.uses_engine(product) else 1)
-        is_loop = count > _LONGEST and 2 * step <= product.depth and self._can_loop_over(a) and self._can_loop_over(b)
+        is_long = count > _LONGEST or (self.survey.is_chained and product.depth > self.deepest)
+        is_loop = is_long and 2 * step <= product.depth and self._can_loop_over(a) and self._can_loop_over(b)
         if is_loop:
             self.finish_reductions()
         sums = self._add_steps(a, b, layout, sums, step, engine, is_loop)

@@ -146,6 +146,8 @@ def _options(work: Workload, given: dict[str, Any], target: Backend, base: Confi
         for tile, team in itertools.product([base.sg_tile_shape] if "sg_tile_shape" in given else tiles, teams):
             if team[0] > 1 and work.m <= DPAS_ROWS:  # each further row of sub-groups would read B again, for nothing
                 continue
+            if work.paired and tile == _TILES[0] and math.prod(team) < 16 and "sg_tile_shape" not in given:
+                continue  # each sub-group's many prefetches would spill beside two writers
             block = given.get("wg_tile_shape", (tile[0] * team[0], tile[1] * team[1]))
             options.append(base.but(sg_tile_shape=tile, wg_tile_shape=block, **split))
     return list(dict.fromkeys(options))

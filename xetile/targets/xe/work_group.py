@@ -94,6 +94,8 @@ class XeWorkGroup(GpuWorkGroup):
         others = survey.emit.local_bytes + _SPARE * (tables + bool(survey.emit.local_bytes)) + survey.reshapes
         self._room = self.target.local_memory - (others if emit.guarded else 0)
         self.default_ahead = 2 if self.target.block_2d else 0
+        if not (self.target.block_2d and all(getattr(x.source, "blocks", True) for x in self.loads if x.role)):
+            self.deepest = 128
 
     # Layouts
 
@@ -103,6 +105,9 @@ class XeWorkGroup(GpuWorkGroup):
         is_turned = is_chained and not target.block_2d and self.uses_engine(product)
         height = DPAS_ROWS if self.uses_engine(product) else 1
         room = target.register_bytes * (0.25 if not self.uses_engine(product) else 0.4 if is_chained else 0.5)
+        sources = (load.source for site in self.survey.sites for load in site.loads if load.role)
+        if any(type(x) is Descriptor and not x.base.is_local and x.alignment < 16 for x in sources):
+            room = min(room, target.register_bytes / 4)  # a step on its way then needs many more addresses
 
         def oriented(layout: Blocks) -> Blocks:
             return replace(layout, turned=is_turned)

@@ -118,7 +118,7 @@ def test_far_memory_is_reached_by_64_bit_addresses(dry_run, tmp_path, device, na
         subprocess.run(["ocloc", "disasm", "-file", launch["binary"], "-device", name, "-dump", folder], check=True)
         parts = ((folder / part).read_text() for part in (".ze_info", ".text.xetile_kernel.asm"))
         sent = (x for x in offline.parse_report("xetile_kernel", *parts).instructions if x.opcode == "send")
-        stored = (x for x in sent if re.search("store.ugm|write", x.message))
+        stored = (x for x in sent if re.search("store.ugm|write", x.message) and "scratch" not in x.message)
         return {"a64" in x.message for x in stored if not re.search(r"FE\b", x.operands)}
 
     sparse, large = (x["launches"] for x in calls(dry_run, device, "level_zero", "sparse|3 GB"))

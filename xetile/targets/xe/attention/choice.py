@@ -33,6 +33,8 @@ def _staged(target: Backend, call: Attention) -> None:
     runs = (target.runs(x.view("")) for x in (call.q, call.k, call.v))
     is_wide = call.mask is None and call.softcap is None and all(x and x.length >= 8 and not x.skewed for x in runs)
     team = min(_STAGED_TEAM, target.max_sub_groups)
+    if max(depth, width) > _DEEPEST:
+        width, is_wide = min(width, _DEEPEST // 2), False
     tiling = Tiling(8 * team, 32 if is_wide else 16, depth, width, stages=1, is_quick=True, is_lazy=target.block_2d)
     attend(call, tiling._replace(always_hides=not target.block_2d), team)
 
@@ -60,6 +62,6 @@ def attention(target: Backend, call: Attention) -> None:
         has_blocks = target.block_2d and all(x.strides[-1] == 1 and target.takes_blocks(x.view("")) for x in arrays)
         if has_blocks and call.form.page % 16 == 0:
             return _by_blocks(target, call)
-        if call.is_plain and max(call.q.shape[-1], call.v.shape[-1]) <= _DEEPEST:
+        if call.is_plain and max(call.q.shape[-1], call.v.shape[-1]) <= 2 * _DEEPEST:
             return _staged(target, call)
     return _gathered(target, call, on_engine)
