@@ -25,6 +25,8 @@ def _resident(sub_groups: int, held: int) -> int:
 def straight(target: Backend, rows: int, cols: int, dtype: DType, held: int, cores: int) -> Tiling:
     """Between one power of two and the next there is one more width, so few kernels serve all lengths."""
     full, own = (_share(target, elements, dtype, held, cores) for elements in (1 << 62, rows * cols))
+    if cols % 4 and held <= 2:  # each element then has a load and a test of its own
+        full, own = full // 2, min(own, full // 2)
     padded, team, most = (
         next_power_of_two(cols),
         min(_TEAM, target.max_sub_groups),
