@@ -16,6 +16,7 @@ SETS = [
     ("tile/test_kernels.py", "main_loop or atomics or sub_tiles or any_tile_shape or tensor_map"),
     ("group/test_tiles.py", "not misuse"),
     ("nn/test_rows.py", "not emulated"),
+    ("linalg/test_gram.py", "triangle"),
     ("nn", "against_float64 or grouped_heads"),
     ("tensor/test_plans.py", "contract or reduce or permute"),
     ("tensor/test_rearranging.py", "permutations or contractions"),

@@ -15,9 +15,10 @@ class PlainCopy(NamedTuple):
 
 
 class CallNotes:
-    __slots__ = "copies", "differentiable", "written"
+    __slots__ = "compared", "copies", "differentiable", "written"
 
     def __init__(self) -> None:
+        self.compared: list[tuple[Tensor, Tensor]] = []  # its plan depends on whether these start at one address
         self.copies: dict[Hashable, tuple[Tensor, PlainCopy]] = {}  # each with its original, by where that lies
         self.differentiable: list[Any] = []  # PyTorch's tensors that require a gradient
         self.written: list[Tensor] = []
@@ -41,3 +42,11 @@ def note_write(tensor: Tensor) -> None:
     notes = current_call.get()
     if notes is not None:
         notes.written.append(tensor)
+
+
+def start_together(x: Tensor, y: Tensor) -> bool:
+    """Whether two arrays start at one address. No signature tells that, so the call's program tests it again."""
+    notes = current_call.get()
+    if notes is not None:
+        notes.compared.append((x, y))
+    return x.pointer == y.pointer

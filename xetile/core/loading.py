@@ -54,7 +54,7 @@ class LoadedProgram:
     """It was planned for arguments that overlap as `planned_overlaps` says, and serves no others."""
 
     def __init__(self, program: Program, addresses: list[int]) -> None:
-        self.written, self.returned = program.written, program.returned
+        self.returned = program.returned
         self._execute = load_steps(program.steps)
         self._allocators = [x.device.allocator(x.view, x.space, x.is_result) for x in program.allocations]
         self._result = _getter(program, program.results)
@@ -62,18 +62,19 @@ class LoadedProgram:
         self._notices = [(at, program.arguments[at].device.was_written) for at in program.written]
         spans = [[bound - x.pointer for bound in x.byte_bounds] for x in program.arguments]
         # Two arguments share bytes of their spans if the distance between them is within these limits.
-        self._limits = [
+        self.limits = [
             (first, second, spans[first][0] - high, spans[first][1] - low)
             for first in program.written
             for second, (low, high) in enumerate(spans)
             if first != second
         ]
+        self.limits += [(first, second, at - 1, at + 1) for first, second, at in program.compared]
         self.planned_overlaps = self.overlaps(addresses)
 
     def overlaps(self, addresses: list[int]) -> Overlaps:
-        """Of the arguments that it writes with any others."""
+        """Of the arguments that it writes with any others, and of those that it has compared."""
         found: Overlaps = ()
-        for first, second, least, most in self._limits:
+        for first, second, least, most in self.limits:
             distance = addresses[second] - addresses[first]
             if least < distance < most:
                 found += ((first, second, distance),)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xetile.base import dtypes
+from xetile.core.calls import CallNotes
 from xetile.core.integers import round_up
 from xetile.core.launch import KEPT, Launch
 from xetile.core.tensor import Tensor
@@ -122,6 +123,7 @@ class Program:
     steps: tuple[Step, ...]
     written: tuple[int, ...]  # the arguments that the steps write to
     results: Tensor | tuple[Tensor, ...] | None
+    compared: tuple[tuple[int, int, int], ...] = ()  # two arguments, and a distance between them that matters
     returned: int | str | None = None  # the place or the name of an argument that is the result, as a view may be
 
     def __str__(self) -> str:
@@ -148,7 +150,7 @@ class Planner:
         self._temporaries[slot] = Allocation(device, view, space, False)
         return Tensor(slot.pointer, view.shape, view.strides, view.dtype, device, slot, True, space)
 
-    def finish(self, results: Any, written: Sequence[Tensor]) -> Program:
+    def finish(self, results: Any, notes: CallNotes) -> Program:
         allocations: list[Allocation] = []
 
         def place(slot: Slot, index: int, kind: str) -> None:
@@ -166,10 +168,15 @@ class Planner:
             for slot in (x for x in slots if x.index < 0):
                 place(slot, _room_for(self._temporaries[slot], allocations, free), "temporary")
             free += [slot.index - len(self.arguments) for slot in slots if last_uses[slot] == at]
-        indices = {x.owner.index for x in written if type(x.owner) is Slot}
+        indices = {x.owner.index for x in notes.written if type(x.owner) is Slot}
         changed = tuple(sorted(indices.intersection(range(len(self.arguments)))))
         parts = tuple(self.arguments), tuple(allocations), tuple(self.checks), tuple(self.steps)
-        return Program(*parts, changed, results)
+        compared = tuple(
+            (x.owner.index, y.owner.index, x.pointer - x.owner.pointer - (y.pointer - y.owner.pointer))
+            for x, y in notes.compared
+            if all(type(z.owner) is Slot and 0 <= z.owner.index < len(self.arguments) for z in (x, y))
+        )
+        return Program(*parts, changed, results, compared)
 
     def _temporaries_of(self, step: Step) -> Iterator[Tensor]:
         return (x for x in step.tensors() if type(x.owner) is Slot and x.owner in self._temporaries)

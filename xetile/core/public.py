@@ -105,9 +105,9 @@ class _Operation:
             planner.set(None)
             current_call.set(None)
         if isinstance(results, Tensor | tuple | None):
-            return plan.finish(results, notes.written)
+            return plan.finish(results, notes)
         place: Any = next(place for place, x in (*enumerate(args), *options.items()) if x is results)
-        return replace(plan.finish(None, notes.written), returned=place)
+        return replace(plan.finish(None, notes), returned=place)
 
     def program(self, *args: Any, **options: Any) -> Program:
         """The program of such a call. Inside `compiling_for` it needs no device."""
@@ -162,7 +162,7 @@ def planned(function: Callable[_P, _T], variables: Collection[str | int] = ()) -
             found: Any = known.get(signature)
         except Exception:  # If an argument is at fault, the operation's own checks say so.
             found = False
-        if found and found.written:
+        if found and found.limits:
             overlaps = found.overlaps(addresses)
             if overlaps != found.planned_overlaps:
                 signature = signature, overlaps

@@ -47,6 +47,7 @@ class Workload:
     groups: int = 0  # of rows, each with a B of its own, and with a size that only the device knows
     paired: bool = False  # a work-group goes through its main loop twice, for two products of one A
     uneven: bool = False  # its batch stands for such groups
+    triangle: int = 0  # only the lower one is wanted, whose diagonal has so many columns for each row; 0 for all
 
     encoded = property(lambda self: self.coding is not None)
 

@@ -5,7 +5,7 @@ so the bits do not depend on who that was.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from xetile import tile
@@ -35,6 +35,25 @@ class Grid:
             tile.minimum(at + size, end) for at, size, end in zip((row, col), self.block, self.extents, strict=True)
         )
         return Work.of((batch, *index), self.extents, (row, row_end), (col, col_end), (k, k_end), lengths)
+
+
+@dataclass(frozen=True)
+class LowerGrid(Grid):
+    """The blocks that meet the lower triangle. Each row of them is joined to its opposite, so few places are empty."""
+
+    slope: int  # columns for each row, along the diagonal
+
+    def work(self, batch: Index, i: Index, j: Index, k: Index, k_end: Index, lengths: Span | None = None) -> Work:
+        (height, width), rows = self.block, tile.cdiv(self.extents[0], self.block[0])
+
+        def length(row: Index) -> Any:
+            return tile.cdiv(tile.minimum((row + 1) * height, self.extents[0]) * self.slope, width)
+
+        opposite, is_first = tile.maximum(rows - 1 - i, 0), j < length(i)
+        row, col = tile.where(is_first, i, opposite), tile.where(is_first, j, tile.maximum(j - length(i), 0))
+        exists = (2 * i < rows) & (is_first | ((i < opposite) & (col < length(opposite))))
+        work = Grid.work(self, batch, tile.where(exists, row, rows), col, k, k_end, lengths)
+        return replace(work, triangle=self.slope)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Work:
     k_end: Index
     longest: Index  # of the parts of K in the work-group
     shortest: Index
+    triangle: int = 0  # as in `Workload`: a loop may leave out what lies above the diagonal
 
     @classmethod
     def of(
@@ -45,7 +46,8 @@ class Work:
         lengths: Span | None = None,
     ) -> Self:
         lengths = lengths or (depth[1] - depth[0],) * 2
-        return cls(batch, extents, *map(counter, (*rows, *cols, *depth, *lengths)))
+        bounds: Any = map(counter, (*rows, *cols, *depth, *lengths))
+        return cls(batch, extents, *bounds)
 
 
 class MainLoop(Protocol):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from xetile.core import Device, Launcher, Operands, View
 from xetile.core.home import tuning_stamp
-from xetile.linalg import copies
+from xetile.linalg import copies, gram
 from xetile.linalg.planning.schedule import Schedule, schedule, settle
 from xetile.linalg.problem import Problem
 
@@ -42,11 +42,13 @@ def run(problem: Problem, tune: dict[str, Any], data: Operands) -> None:
     ):
         _run_aside(problem, tune, data, dot)
     else:
-        launcher = prepare(problem, tune, data.device).launcher
+        problem = replace(problem, is_gram=True) if not tune and gram.is_gram(problem, data) else problem
+        found, launcher = prepare(problem, tune, data.device)
         if not given:
             data.allocate(problem.out)
         if launcher is not None:
             launcher(data.values)
+            gram.complete(found, data)
 
 
 def _run_on_truths(problem: Problem, tune: dict[str, Any], data: Operands) -> None:

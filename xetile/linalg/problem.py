@@ -15,6 +15,7 @@ from xetile.epilogue.operation import Step
 from xetile.linalg.weights.formats import Format
 
 NOTHING, ARRAYS, VIEWS = "nothing", "arrays", "views too"  # a view may show an element many times
+_SHORTEST_HALVED, _LEAST_HALVED = 64, 1 << 24  # of each side, and of their product, for a triangle to repay its mirror
 POSITIONS = "positions"  # names a view whose offsets are read, and not its memory
 
 
@@ -61,6 +62,7 @@ class Problem:
     cast: bool = False  # the product is rounded to `dtype` first, and then converted to `out`, which is of another kind
     groups: View | None = None  # how many consecutive rows of a matrix `a` meet each matrix of `b`
     first: "Problem | None" = None  # a product of the same `a` and a like `b`, whose result the steps read
+    is_gram: bool = False  # the result is symmetric or Hermitian
 
     def as_matrices(self) -> Self:
         a, b, out = self.a, self.b, self.out
@@ -86,6 +88,12 @@ class Problem:
     @property
     def is_complex(self) -> bool:
         return self.dtype.kind == "c"
+
+    @property
+    def has_triangle(self) -> bool:
+        """Whether the launch stores only a triangle. A small real product is faster whole, and is as symmetric."""
+        m, _, k = self.sizes
+        return self.is_gram and (self.is_complex or (min(m, k) >= _SHORTEST_HALVED and m * m * k >= _LEAST_HALVED))
 
     @property
     def is_turnable(self) -> bool:
@@ -146,4 +154,5 @@ class Problem:
         parts[1] = f"b {self.weights}" if self.weights else parts[1]
         sums = f"sums in {dtypes.short_name(self.acc)}" + " of tf32 products" * self.tf32
         count = f"batch {batch}" if self.groups is None else f"{self.batch[-1]} groups"
-        return f"{'a pair, ' * bool(self.first)}{count}, m {m}, n {n}, k {k}; {', '.join(parts)}; {sums}"
+        kind = "a pair, " * bool(self.first) + "one triangle, " * self.has_triangle
+        return f"{kind}{count}, m {m}, n {n}, k {k}; {', '.join(parts)}; {sums}"

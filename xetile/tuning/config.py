@@ -1,5 +1,6 @@
 """A configuration: the tune keys that shape one kernel."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +36,14 @@ class Config:
 
     def blocks(self, work: Workload) -> tuple[int, int]:
         """At most: each group of rows may end in a part of a block."""
-        return min(work.m, cdiv(work.m, self.wg_tile_shape[0]) + work.groups), cdiv(work.n, self.wg_tile_shape[1])
+        (height, width), slope = self.wg_tile_shape, work.triangle
+        rows, cols = min(work.m, cdiv(work.m, height) + work.groups), cdiv(work.n, width)
+        if not slope or rows == 1:
+            return rows, cols
+        # Each row of a triangle's blocks is joined to its opposite. The lengths of such pairs repeat.
+        tops = range(min(rows // 2, width // math.gcd(height * slope, width)))
+        longest = max(cdiv((i + 1) * height * slope, width) + cdiv((rows - i) * height * slope, width) for i in tops)
+        return cdiv(rows, 2), min(longest, 2 * cols)
 
     @property
     def team(self) -> tuple[int, int]:

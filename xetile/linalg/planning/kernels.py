@@ -29,7 +29,7 @@ from xetile.core import (
 )
 from xetile.core.views import ANYWHERE
 from xetile.epilogue.scaling import ALPHA
-from xetile.group.dispatch import BlockDispatch, Grid, Partials, Product, StreamKDispatch, gemm
+from xetile.group.dispatch import BlockDispatch, Grid, LowerGrid, Partials, Product, StreamKDispatch, gemm
 from xetile.group.groups import GroupedGrid
 from xetile.group.pairs import PairDispatch
 from xetile.group.weights import GRANULE
@@ -122,6 +122,7 @@ def workload(problem: Problem, target: Backend) -> Workload:
         blocks=(blocks[0], types[1].itemsize < 8 if problem.weights else blocks[1]),
         runs=(runs[0], None if problem.weights else runs[1]),
         paired=bool(problem.first),
+        triangle=twice * problem.has_triangle,
         groups=0 if problem.groups is None else problem.batch[-1],
     )
 
@@ -132,7 +133,7 @@ def _shortlist(work: Workload, machine: Machine, constants: Any) -> list[Config]
 
 
 def best_configuration(problem: Problem, tune: dict[str, Any], machine: Machine) -> Config:
-    if tune.keys() & KEYS or problem.groups is not None or problem.first:
+    if tune.keys() & KEYS or problem.groups is not None or problem.first or problem.is_gram:
         return configurations(problem, tune, machine)[0]
     constants = machine.constants or store.constants(machine.identity)
     return _shortlist(workload(problem, machine.target), machine, constants)[0]
@@ -146,7 +147,8 @@ def configurations(problem: Problem, tune: dict[str, Any], machine: Machine) -> 
         )
     constants = machine.constants or store.constants(machine.identity)
     found = machine.target.configs(work.typical, tune, replace(machine, constants=constants))
-    if (work.groups or problem.first) and "dispatch_policy" not in tune:  # stream-K would share out empty blocks too
+    # Stream-K would share out empty blocks too, and would cut K elsewhere for an element and for its mirror image.
+    if (work.groups or problem.first or problem.is_gram) and "dispatch_policy" not in tune:
         return [config for config in found if config.dispatch_policy != "stream_k"]
     return found
 
@@ -200,7 +202,7 @@ def _grid(problem: Problem, work: Workload, config: Config, width: int) -> Grid:
     batch = (1,) * (2 - len(problem.batch)) + problem.batch
     sides = tuple(map(Size, batch)), _sizes(work.m, work.n), _sizes(*config.wg_tile_shape)
     if (sizes := problem.groups) is None:
-        return Grid(*sides)
+        return LowerGrid(*sides, work.triangle) if work.triangle else Grid(*sides)
     stride = 1 if sizes.strides == (1,) else Stride(sizes.strides[0])
     base: Any = Buffer(sizes.name, sizes.dtype)
     return GroupedGrid(

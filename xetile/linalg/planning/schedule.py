@@ -72,6 +72,7 @@ def tuning_key(problem: Problem, machine: Machine) -> str:
     traits = {
         "complex": problem.is_complex,
         "boolean": problem.dtype == dtypes.bool_,
+        "Gram": problem.is_gram,
         "negative filter": problem.filtered,
         "unaligned": target.has_blocks and not kernels.workload(problem, target).aligned,
     }

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ _PACK_B = {ROW_MAJOR: 0.25, COL_MAJOR: 0.6, STRIDED: 3.0}
 _WRITE = {ROW_MAJOR: 0.3, COL_MAJOR: 2.0, STRIDED: 2.0}
 _RESTART = 400  # cycles until the hardware prefetcher has found a new row, where a block has only a part of each
 _UNEVEN = 0.15  # of a block: how long the others wait for the last core, since cores are seldom equally fast
+_OF_A_TRIANGLE = 0.55  # of the whole product's time
 _START, _SHARE = 300, 25_000  # cycles to begin a block, and to bring in a further core
 
 
@@ -112,7 +114,11 @@ def _block_cost(config: Config, work: Workload, target: "CpuBackend", traffic: f
 
 def _cycles(block: tuple[int, int], one: float, parts: int, stream: bool, work: Workload, cores: int) -> float:
     """For the busiest core, where one block takes `one` and is cut along K into `parts`, or by stream-K."""
-    blocks = work.batch * cdiv(work.m, block[0]) * cdiv(work.n, block[1])
+    rows, cols = cdiv(work.m, block[0]), cdiv(work.n, block[1])
+    blocks = work.batch * rows * cols
+    if work.triangle:  # About so many blocks meet it, and those on the diagonal are half empty.
+        blocks = work.batch * (rows * cols + rows + cols - math.gcd(rows, cols)) // 2
+        one *= _OF_A_TRIANGLE * work.batch * rows * cols / blocks
     span = blocks / min(cores, max(1, blocks * work.k // _SHORTEST)) if stream else cdiv(blocks * parts, cores) / parts
     parts = cdiv(cores, blocks) + 2 if stream else parts
     summing = (parts > 1) * (min(block[0], work.m) * min(block[1], work.n) * 2 * parts * max(1, span) + _SHARE)

@@ -152,6 +152,8 @@ class Blocked(CpuLoop):
     @tile.function
     def _multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
         (height, width), share = self.shape, per_word(self.a_panels.dtype)
+        if work.triangle:
+            work = replace(work, col_end=tile.minimum(work.col_end, work.row_end * work.triangle))
         for k in tile.at_least_once(work.k, work.k_end, self.depth):
             k_end = tile.minimum(k + self.depth, work.k_end)
             words, visit = (k_end - k + share - 1) // share, k * 0
@@ -179,7 +181,8 @@ class Blocked(CpuLoop):
                         fetch = self._fetcher(
                             rows, k, tile.where(left == work.col, k_end, k), top + height, words, panels
                         )
-                    for j in range(panels):
+                    reach = tile.cdiv(tile.maximum((top + height) * work.triangle - left, 0), width)
+                    for j in range(tile.minimum(panels, reach) if work.triangle else panels):
                         sums = self._in(self.sums, visit, height)
                         if self.depth < work.longest:
                             tile.prefetch(sums, 0, 0, self.shape)

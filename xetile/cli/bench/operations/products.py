@@ -101,6 +101,20 @@ def gemm(new: Inputs, beside: str = "", out: bool = False, **sizes: Any) -> Work
     return Work(inputs, ours, peers, check, case.operations_in(new.dtype))
 
 
+def gram(new: Inputs, rows: int, columns: int, outer: bool = False) -> Work:
+    """`x.T @ x`, or the `outer` product `x @ x.T`."""
+
+    def formula(xp: Array, x: Array) -> Array:
+        return xp.matmul(x, x.T) if outer else xp.matmul(x.T, x)
+
+    def check(x: Host) -> Judge:
+        left = x if outer else x.T
+        return near(wide(ends(left)) @ wide(left).T, new.tolerance, ends)
+
+    operations = rows * columns * (rows if outer else columns) * (4 if new.dtype.kind == "c" else 1)
+    return Work([new(rows, columns)], Way(formula), alike(formula), check, operations)
+
+
 def _as(ours: Way, new: Inputs, **sizes: Any) -> Work:
     """The product, by another of our ways."""
     return replace(gemm(new, **sizes), ours=ours)
@@ -229,6 +243,7 @@ OPERATIONS: dict[str, Callable[..., Work]] = {
     "gemm": gemm,
     "gemm.epilogue": fused,
     "gemm.weights": weighted,
+    "matmul.gram": gram,
     "matmul.growing": growing,
     "grouped_gemm": grouped,
     "autotune": autotune,
