@@ -133,7 +133,7 @@ def main() -> int:
         cells = []
         for arch, most in zip(ARCHES, case.most, strict=True):
             ratio, spill, kernels = measure(name, arch)
-            missed |= (bad := spill > 0 or ratio > (most or ratio))
+            missed |= (bad := most is not None and (spill > 0 or ratio > most))
             notes = {f"of {most}": most, f"{kernels} kernels": kernels > 1, f"spills {spill}": spill, "MISSED": bad}
             cells.append(" ".join([f"{ratio:.1f}", *(note for note in notes if notes[note])]))
         print(f"{name:40}" + "".join(f"{cell:28}" for cell in cells), flush=True)

@@ -51,6 +51,7 @@ def test_rows_of_any_length(shape, dtype):
     check_layers(shape, dtype)
 
 
+@pytest.mark.sycl
 def test_a_layer_does_not_count_as_writing_what_another_writes():
     """They share their kernels, in which a norm's weight has the place of a softmax's result."""
     x, weight = random((4, 24), "f4"), random(24, "f4", 1)
