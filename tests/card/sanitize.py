@@ -17,6 +17,7 @@ SETS = [
     ("group/test_tiles.py", "not misuse"),
     ("nn/test_rows.py", "not emulated"),
     ("linalg/test_gram.py", "triangle"),
+    ("linalg/test_splitting.py", "layouts or natively"),
     ("nn", "against_float64 or grouped_heads"),
     ("tensor/test_plans.py", "contract or reduce or permute"),
     ("tensor/test_rearranging.py", "permutations or contractions"),

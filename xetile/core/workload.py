@@ -48,6 +48,7 @@ class Workload:
     paired: bool = False  # a work-group goes through its main loop twice, for two products of one A
     uneven: bool = False  # its batch stands for such groups
     triangle: int = 0  # only the lower one is wanted, whose diagonal has so many columns for each row; 0 for all
+    fixed_run: int = 0  # of K, that must be summed from zero, and that no slice may cut
 
     encoded = property(lambda self: self.coding is not None)
 
@@ -65,7 +66,7 @@ class Workload:
         One running sum loses more the longer it gets. A second one takes registers, which a matrix engine needs more.
         """
         longest, run = (1 << 15, 2048) if on_engine else (1024, 512)
-        return run if self.acc.kind == "f" and self.k > longest else 0
+        return self.fixed_run or (run if self.acc.kind == "f" and self.k > longest else 0)
 
     def transposed(self) -> Self:
         a, b, c = (_OTHER_WAY[layout] for layout in self.layouts)

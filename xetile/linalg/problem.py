@@ -16,6 +16,7 @@ from xetile.linalg.weights.formats import Format
 
 NOTHING, ARRAYS, VIEWS = "nothing", "arrays", "views too"  # a view may show an element many times
 _SHORTEST_HALVED, _LEAST_HALVED = 64, 1 << 24  # of each side, and of their product, for a triangle to repay its mirror
+FLAG = View.dense("a flag for the native product", dtypes.int32, (1,))
 POSITIONS = "positions"  # names a view whose offsets are read, and not its memory
 
 
@@ -63,6 +64,9 @@ class Problem:
     groups: View | None = None  # how many consecutive rows of a matrix `a` meet each matrix of `b`
     first: "Problem | None" = None  # a product of the same `a` and a like `b`, whose result the steps read
     is_gram: bool = False  # the result is symmetric or Hermitian
+    precision: str = ""  # how the operands are to be split, if they are
+    terms: tuple[tuple[int, int], ...] = ()  # where they have been: the parts of A and B, as in `group/parts.py`
+    flag: int | None = None  # the value that `FLAG` must have for the launch to do anything
 
     def as_matrices(self) -> Self:
         a, b, out = self.a, self.b, self.out
@@ -83,7 +87,8 @@ class Problem:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        return self.a.shape[-2], self.b.shape[-1], self.a.shape[-1]
+        k = self.a.shape[-1]
+        return self.a.shape[-2], self.b.shape[-1], k // (max(self.terms)[0] + 1) * len(self.terms) if self.terms else k
 
     @property
     def is_complex(self) -> bool:
@@ -113,7 +118,8 @@ class Problem:
         return replace(self, out=change(self.out), steps=tuple(step.with_views(change) for step in self.steps))
 
     def transposed(self) -> Self:
-        return replace(self._with_outputs(lambda x: x.mT), a=self.b.mT, b=self.a.mT)
+        terms = tuple((right, left) for left, right in self.terms)
+        return replace(self._with_outputs(lambda x: x.mT), a=self.b.mT, b=self.a.mT, terms=terms)
 
     def _folded(self) -> Self:
         """Where one B serves a batch axis and the rows continue along it, that axis joins M."""
@@ -153,6 +159,7 @@ class Problem:
         parts = [f"{name} {dtypes.short_name(x.dtype)} {layout_of(x)}{' view' * bool(x.mapping)}" for name, x in views]
         parts[1] = f"b {self.weights}" if self.weights else parts[1]
         sums = f"sums in {dtypes.short_name(self.acc)}" + " of tf32 products" * self.tf32
+        sums += f", at precision {self.precision}" * bool(self.precision)
         count = f"batch {batch}" if self.groups is None else f"{self.batch[-1]} groups"
         kind = "a pair, " * bool(self.first) + "one triangle, " * self.has_triangle
         return f"{kind}{count}, m {m}, n {n}, k {k}; {', '.join(parts)}; {sums}"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from xetile.base import dtypes
+from xetile.linalg.gemm import PRECISIONS
 from xetile.runtime.pytorch import refuses_gradients
 from xetile.torch import operators
 from xetile.torch.library import refuse
@@ -40,7 +41,7 @@ def _gemm(
     out_dtype: Any = None, precision: Any = None, tune: Any = None,
 ) -> Tensor | None:  # fmt: skip
     plain = isinstance(epilogue, tuple | list) and not epilogue and out is None and tune is None
-    numbers = isinstance(alpha, int | float) and isinstance(beta, int | float) and precision in (None, "tf32")
+    numbers = isinstance(alpha, int | float) and isinstance(beta, int | float) and precision in (None, *PRECISIONS)
     if not (plain and numbers and _are_tensors(a, b, a if c is None else c)):
         return None
     return operators.gemm(a, b, c, alpha, beta, None if out_dtype is None else _torch_type(out_dtype), precision)

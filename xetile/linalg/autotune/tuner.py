@@ -85,6 +85,8 @@ def autotune(
     keys, machine = _completed(keys), data.device.machine
     store.timings(machine.identity, "")  # refuses a damaged file, of which planning would only warn
     problem = planning.settle(given, keys, machine)
+    if problem.precision not in ("", "split"):
+        raise ValueError(f"precision is {precision!r}, whose results autotune cannot check; pass gemm a `tune` instead")
     if problem.is_mapped:
         raise TypeError("autotune takes arrays and strided views, not other views; pass gemm a `tune` of your own")
     steps = Steps(data, given.out.shape, problem.dtype, problem.acc)

@@ -32,11 +32,12 @@ from xetile.epilogue.scaling import ALPHA
 from xetile.group.dispatch import BlockDispatch, Grid, LowerGrid, Partials, Product, StreamKDispatch, gemm
 from xetile.group.groups import GroupedGrid
 from xetile.group.pairs import PairDispatch
+from xetile.group.parts import RUN, IfFlag
 from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
 from xetile.linalg.planning.loaders import Loaders
 from xetile.linalg.planning.pieces import in_pieces
-from xetile.linalg.problem import Problem
+from xetile.linalg.problem import FLAG, Problem
 from xetile.tuning import store
 from xetile.tuning.config import KEYS, Config
 from xetile.tuning.kslicing import KSlicing
@@ -52,7 +53,7 @@ def _is_universal(problem: Problem, target: Backend) -> bool:
     """A tiny product on the CPU uses one kernel for all types and layouts."""
     mixed = len({problem.a.dtype, problem.b.dtype, problem.out.dtype}) > 1 and problem.out.dtype != problem.acc
     size = math.prod(max(4, size) for size in problem.sizes) * math.prod(problem.batch)
-    changed = problem.filtered or problem.out.operation != "set" or problem.a.rounded is not None
+    changed = problem.filtered or problem.out.operation != "set" or problem.a.rounded is not None or problem.terms
     is_single = problem.a.dtype == problem.b.dtype == problem.out.dtype == dtypes.float32
     most = _TINY_MIXED if mixed else _TINY_SINGLE if is_single else _TINY
     return target.habits.shares_tiny and problem.is_turnable and not changed and size <= most
@@ -120,8 +121,9 @@ def workload(problem: Problem, target: Backend) -> Workload:
         fused=any(step.formula is not ALPHA for step in problem.steps),
         plain=_plain(problem),
         blocks=(blocks[0], types[1].itemsize < 8 if problem.weights else blocks[1]),
-        runs=(runs[0], None if problem.weights else runs[1]),
+        runs=(None, None) if problem.terms else (runs[0], None if problem.weights else runs[1]),
         paired=bool(problem.first),
+        fixed_run=len(problem.terms) * RUN if len(problem.terms) > 1 else 0,
         triangle=twice * problem.has_triangle,
         groups=0 if problem.groups is None else problem.batch[-1],
     )
@@ -133,7 +135,7 @@ def _shortlist(work: Workload, machine: Machine, constants: Any) -> list[Config]
 
 
 def best_configuration(problem: Problem, tune: dict[str, Any], machine: Machine) -> Config:
-    if tune.keys() & KEYS or problem.groups is not None or problem.first or problem.is_gram:
+    if tune.keys() & KEYS or problem.groups is not None or problem.first or problem.is_gram or problem.terms:
         return configurations(problem, tune, machine)[0]
     constants = machine.constants or store.constants(machine.identity)
     return _shortlist(workload(problem, machine.target), machine, constants)[0]
@@ -148,7 +150,7 @@ def configurations(problem: Problem, tune: dict[str, Any], machine: Machine) -> 
     constants = machine.constants or store.constants(machine.identity)
     found = machine.target.configs(work.typical, tune, replace(machine, constants=constants))
     # Stream-K would share out empty blocks too, and would cut K elsewhere for an element and for its mirror image.
-    if (work.groups or problem.first or problem.is_gram) and "dispatch_policy" not in tune:
+    if (work.groups or problem.first or problem.is_gram or problem.terms) and "dispatch_policy" not in tune:
         return [config for config in found if config.dispatch_policy != "stream_k"]
     return found
 
@@ -215,6 +217,7 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
     work = workload(problem, target)
     problem, work = (problem.transposed(), work.transposed()) if config.transposed else (problem, work)
     loaders, shape = Loaders(problem, work, config, target), target.launch_shape(work, config, machine)
+    shape = shape._replace(granule=max(shape.granule, len(problem.terms) * RUN))
     (a, a_blocks), (b, b_blocks) = loaders.a(), loaders.b()
     policy, turns = _stream_k if config.dispatch_policy == "stream_k" else _by_blocks, 2 if problem.first else 1
     dispatch, pieces = policy(
@@ -225,6 +228,8 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
         first = Loaders(problem.first, own := workload(problem.first, target), config, target)
         b_first = target.operand(first.b()[0], 1, own, config)
         dispatch = PairDispatch(dispatch, Size(pieces // turns), b_first, first.writer(read_back=True))
+    if problem.flag is not None:
+        dispatch = IfFlag(dispatch, Buffer(FLAG.name, FLAG.dtype), problem.flag)
     loop, workers = target.main_loop(work, config, machine, arena, pieces // turns, (a_blocks, b_blocks))
     product = Product(target.operand(a, 0, work, config), target.operand(b, 1, work, config), loaders.writer(), loop)
     launch = Launch(

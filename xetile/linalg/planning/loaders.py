@@ -12,6 +12,7 @@ from xetile.epilogue.operation import Broadcast, Counting, Fused, Sink, Step
 from xetile.epilogue.scaling import ALPHA, TRUTH
 from xetile.group.complex import Conjugated, Rotated
 from xetile.group.operands import Converted, Loader, NonNegative, Tf32
+from xetile.group.parts import Order, Terms
 from xetile.linalg import surfaces
 from xetile.linalg.problem import POSITIONS, Problem
 from xetile.tuning.config import Config
@@ -63,15 +64,20 @@ class Loaders:
     def _rounded(self, loader: Loader) -> Loader:
         return Tf32(loader) if self.rounds else loader
 
+    def _in_terms(self, loader: Loader, place: int) -> Loader:
+        parts = tuple(term[place] for term in self.problem.terms)
+        return Terms(loader, Order(parts), 1 - place) if parts else loader
+
     def a(self) -> tuple[Loader, bool]:
         """The loader, and whether it uses block messages."""
-        return self._loader(self.problem.a, Cuts(self.m.starts), self.k)
+        loader, blocks = self._loader(self.problem.a, Cuts(self.m.starts), self.k)
+        return self._in_terms(loader, 0), blocks
 
     def b(self) -> tuple[Loader, bool]:
         if self.problem.weights:
             return self._rounded(self.problem.weights.loader(self.problem.b, self.work.types[1])), True
         loader, blocks = self._loader(self.problem.b, self.k, Cuts(self.n.starts))
-        return Rotated(loader) if self.problem.is_complex else loader, blocks
+        return Rotated(loader) if self.problem.is_complex else self._in_terms(loader, 1), blocks
 
     def gather_reasons(self) -> tuple[str, ...]:
         """Of A, B and the result."""

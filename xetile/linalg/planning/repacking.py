@@ -33,7 +33,7 @@ class Copy(NamedTuple):
         return padding_launch(source, out, target)
 
 
-def _copy(view: View, shape: tuple[int, int], by_rows: bool, line: int) -> Copy:
+def copy_of(view: View, shape: tuple[int, int], by_rows: bool, line: int) -> Copy:
     """A batch axis along which the operand is broadcast stays so."""
     rows, cols = shape if by_rows else shape[::-1]
     batch = tuple(size if stride else 1 for size, stride in zip(view.shape[:-2], view.strides, strict=False))
@@ -49,9 +49,9 @@ def _choices(problem: Problem, target: Backend) -> list[dict[str, Copy]]:
     (m, n, k), size = problem.sizes, min(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
     blocks, line = not target.copies_boxes, 2 * _LINE if target.copies_boxes else _LINE
     depth = round_up(k, _LINE // size) if blocks and not problem.weights and (k * size % 4 or k * size < _LINE) else k
-    wanted = {"a": _copy(problem.a, (m, depth), True, line)}
+    wanted = {"a": copy_of(problem.a, (m, depth), True, line)}
     if not problem.weights:
-        wanted["b"] = _copy(problem.b, (depth, n), blocks and n * size % 4 == 0 and n * size >= _LINE, line)
+        wanted["b"] = copy_of(problem.b, (depth, n), blocks and n * size % 4 == 0 and n * size >= _LINE, line)
     needed = {role: x for role, x in wanted.items() if depth > k or target.wants_copy(x.source, role)}
 
     def is_possible(copies: dict[str, Copy]) -> bool:

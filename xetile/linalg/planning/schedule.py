@@ -5,10 +5,10 @@ from typing import Any
 
 from xetile.base import dtypes
 from xetile.core import COL_MAJOR, Launch, Machine, layout_of
-from xetile.linalg.planning import kernels
+from xetile.linalg.planning import kernels, splitting
 from xetile.linalg.planning.keys import honour
 from xetile.linalg.planning.repacking import Copy, repacked
-from xetile.linalg.problem import Problem
+from xetile.linalg.problem import FLAG, Problem
 from xetile.tuning import store
 from xetile.tuning.config import KEYS, Config, turned
 from xetile.tuning.keys import normalize
@@ -39,6 +39,12 @@ class Schedule:
             ways[source.name] = f"repacked by a launch of its own, as {reason}{then}"
         return {f"access to {name}": way for name, way in sorted(ways.items())}
 
+    def _splitting(self) -> dict[str, str]:
+        if not (self.launched and self.launched.terms):
+            return {}
+        way = f"{len(self.launched.terms)} products of bfloat16 parts, as precision={self.problem.precision!r} asks"
+        return {"splitting": f"{way}; native where the device finds an element that they cannot stand for"}
+
     def summary(self, keys: dict[str, Any]) -> str:
         """A table of the problem, the configuration with the caller's other `keys`, and the reason for it."""
         work = self.launch
@@ -48,6 +54,7 @@ class Schedule:
             "target": self.machine.target,
             "main loop": self.config.loop + ", on the transposed product" * (self.config.transposed or self.flipped),
             **self._accesses(),
+            **self._splitting(),
             **keys | self.tune,
             "launch": "none: the result is empty"
             if work is None
@@ -84,6 +91,9 @@ def settle(problem: Problem, tune: dict[str, Any], machine: Machine) -> Problem:
     problem = honour(problem.as_matrices(), tune)
     problem.check_limits()
     _check_doubles(problem, machine)
+    if problem.precision:
+        splitting.check(problem, tune)
+        problem = problem if all(problem.a.shape + problem.out.shape) else replace(problem, precision="")
     return problem.simplified() if all(problem.out.shape) else problem
 
 
@@ -98,22 +108,29 @@ def _oriented(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple
     return problem, tune, False
 
 
+def _rewritten(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, ...]]:
+    return (splitting.narrowed(problem), ()) if problem.precision else repacked(problem, machine)
+
+
 def choices(problem: Problem, tune: dict[str, Any], machine: Machine) -> list[dict[str, Any]]:
     """Every whole configuration of a settled problem that honours `tune`, the cost model's best first."""
-    inner, keys, flipped = _oriented(repacked(problem, machine)[0], tune, machine)
+    inner, keys, flipped = _oriented(_rewritten(problem, machine)[0], tune, machine)
     tunes = (config.tune() for config in kernels.configurations(inner, keys, machine))
     return list(map(turned, tunes) if flipped else tunes)
 
 
 def modelled(problem: Problem, tune: dict[str, Any], machine: Machine, reason: str = "") -> Schedule:
     """A settled problem's schedule, in which the cost model chooses all that `tune` leaves open."""
-    inner, copies = repacked(problem, machine)
+    inner, copies = _rewritten(problem, machine)
     inner, keys, flipped = _oriented(inner, tune, machine)
     config = kernels.best_configuration(inner, keys, machine)
     config = config.but(reason=reason or config.reason)
     if not all(problem.out.shape):
         return Schedule(problem, machine, config, None, flipped)
     before = tuple((copy.launch(machine.target), copy.room) for copy in copies)
+    if problem.precision:
+        fallback: Any = modelled(splitting.native(problem), {}, machine).launch
+        before = *splitting.launches(problem, machine.target), (fallback, FLAG)
     launch = replace(kernels.launch_of(inner, config, machine), before=before)
     return Schedule(problem, machine, config, launch, flipped, copies, inner)
 

@@ -154,7 +154,7 @@ def _base(work: Workload, target: "CpuBackend", cache: int, transposed: bool) ->
         most = 256 if share == 1 else 384  # packing B is most of the work, and a shallow block reads longer rows
     depth = round_up(cdiv(max(work.k, 1), cdiv(max(work.k, 1), most)), 16 * share)
     tile = _default_tile(work, target, loop)
-    depth = 8 if loop == "direct" else round_up(depth, work.granule)
+    depth = 8 if loop == "direct" else work.fixed_run or round_up(depth, work.granule)
     return Config(
         loop,
         transposed,

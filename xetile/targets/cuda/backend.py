@@ -190,9 +190,8 @@ class CudaBackend(GpuBackend):
             feed, cluster = (tiling.b, tiling.cluster) if place else (tiling.a, 1)
         if feed.way == LOADED or view is None:
             return Banded(surface, work.layouts[place] == COL_MAJOR, 8 if work.mapped and not work.packed else 32)
-        return Boxed.of(
-            view.mT if place else view, feed, cluster, not place, surface if place and work.coding else None
-        )
+        weights, order = surface if place and work.coding else None, getattr(surface, "order", None)
+        return Boxed.of(view.mT if place else view, feed, cluster, not place, weights, order)
 
     def can_map(self, view: View) -> bool:
         return view.mapping is None and len(view.shape) <= 5 and can_map(view, view.dtype)

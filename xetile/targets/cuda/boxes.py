@@ -12,6 +12,7 @@ from xetile.compiler.values import Scalar, scalar
 from xetile.core import ROW_MAJOR, MapOf, Size, View, layout_of
 from xetile.core.views import pitch_of
 from xetile.group.operands import Batch, Wrapped
+from xetile.group.parts import Order
 from xetile.layout.maps import Windows
 from xetile.layout.tensor_map import encode_im2col, encode_tiled
 from xetile.targets.cuda.feeds import TURNED, UNIT, Feed
@@ -83,6 +84,7 @@ class Boxes:
     axes: tuple[int, ...]  # of the batch, which the map has
     batch: Batch = ()
     cluster: int = 1  # consecutive work-groups that load the same tiles
+    orders: tuple[Order | None, Order | None] = None, None  # of a split operand's parts, down the lines or along them
 
     @classmethod
     def of(cls, view: View, box: Shape, is_tf32: bool = False, swizzle: str = "128B") -> Self:
@@ -107,6 +109,7 @@ class Boxes:
 
     def copy(self, line: Index, inner: Index, to: Index, barrier: Index, shared: bool = False) -> None:
         """A `shared` box goes to the same place in both work-groups of a cluster, and counts on both barriers."""
+        line, inner = (at if x is None else x.stored(at) for at, x in zip((line, inner), self.orders, strict=True))
         _fetch(*self._operands(line, inner), to, barrier, shared)
 
     def store(self, row: Index, col: Index, source: Index) -> None:
@@ -187,7 +190,9 @@ class Boxed:
     stage_scales = property(lambda self: self.weights and self.weights.scales)
 
     @classmethod
-    def of(cls, view: View, feed: Feed, cluster: int, is_left: bool, weights: Any = None) -> Self:
+    def of(
+        cls, view: View, feed: Feed, cluster: int, is_left: bool, weights: Any = None, order: Order | None = None
+    ) -> Self:
         """`view` has K along its rows."""
         box, is_tf32 = feed.box(cluster), feed.is_tf32
         along_k = feed.along_k and feed.way != TURNED
@@ -195,6 +200,7 @@ class Boxed:
             boxes: Any = WindowBoxes.of(view, view.windows, box, _data_type(view.dtype, is_tf32))
         else:
             boxes = Boxes.of(view if along_k else view.mT, box, is_tf32, "none" if feed.way == TURNED else "128B")
+            boxes = replace(boxes, orders=(None, order) if along_k else (order, None))
         return cls(replace(boxes, cluster=cluster), feed.dtype, along_k != is_left, weights)
 
     def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:

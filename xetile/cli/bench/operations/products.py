@@ -82,10 +82,10 @@ _YARDSTICKS = {
 }
 
 
-def gemm(new: Inputs, beside: str = "", out: bool = False, **sizes: Any) -> Work:
+def gemm(new: Inputs, beside: str = "", out: bool = False, precision: str = "", **sizes: Any) -> Work:
     case = Case("gemm", **sizes)
     inputs, peers = case.inputs(new.dtype), _peers(new, case.batch > 1)
-    options = {"precision": "tf32"} if new.name == "tf32" else {}
+    options = {"precision": precision or "tf32"} if precision or new.name == "tf32" else {}
     ours = Way(lambda xp, a, b: xp.gemm(a, b, **options)) if options else Way(lambda xp, a, b: xp.gemm(a, b))
     if out:
         ours = Way(lambda xp, a, b, c: xp.gemm(a, b, out=c), lambda xp, a, b: (a, b, xp.zeros(shape, like=a)))

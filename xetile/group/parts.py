@@ -1,0 +1,109 @@
+"""A float32 product as a bfloat16 one: each operand is a sum of narrow parts, and K goes through their products.
+
+An operand's parts take turns along K, `RUN` elements at a time. The product's own K has a stretch of that length for
+each *term*, which is a part of A times a part of B.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from xetile import tile
+from xetile.base.dtypes import bfloat16, float32, int32, uint32
+from xetile.group.operands import Batch, Wrapped, Writer
+from xetile.tile import Index, Shape, Tile
+
+RUN = 128  # A matrix engine may round its sums towards zero, so only so many leading terms are added up there.
+# Between these sizes, no part and no product of two is subnormal, and no sum overflows.
+_LEAST, _MOST = (int(np.float32(x).view(uint32)) for x in (2.0**-40, 2.0**48))
+
+
+@dataclass(frozen=True)
+class Order:
+    """Of one operand: its part in each term."""
+
+    parts: tuple[int, ...]
+
+    def start(self, k: Index) -> Any:
+        """Where the parts of the terms around `k` are stored."""
+        return k // (len(self.parts) * RUN) * ((max(self.parts) + 1) * RUN)
+
+    def stored(self, k: Index) -> Any:
+        table = sum(part << 2 * term for term, part in enumerate(self.parts))
+        part = (tile.scalar(table, int32) >> 2 * (k // RUN % len(self.parts))) & 3
+        return self.start(k) + tile.maximum(part, 0) * RUN + k % RUN
+
+
+@dataclass(frozen=True)
+class Terms(Wrapped):
+    """A loader of the product's K. No tile may cross a multiple of `RUN`, and K ends with a whole set of terms."""
+
+    order: Order
+    axis: int  # of K
+
+    blocks = property(lambda self: getattr(self.source, "blocks", False))
+
+    def _place(self, row: Index, col: Index, change: Any) -> tuple[Any, Any]:
+        k = col if self.axis else row
+        k = None if k is None else change(k)
+        return (row, k) if self.axis else (k, col)
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return super().at(batch, *self._place(rows, cols, self.order.start))
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        return self.source.load(*self._place(row, col, self.order.stored), shape)
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        self.source.prefetch(*self._place(row, col, self.order.stored), shape)
+
+
+def _word(flag: tile.Pointer) -> tile.Descriptor:
+    return tile.Descriptor(flag, 1, 1, 1)
+
+
+def clear(flag: tile.Pointer) -> None:
+    tile.store(_word(flag), 0, 0, tile.zeros((1, 1), int32))
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """A writer of an operand's parts. It raises the flag at an element that they cannot stand for."""
+
+    out: Writer
+    count: int
+    axis: int  # of K
+    flag: Any
+
+    def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
+        ends = [rows, cols]
+        ends[self.axis] = tile.cdiv(ends[self.axis], RUN) * (self.count * RUN)
+        return replace(self, out=self.out.at(batch, *ends))
+
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        rest, place = x.astype(float32), [row, col]
+        size = rest.view(uint32) & 0x7FFFFFFF
+        is_odd = tile.reduce(((size != 0) & ((size < _LEAST) | (size > _MOST))).astype(int32), "max", 0)
+        tile.scatter(self.flag, tile.zeros(is_odd.shape, int32), is_odd != 0, is_odd)
+        place[self.axis] += place[self.axis] // RUN * ((self.count - 1) * RUN)
+        for _ in range(self.count):
+            self.out.store(place[0], place[1], part := rest.astype(bfloat16))
+            rest, place[self.axis] = rest - part, place[self.axis] + RUN
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """Nothing is read."""
+
+
+@dataclass(frozen=True)
+class IfFlag:
+    """A dispatch policy that does nothing unless the flag is as wanted. So the host need not wait to know it."""
+
+    dispatch: Any
+    flag: Any
+    wanted: int
+
+    @tile.function
+    def run(self, group: Index, product: Any) -> None:
+        if tile.item(tile.load(_word(self.flag), 0, 0, (1, 1))) == self.wanted:
+            self.dispatch.run(group, product)
