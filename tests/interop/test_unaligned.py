@@ -70,7 +70,8 @@ def test_a_kernel_is_known_to_write_only_what_it_stores_to():
     arrays = [unaligned(np.zeros(3, "i4")) for _ in range(3)]
     fill_some[1](np.array([2, 0], "i4"), *arrays)
     assert [x.tolist() for x in arrays] == [[0, 0, 7], [7, 0, 0], [0, 0, 0]]
-    assert fill_some._written == {"first", "second"}
+    aligned = [np.zeros(3, "i4") for _ in range(4)]
+    assert fill_some._planned.program((1,), *aligned).written == (1, 2)
 
 
 def test_what_would_keep_the_copy_is_refused():

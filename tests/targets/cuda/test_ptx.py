@@ -108,7 +108,7 @@ def test_other_products_use_tensor_cores(call):
         lambda: in_tile.matmul(*[blank(4096, 4096)] * 3),
         lambda: in_tile.group_matmul(*[blank(4096, 4096)] * 3),
         lambda: in_tile.attention(*[blank(4, 16, 1024, 128)] * 4, True),
-        lambda: nn.gemm_softmax(blank(8192, 64), blank(64, 512)),
+        lambda: nn.gemm_softmax(blank(8192, 64), blank(64, 4096)),
     ],
 )
 def test_a_work_groups_products_are_wgmma_fed_by_box_copies(call):
@@ -120,6 +120,21 @@ def test_a_work_groups_products_are_wgmma_fed_by_box_copies(call):
 def test_a_row_is_read_and_written_16_bytes_at_a_time(layer):
     accesses = re.findall(r"(?:ld|st)\.global\S*", compiled(lambda: layer(blank(4096, 4096))))
     assert accesses and all(re.search(r"\.v4\.[bfu]32|\.v2\.[bu]64", x) for x in accesses), accesses
+
+
+def test_a_softmax_of_whole_rows_of_a_product_spills_only_a_few_words():
+    with xt.compiling_for("sm_90") as kernels:
+        nn.gemm_softmax(blank(8192, 64), blank(64, 512))
+    (report,) = (assemble(kernel.code) for kernel in kernels)
+    assert "wgmma" in report.assembly and report.spill_size <= 128
+
+
+def test_a_split_product_and_a_triangle_use_wgmma():
+    x = blank(2048, 2048, dtype="f4")
+    assert "k16.f32.bf16.bf16" in compiled(
+        lambda: xt.gemm(blank(4096, 4096, dtype="f4")[:, :2048], x, precision="split")
+    )
+    assert "wgmma" in compiled(lambda: xt.gemm(y := blank(4096, 4096), y.T))
 
 
 def test_8_bit_floats_use_their_own_product():
