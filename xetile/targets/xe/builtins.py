@@ -66,7 +66,8 @@ class Message(NamedTuple):
 
 
 def _block_name(action: str, unit: Any, count: int) -> str:
-    return f"intel_sub_group_block_{action}{ {I8: '_uc', I16: '_us', I32: ''}[unit] }{count if count > 1 else ''}"
+    suffix = {I8: "_uc", I16: "_us", I32: "", I64: "_ul"}[unit]
+    return f"intel_sub_group_block_{action}{suffix}{count if count > 1 else ''}"
 
 
 class XeArithmetic(SpirvArithmetic):
@@ -167,13 +168,13 @@ class XeBuiltins(PlainBuiltins):
         self.code.external(mangle(message.name, *parameters), VOID, *args)
 
     def block_1d(self, pointer: Any, count: int, line: str = "") -> Any:
-        if (unit := pointer.type.pointee) == I64:
+        if (unit := pointer.type.pointee) == I64 and pointer.type.addrspace == GLOBAL:
             return super().block_1d(pointer, count)
         symbol = mangle(_block_name("read", unit, count), f"PU3AS{pointer.type.addrspace}K{letters(unit, True)}")
         return self.code.external(symbol, vector_of(unit, count), pointer)
 
     def block_write_1d(self, pointer: Any, values: Any, line: str = "") -> None:
-        if (unit := pointer.type.pointee) == I64:
+        if (unit := pointer.type.pointee) == I64 and pointer.type.addrspace == GLOBAL:
             return super().block_write_1d(pointer, values)
         name, place = _block_name("write", unit, getattr(values.type, "count", 1)), pointer.type.addrspace
         symbol = mangle(name, f"PU3AS{place}{letters(unit, True)}", letters(values.type, True))

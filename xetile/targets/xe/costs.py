@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from xetile.base import dtypes
-from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, Workload, cdiv
+from xetile.core import COL_MAJOR, ROW_MAJOR, STRIDED, Backend, Workload, cdiv
 from xetile.core.constants import Nominal, Pace
 from xetile.hardware.engines import DPAS_DEPTH_BYTES, DPAS_ROWS
 from xetile.targets.gpu.loop import engine_of, passes
@@ -81,9 +81,11 @@ def _default_tiles(work: Workload, target: Backend, engine: str, policy: str, st
         share = 2 if plain else 4 if engine == "xmx" else 8
     share = max(share, 8 * work.mapped, 8 * bool(work.run(engine == "xmx")))
     if staged:
-        share = (2 if engine == "xmx" else 4 if work.acc.kind == "f" or target.block_2d else 8) * (
-            2 if work.run(engine == "xmx") or streams else 1
-        )
+        share = 2 if engine == "xmx" else 4 if work.acc.kind == "f" or target.block_2d else 8
+        is_lean = work.layouts[0] == ROW_MAJOR and work.layouts[1] != STRIDED and not (work.mapped or split)
+        is_wide = all(x is None or x.length >= 4 for x in work.runs)
+        has_room = engine == "fpu" and target.block_2d and is_lean and is_wide  # for a second set of sums
+        share *= 2 if (work.run(engine == "xmx") and not has_room) or streams else 1
     elif (
         share == 2
         and target.block_2d
