@@ -90,6 +90,7 @@ CASES = {
     "1023 × 1023 × 255": _case((12, 12, 12), lambda: xt.gemm(blank(1023, 255), blank(255, 1023))),
     "255³": _case((None,) * 3, gemm, 255),
     "4096³, off a 64-byte boundary": _case((12, 12, 20), gemm, 4096, skip=1),
+    "float32, split": _case((3.2, 3, None), lambda: xt.gemm(*[blank(4096, 4096, dtype="f4")] * 2, precision="split")),
     "conv2d, 3 × 3, 16 channels": _case((12, 12, 20), conv2d, 56, 16, 64),
     "conv2d, 3 × 3, 64 channels": _case((12, 12, 20), conv2d, 56, 64, 64),
     "conv2d, 3 × 3, 256 channels": _case((12, 12, 20), conv2d, 14, 256, 256),

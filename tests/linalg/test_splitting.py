@@ -69,6 +69,20 @@ def test_layouts_and_slices(emulate, target, shape, layouts, tune):
     assert_product(out.read(), *hosts[:2])
 
 
+@pytest.mark.parametrize(
+    ("target", "layouts"),
+    [("cpu", "CCC"), *(pytest.param(*x, marks=SLOW) for x in [("cpu", "FsF"), ("pvc", "CFC"), ("dg2", "CCF")])],
+)
+def test_complex_products(emulate, target, layouts):
+    emulate(target)
+    hosts = random((37, 70), "c8"), random((70, 45), "c8", 1), random((37, 45), "c8", 2)
+    a, b, out = map(Guarded, hosts, layouts)
+    xt.gemm(a.array, b.array, out.array, 1j, 2, out=out.array, precision="split")
+    np.testing.assert_allclose(out.read(), 1j * wide(hosts[0]) @ wide(hosts[1]) + 2 * hosts[2], atol=3e-5)
+    real = hosts[1].real.copy()
+    assert_product(product(hosts[0], real), hosts[0], real)
+
+
 @SLOW
 @settings(max_examples=10)
 @given(*[st.integers(1, 300)] * 3)
@@ -107,8 +121,8 @@ def test_a_plan_tells_of_it_and_its_tune_gives_the_same_bits():
 @pytest.mark.parametrize(
     ("dtype", "tune", "words"),
     [
-        ("f8", None, "splits float32 products"),
-        (bf16, None, "splits float32 products"),
+        ("f8", None, "splits float32"),
+        (bf16, None, "splits float32"),
         ("f4", {"dispatch_policy": "stream_k"}, "stream-K"),
         ("f4", {"wg_tile_k": 48}, "wg_tile_k"),
         ("f4", {"data_type_a": "tf32"}, "neither tf32"),

@@ -5,6 +5,7 @@ each *term*, which is a part of A times a part of B.
 """
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from xetile.group.operands import Batch, Wrapped, Writer
 from xetile.tile import Index, Shape, Tile
 
 RUN = 128  # A matrix engine may round its sums towards zero, so only so many leading terms are added up there.
+_LINE = 32  # elements of a cache line
 # Between these sizes, no part and no product of two is subnormal, and no sum overflows.
 _LEAST, _MOST = (int(np.float32(x).view(uint32)) for x in (2.0**-40, 2.0**48))
 
@@ -29,10 +31,18 @@ class Order:
         """Where the parts of the terms around `k` are stored."""
         return k // (len(self.parts) * RUN) * ((max(self.parts) + 1) * RUN)
 
+    def coming(self, k: Index) -> Any:
+        """For a prefetch: a place in the next set of parts, which goes evenly through them as `k` grows."""
+        count = max(self.parts) + 1
+        pace = Fraction(count, len(self.parts))
+        return k // (_LINE * pace.denominator) * (_LINE * pace.numerator) + count * RUN
+
     def stored(self, k: Index) -> Any:
         table = sum(part << 2 * term for term, part in enumerate(self.parts))
-        part = (tile.scalar(table, int32) >> 2 * (k // RUN % len(self.parts))) & 3
-        return self.start(k) + tile.maximum(part, 0) * RUN + k % RUN
+        stretch, count = tile.scalar(k).astype(uint32) // RUN, len(self.parts)  # unsigned, for a shorter division
+        sets = stretch // count
+        part = tile.scalar(table, uint32) >> 2 * (stretch - sets * count) & 3
+        return tile.maximum((sets * (max(self.parts) + 1) + part).astype(int32), 0) * RUN + (k & RUN - 1)
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class Terms(Wrapped):
         return self.source.load(*self._place(row, col, self.order.stored), shape)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
-        self.source.prefetch(*self._place(row, col, self.order.stored), shape)
+        self.source.prefetch(*self._place(row, col, self.order.coming), shape)
 
 
 def _word(flag: tile.Pointer) -> tile.Descriptor:

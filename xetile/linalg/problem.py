@@ -87,12 +87,20 @@ class Problem:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        k = self.a.shape[-1]
-        return self.a.shape[-2], self.b.shape[-1], k // (max(self.terms)[0] + 1) * len(self.terms) if self.terms else k
+        (m, k), n = self.a.shape[-2:], self.b.shape[-1]
+        if not self.terms:
+            return m, n, k
+        twice = 1 + self.is_complex
+        return m, n // twice, k // (max(self.terms)[0] + 1) * len(self.terms) // twice
 
     @property
     def is_complex(self) -> bool:
         return self.dtype.kind == "c"
+
+    @property
+    def loads_pairs(self) -> bool:
+        """Whether the loaders make a complex product real. Parts are so already."""
+        return self.is_complex and not self.terms
 
     @property
     def has_triangle(self) -> bool:
@@ -103,7 +111,8 @@ class Problem:
     @property
     def is_turnable(self) -> bool:
         """Whether A and B can change places."""
-        return self.weights is None and self.groups is None and self.first is None
+        is_rotated = self.is_complex and bool(self.terms)
+        return self.weights is None and self.groups is None and self.first is None and not is_rotated
 
     @property
     def is_mapped(self) -> bool:

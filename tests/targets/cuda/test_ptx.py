@@ -134,6 +134,9 @@ def test_a_split_product_and_a_triangle_use_wgmma():
     assert "k16.f32.bf16.bf16" in compiled(
         lambda: xt.gemm(blank(4096, 4096, dtype="f4")[:, :2048], x, precision="split")
     )
+    with xt.compiling_for("sm_90") as kernels:
+        xt.gemm(*[blank(4096, 4096, dtype="c8")] * 2, precision="split")
+    assert "wgmma" in clean(kernels[-1].code)
     assert "wgmma" in compiled(lambda: xt.gemm(y := blank(4096, 4096), y.T))
 
 

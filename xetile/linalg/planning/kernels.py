@@ -69,7 +69,8 @@ def _plain(problem: Problem) -> tuple[View | None, ...]:
 
     def plain(x: View) -> bool:
         changed = x.mapping is not None or x.rounded is not None or x.conjugate or x.name == problem.filtered
-        return not (changed or problem.dtype.kind in "bc" or (x.tf32 and not problem.tf32) or x.operation != "set")
+        is_converted = problem.dtype.kind in "bc" and not (problem.terms and x is not problem.out)
+        return not (changed or is_converted or (x.tf32 and not problem.tf32) or x.operation != "set")
 
     b = problem.weights.matrix(problem.b) if problem.weights else problem.b
     a = None if problem.groups is not None and layout_of(problem.a) != ROW_MAJOR else _unfolded(problem.a)
@@ -84,13 +85,13 @@ def workload(problem: Problem, target: Backend) -> Workload:
         zip(views[: 1 if problem.weights else 2], (WHOLE if problem.groups is None else ANYWHERE, WHOLE), strict=False)
     )
     aligned = all(target.takes_blocks(*x) for x in cut) and not problem.filtered and problem.a.rounded is None
-    operands = [None if problem.is_complex or x[0].dtype.kind == "c" else x for x in cut]
+    operands = [None if problem.loads_pairs or x[0].dtype.kind == "c" else x for x in cut]
     blocks, runs = [bool(x and target.takes_blocks(*x)) for x in operands], [x and target.runs(*x) for x in operands]
     universal, twice = _is_universal(problem, target), 2 if problem.is_complex else 1
     if problem.tf32 or problem.dtype == dtypes.bool_:
         types = problem.dtype, problem.dtype
     if problem.is_complex:
-        layouts, aligned = [layout if layout == ROW_MAJOR else STRIDED for layout in layouts], False
+        layouts, aligned = [x if x == ROW_MAJOR else STRIDED for x in layouts], aligned and not problem.loads_pairs
     if universal:
         types, layouts = (problem.acc, problem.acc), [STRIDED] * 3
     if problem.weights:  # quantised ones take the activations' type where the matrix engine wants that

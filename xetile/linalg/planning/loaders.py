@@ -33,8 +33,12 @@ class Loaders:
         )
         self.m = ANYWHERE if work.groups else self.m
 
+    def _is_paired(self, view: View) -> bool:
+        is_operand = view.name in (self.problem.a.name, self.problem.b.name)
+        return self.problem.loads_pairs if is_operand else self.problem.is_complex
+
     def _plain(self, view: View, rows: Cuts, cols: Cuts, dtype: DType) -> Any:
-        if self.problem.is_complex:
+        if self._is_paired(view):
             return surfaces.pairs(view, dtype if self.work.universal else None)
         if self.work.universal:
             return surfaces.any_matrix(view, dtype)
@@ -47,7 +51,7 @@ class Loaders:
         if not self.work.k:  # Xe's gathers read each matrix's first element in place of those outside
             view = view._replace(strides=(0,) * len(view.strides))
         loader = plain = self._plain(view, rows, cols, dtypes.bool_ if boolean else self.work.acc)
-        if not self.problem.is_complex and view.dtype.kind != "c" and (runs := self.target.runs(view, rows, cols)):
+        if not self.problem.loads_pairs and view.dtype.kind != "c" and (runs := self.target.runs(view, rows, cols)):
             loader = replace(plain, runs=runs)
         if boolean:
             loader = Converted(loader, dtypes.bool_)
@@ -77,7 +81,7 @@ class Loaders:
         if self.problem.weights:
             return self._rounded(self.problem.weights.loader(self.problem.b, self.work.types[1])), True
         loader, blocks = self._loader(self.problem.b, self.k, Cuts(self.n.starts))
-        return Rotated(loader) if self.problem.is_complex else self._in_terms(loader, 1), blocks
+        return Rotated(loader) if self.problem.loads_pairs else self._in_terms(loader, 1), blocks
 
     def gather_reasons(self) -> tuple[str, ...]:
         """Of A, B and the result."""
@@ -86,7 +90,7 @@ class Loaders:
         def reason(view: View, rows: Cuts, cols: Cuts) -> str:
             if view is problem.b and problem.weights:
                 return "" if self.work.blocks[1] and self.target.has_blocks else self.target.gather_reason(view)
-            if problem.is_complex and (view := surfaces.side_by_side(view)) is None:  # type: ignore[assignment]
+            if self._is_paired(view) and (view := surfaces.side_by_side(view)) is None:  # type: ignore[assignment]
                 return "its real and imaginary parts do not alternate along its rows"
             return self.target.gather_reason(surfaces.real_parts(view) if view.dtype.kind == "c" else view, rows, cols)
 

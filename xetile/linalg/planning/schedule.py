@@ -109,7 +109,7 @@ def _oriented(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple
 
 
 def _rewritten(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, ...]]:
-    return (splitting.narrowed(problem), ()) if problem.precision else repacked(problem, machine)
+    return (splitting.narrowed(problem, machine.target), ()) if problem.precision else repacked(problem, machine)
 
 
 def choices(problem: Problem, tune: dict[str, Any], machine: Machine) -> list[dict[str, Any]]:

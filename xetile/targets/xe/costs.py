@@ -79,7 +79,9 @@ def _default_tiles(work: Workload, target: Backend, engine: str, policy: str, st
     else:  # a register holds half as much
         plain = direct and halves and work.layouts[0] != COL_MAJOR and not (split or work.fused)
         share = 2 if plain else 4 if engine == "xmx" else 8
-    share = max(share, 8 * work.mapped, 8 * bool(work.run(engine == "xmx")))
+    share = max(
+        share, 8 * work.mapped, (4 if work.fixed_run and target.block_2d else 8) * bool(work.run(engine == "xmx"))
+    )
     if staged:
         share = 2 if engine == "xmx" else 4 if work.acc.kind == "f" or target.block_2d else 8
         is_lean = work.layouts[0] == ROW_MAJOR and work.layouts[1] != STRIDED and not (work.mapped or split)
@@ -212,6 +214,7 @@ def candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace
     work, engine = _with_slices(work, tune), engine_of(work, tune, target)
     given, size = {key: value for key, value in tune.items() if key in KEYS}, _operand_size(work, target, engine)
     depth = (64 if work.aligned else 32) // size if engine == "xmx" else max(8, target.lanes * 4 // max(4, size))
+    depth *= 2 if work.fixed_run and target.block_2d else 1  # each step works out where its parts lie
     base = Config(staging.DIRECT, transposed, (0, 0), depth, (0, 0), engine, 3, 8).but(**given)
     options = _staged_options(work, given, target, base) or _options(work, given, target, base)
     if "sg_tile_shape" not in given and all(_fault(config, work, target) for config in options):

@@ -22,6 +22,8 @@ COVERING = {
     "nn/test_serving.py::test_on_xe": "decoding-dg2 or pages-bmg",
     "epilogue/test_epilogue_paths.py::test_a_layer_on_an_emulated_gpu": "",
     "group/test_dispatch.py::test_on_the_emulated_gpus": "pvc",
+    "linalg/test_splitting.py": "pvc or bmg",
+    "linalg/test_gram.py": "",
     "linalg/test_grouped.py::test_on_xe": "bmg",
     "linalg/test_weights_products.py::test_packed_weights_on_an_emulated_gpu": "",
     "linalg/test_weights_products.py::test_int4_weights_on_an_emulated_gpu": "",
