@@ -103,9 +103,10 @@ def test_floats_are_rounded_to_the_nearest_8_bit_level():
 @pytest.mark.slow
 @pytest.mark.parametrize("target", GPUS)
 def test_intels_compiler_gives_clean_code(ocloc, target):
-    a = np.empty((2048, 2048), E4M3)
-    (report,) = clean_reports(target, lambda: xt.gemm(a, a.T))
-    assert ("dpas" in report.assembly) == (target != "mtl")
+    a, b = np.empty((2, 2048, 2048), E4M3)
+    for x, tune in (b, None), (b, {"global_kslicing_ratio": 4}), (a, None):
+        reports = clean_reports(target, lambda x=x, tune=tune: xt.gemm(a, x.T, tune=tune))
+        assert ("dpas" in reports[0].assembly) == (target != "mtl")
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -94,6 +94,7 @@ def _default_tiles(work: Workload, target: Backend, engine: str, policy: str, st
         and work.layouts[:2] == (ROW_MAJOR, COL_MAJOR)
         and not work.packed
         and work.m > 32
+        and not (split and work.types[0] in dtypes.FLOAT8)  # which are widened in registers
     ):
         return [_TALL, *_TILES[1:]]
     fitting = [tile for tile in _TILES if tile[0] * tile[1] * work.acc.itemsize * share <= target.register_bytes]
