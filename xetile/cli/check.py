@@ -14,6 +14,7 @@ from xetile.cli.info import hardware, show, software
 from xetile.cli.type_names import HELP, TYPES, needs_fp64, precision_of, result_type, usual_name
 from xetile.core import Device
 from xetile.linalg.autotune.reference import Host, Reference
+from xetile.linalg.gemm import gemm
 from xetile.linalg.plan import plan_gemm
 from xetile.runtime.devices import default_device
 from xetile.tuning.keys import to_json
@@ -29,8 +30,16 @@ class Case(NamedTuple):
     layouts: str = "RRR"
     tune: Mapping[str, Any] = {}
     quick: bool = False
+    types: tuple[str, ...] = ()  # that it is for, unless it is for all
+    is_gram: bool = False  # B is A, turned
+
+    def serves(self, name: str, quick: bool) -> bool:
+        return (self.quick or not quick) and name in (self.types or [name])
 
 
+_SINGLES = "fp32", "complex64"
+_WIDE = *_SINGLES, "fp64", "complex128"
+_BITS = {"bf16x2": 14, "bf16": 7}  # that a product of two elements keeps
 _TILES = {"wg_tile_shape": (32, 64), "wg_tile_k": 32}
 CASES = (
     Case("whole tiles", (256, 256, 128)),
@@ -47,6 +56,10 @@ CASES = (
     Case("local k-slicing", (72, 88, 1000), tune={"local_kslicing_ratio": 2}),
     Case("stream-K", (88, 48, 2240), tune=_TILES | {"dispatch_policy": "stream_k"}),
     Case("snake swizzle", (136, 200, 168), tune=_TILES | {"group_swizzle_policy": "snake:4"}),
+    Case("Gram", (264, 264, 256), "RCR", is_gram=True),
+    Case("split", (136, 200, 168), tune={"precision": "split"}, types=_WIDE),
+    Case("split, batch", (2, 67, 45, 300), "crc", {"precision": "split"}, types=_WIDE),
+    *(Case(precision, (136, 200, 168), tune={"precision": precision}, types=_SINGLES) for precision in _BITS),
 )
 
 
@@ -85,13 +98,18 @@ def fault_of(case: Case, name: str, device: Device) -> str | None:
     dtype = TYPES[name]
     types = dtype, dtypes.int8 if dtype == dtypes.uint8 else dtype, result_type(dtype)
     a, b, out = (_Framed(shapes[i], types[i], case.layouts[i], i, device) for i in range(3))
-    plan = plan_gemm(a.array, b.array, out=out.array, precision=precision_of(name), tune=case.tune)
-    plan(a.array, b.array, out=out.array)
+    if case.is_gram:
+        b.array, b.host, tune = a.array.transpose(), a.host.T, {}
+        gemm(a.array, b.array, out=out.array, precision=precision_of(name))
+    else:
+        plan = plan_gemm(a.array, b.array, out=out.array, precision=precision_of(name), tune=case.tune)
+        plan(a.array, b.array, out=out.array)
+        tune = plan.tune
     device.wait()
-    result = out.read()
-    reference = Reference(a.host, b.host, tf32=name == "tf32", boolean=name == "bool")
+    result, bits = out.read(), 10 if name == "tf32" else _BITS.get(case.tune.get("precision", ""), 0)
+    reference = Reference(a.host, b.host, bits=bits, boolean=name == "bool")
     fault = "it wrote outside the result" if result is None else reference.fault(result)
-    return fault and f"{fault}\n    with {json.dumps(to_json(plan.tune))}"
+    return fault and f"{fault}\n    with {json.dumps(to_json(tune))}"
 
 
 def label(case: Case, name: str) -> str:
@@ -121,7 +139,7 @@ def run(args: argparse.Namespace) -> int:
     print()
     faults = []
     for name in names:
-        for case in (case for case in CASES if case.quick or not args.quick):
+        for case in (case for case in CASES if case.serves(name, args.quick)):
             # The line is begun first, so that it names the case if a driver ends the process.
             print(label(case, name), end="", flush=True)
             try:

@@ -17,6 +17,7 @@ from xetile.cli.bench.command import require_writable
 from xetile.cli.bench.timing import race, timed
 from xetile.cli.isolation import StepError, Worker
 from xetile.cli.type_names import TYPES, needs_fp64
+from xetile.linalg import engine_trial
 from xetile.linalg.autotune.reference import Reference
 from xetile.linalg.plan import plan_gemm
 from xetile.runtime.devices import default_device, survey
@@ -31,7 +32,12 @@ def _device() -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:  # of a fast path that failed its known answer
         warnings.simplefilter("always")
         facts = info.hardware(device.facts(), device.machine) | ({"warning": caught[-1].message} if caught else {})
-    return {"facts": facts, "fp64": device.machine.target.fp64, "timed": device.has_real_times}
+    return {
+        "facts": facts,
+        "fp64": device.machine.target.fp64,
+        "timed": device.has_real_times,
+        "engine": device.machine.target.xmx,
+    }
 
 
 def _unusable() -> list[Any]:
@@ -67,6 +73,13 @@ def _speed(sizes: list[int], name: str) -> str:
     return f"xetile {figures(seconds['ours'])}   model's guess {guess * 1e3:9.3f} ms   {vendor} {theirs}"
 
 
+def _splitting(name: str) -> str:
+    """The trial's two findings, made anew."""
+    device, dtype = default_device(), TYPES[name]
+    error = engine_trial.inaccuracy(device, dtype) or "the error is within twice the native one"
+    return f"{engine_trial.gain(device, dtype):.2f} times the native speed; {error}"
+
+
 def anonymous(text: str) -> str:
     """Without paths, and without the user's and the machine's names, which a driver's message may hold."""
     text = re.sub(r"""(?<=['"])[~.]*/[^'"\n]*|(?<![\w)])[~.]*/[^\s'",)]+""", "<path>", text)
@@ -95,7 +108,7 @@ class _Report:
             yield from ("", *info.lines(facts | {x: anonymous(facts[x]) for x in facts.keys() & {"warning"}}))
         yield "\nChecks"
         for name in (x for x in (check.QUICK_TYPES if quick else TYPES) if device["fp64"] or not needs_fp64(x)):
-            for number, case in ((number, x) for number, x in enumerate(check.CASES) if x.quick or not quick):
+            for number, case in ((number, x) for number, x in enumerate(check.CASES) if x.serves(name, quick)):
                 fault, failure = self._step(_check, number, name)
                 self.failures += bool(fault)
                 yield check.label(case, name) + (failure or (f"FAILED: {fault}" if fault else "ok"))
@@ -104,6 +117,11 @@ class _Report:
             for sizes in _SIZES[:: 3 if quick else 1]:
                 figures, failure = self._step(_speed, sizes, name)
                 yield f"{name:6}{'x'.join(map(str, sizes)):16}{failure or figures}"
+        if device["timed"] and device["engine"] and not quick:
+            yield "\nSplit products"
+            for name in ("fp32", "fp64")[: 1 + device["fp64"]]:
+                findings, failure = self._step(_splitting, name)
+                yield f"{name:6}{failure or findings}"
         yield f"\n{self.failures} steps FAILED" if self.failures else "\nAll steps succeeded"
 
 

@@ -81,6 +81,7 @@ class Backend(ABC):
     sub_group_limit = property(lambda self: self.max_sub_groups, doc="In a work-group of a user's kernel.")
     observer = property(lambda _: None, doc="Reads what an emulated kernel reports through a last array.")
     build_options = property(lambda _: "", doc="For the driver, with a kernel that takes all the registers.")
+    proven_splits: ClassVar[tuple[DType, ...] | None] = None  # that are split by default; None if a trial decides
     near_bytes: ClassVar[float] = float("inf")  # of an allocation, from which a kernel must be built to be `far`
     longest_launch: ClassVar[float] = float("inf")  # seconds that a product may be expected to take in one piece
 

@@ -7,7 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from xetile.base.dtypes import DType
 from xetile.core.backend import Machine
 from xetile.core.calls import PlainCopy
 from xetile.core.launch import Launch
-from xetile.core.loading import load_steps
+from xetile.core.loading import NO_MEMORY, load_steps
 from xetile.core.program import Executable, Held, Step, planner
 from xetile.core.tensor import Tensor
 from xetile.core.views import View
@@ -115,8 +115,8 @@ class Device(ABC):
 
     def prepare(self, launch: Launch) -> Launcher:
         """Builds the kernel. Inside `compiling_for` it is only compiled."""
-        for first, _ in launch.before:
-            self.prepare(first)
+        for other in launch.before + launch.after:
+            self.prepare(other)
         if (context := compiling.get()) is None:
             self.build(launch)
         elif (kernel := CompiledKernel(launch.name, launch.code())) not in context[1]:
@@ -124,12 +124,21 @@ class Device(ABC):
         return functools.partial(self.launch, launch)
 
     def steps(self, launch: Launch, values: Mapping[str, Any]) -> list[Step]:
-        """With those that fill its temporaries, and with its pieces in its place."""
-        values = {**values, **{view.name: self.empty(view) for _, view in launch.before}}
-        steps = [step for first, _ in launch.before for step in self.steps(first, values)]
-        for piece in launch.pieces or [launch]:
-            steps.append(Step(self, piece, {name: x for name, x in values.items() if name in piece.names}))
-        return steps
+        """With those before and after it, and with its pieces in its place."""
+        try:
+            values = {**values, **{view.name: self.empty(view) for view in launch.temporaries}}
+        except NO_MEMORY:
+            if launch.frugal is None:
+                raise
+            return self.steps(launch.frugal(), values)
+        own = dict(values)
+        for x, offset in launch.places:
+            own[x.name] = values[x.name].restrided(x.shape, x.strides, x.dtype, offset * x.dtype.itemsize)
+        before, after = (
+            [step for x in side for step in self.steps(x, values)] for side in (launch.before, launch.after)
+        )
+        pieces = [replace(x, frugal=launch.frugal) if launch.frugal else x for x in launch.pieces] or [launch]
+        return before + [Step(self, x, {name: own[name] for name in own if name in x.names}) for x in pieces] + after
 
     def launch(self, launch: Launch, values: Mapping[str, Any]) -> None:
         """Adds it to the program that is being planned, or else runs it as a program of its own."""

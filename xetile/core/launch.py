@@ -41,7 +41,11 @@ class Launch:
     workspaces: Mapping[str, int] = field(default_factory=dict)
     forms: dict[str, Built] | None = None  # of a user's kernel, so far
     label: str = ""
-    before: tuple[tuple["Launch", View], ...] = ()  # each fills a temporary array, which this one then reads
+    before: tuple["Launch", ...] = ()
+    after: tuple["Launch", ...] = ()
+    temporaries: tuple[View, ...] = ()  # the arrays that it shares with those
+    frugal: Callable[[], "Launch"] | None = field(default=None, compare=False)  # does the same work without them
+    places: tuple[tuple[View, int], ...] = ()  # it takes these parts of its arrays, from so many elements on
     seconds: float = math.inf  # the cost model's guess, if it has one
     pieces: tuple["Launch", ...] = ()  # of the same kernel, which a device runs in turn in place of this one
     compiled: Built | None = None  # where the compiler has completed its arguments and its sub-groups

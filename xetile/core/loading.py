@@ -5,9 +5,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xetile.core.program import Executable, Held, Program, Step, bound
+from xetile.core.program import Executable, Held, Program, Step, UnplannableError, bound
 from xetile.core.tensor import Tensor
 
+NO_MEMORY = MemoryError, RuntimeError  # PyTorch raises the second
 Overlaps = tuple[tuple[int, int, int], ...]  # Each has two arguments' indices, and the distance between them.
 _Getter = Callable[[list[int], list[Any]], Any]
 
@@ -59,6 +60,7 @@ class LoadedProgram:
         self._allocators = [x.device.allocator(x.view, x.space, x.is_result) for x in program.allocations]
         self._result = _getter(program, program.results)
         self._checks = program.checks
+        self._could_be_frugal = any(step.launch.frugal for step in program.steps)
         self._notices = [(at, program.arguments[at].device.was_written) for at in program.written]
         spans = [[bound - x.pointer for bound in x.byte_bounds] for x in program.arguments]
         # Two arguments share bytes of their spans if the distance between them is within these limits.
@@ -83,8 +85,14 @@ class LoadedProgram:
     def run(self, addresses: list[int], held: list[Any], numbers: list[float]) -> Any:
         for function, tensors in self._checks:
             function(*[bound(x, addresses, held) for x in tensors])
-        for allocate in self._allocators:
-            allocate(addresses, held)
+        try:
+            for allocate in self._allocators:
+                allocate(addresses, held)
+        except NO_MEMORY:
+            if self._could_be_frugal:
+                held.clear()
+                raise UnplannableError from None
+            raise
         self._execute(addresses, held, numbers)
         for index, notice in self._notices:
             notice(_array(held[index]))

@@ -179,7 +179,10 @@ def planned(function: Callable[_P, _T], variables: Collection[str | int] = ()) -
             found = _enter(signature, program, addresses)
         if not found:
             return _step_by_step(function, args, options)
-        results = found.run(addresses, held, numbers)
+        try:
+            results = found.run(addresses, held, numbers)
+        except UnplannableError:
+            return _step_by_step(function, args, options)
         if results is None and found.returned is not None:
             return options[found.returned] if found.returned in options else args[found.returned]
         return results

@@ -12,9 +12,16 @@ import numpy as np
 
 from xetile import tile
 from xetile.base.dtypes import bfloat16, float32, int32, uint32
+from xetile.group.flags import raise_if_any
 from xetile.group.operands import Batch, Wrapped, Writer
 from xetile.tile import Index, Shape, Tile
 
+# For each precision: the part of A and the part of B in each term. The smallest terms come first.
+TERMS = {
+    "split": ((2, 0), (1, 1), (0, 2), (1, 0), (0, 1), (0, 0)),
+    "bf16x2": ((1, 0), (0, 1), (0, 0)),
+    "bf16": ((0, 0),),
+}
 RUN = 128  # A matrix engine may round its sums towards zero, so only so many leading terms are added up there.
 _LINE = 32  # elements of a cache line
 # Between these sizes, no part and no product of two is subnormal, and no sum overflows.
@@ -69,14 +76,6 @@ class Terms(Wrapped):
         self.source.prefetch(*self._place(row, col, self.order.coming), shape)
 
 
-def _word(flag: tile.Pointer) -> tile.Descriptor:
-    return tile.Descriptor(flag, 1, 1, 1)
-
-
-def clear(flag: tile.Pointer) -> None:
-    tile.store(_word(flag), 0, 0, tile.zeros((1, 1), int32))
-
-
 @dataclass(frozen=True)
 class Splitting:
     """A writer of an operand's parts. It raises the flag at an element that they cannot stand for."""
@@ -94,8 +93,7 @@ class Splitting:
     def store(self, row: Index, col: Index, x: Tile) -> None:
         rest, place = x.astype(float32), [row, col]
         size = rest.view(uint32) & 0x7FFFFFFF
-        is_odd = tile.reduce(((size != 0) & ((size < _LEAST) | (size > _MOST))).astype(int32), "max", 0)
-        tile.scatter(self.flag, tile.zeros(is_odd.shape, int32), is_odd != 0, is_odd)
+        raise_if_any(self.flag, (size != 0) & ((size < _LEAST) | (size > _MOST)))
         place[self.axis] += place[self.axis] // RUN * ((self.count - 1) * RUN)
         for _ in range(self.count):
             self.out.store(place[0], place[1], part := rest.astype(bfloat16))
@@ -103,17 +101,3 @@ class Splitting:
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """Nothing is read."""
-
-
-@dataclass(frozen=True)
-class IfFlag:
-    """A dispatch policy that does nothing unless the flag is as wanted. So the host need not wait to know it."""
-
-    dispatch: Any
-    flag: Any
-    wanted: int
-
-    @tile.function
-    def run(self, group: Index, product: Any) -> None:
-        if tile.item(tile.load(_word(self.flag), 0, 0, (1, 1))) == self.wanted:
-            self.dispatch.run(group, product)

@@ -12,6 +12,7 @@ from xetile.tuning.swizzles import DefaultSwizzle
 _SETTLED = dict.fromkeys(RATIOS, 1) | {
     "group_swizzle_policy": DefaultSwizzle(),
     "pre_processing": "default",
+    "precision": "native",
 }
 
 

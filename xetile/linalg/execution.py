@@ -1,11 +1,12 @@
 """Running a product on arrays. What follows from the geometry alone is worked out once and kept."""
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xetile.core import Device, Launcher, Operands, View
 from xetile.core.home import tuning_stamp
-from xetile.linalg import copies, gram
+from xetile.linalg import copies, engine_trial, gram
 from xetile.linalg.planning.schedule import Schedule, schedule, settle
 from xetile.linalg.problem import Problem
 
@@ -18,7 +19,7 @@ class Prepared(NamedTuple):
 
 
 def _prepared(device: Device, problem: Problem, tune: tuple[tuple[str, Any], ...], _tuning_file: Any) -> Prepared:
-    found = schedule(problem, dict(tune), device.machine)
+    found = schedule(problem, dict(tune), device.machine, functools.partial(engine_trial.objection, device))
     return Prepared(found, None if found.launch is None else device.prepare(found.launch))
 
 

@@ -13,13 +13,11 @@ from xetile.core.tensor import sign_of
 from xetile.epilogue.operation import Operation
 from xetile.layout.views import NullTensorView
 from xetile.linalg import execution
-from xetile.linalg.planning.splitting import TERMS
-from xetile.linalg.problem import Problem, result_shape
+from xetile.linalg.problem import Problem, as_precision, result_shape
 from xetile.linalg.steps import Steps, number_type, operations
 from xetile.linalg.weights.classes import add_operands
 from xetile.tuning.keys import normalize
 
-PRECISIONS = "native", "tf32", *TERMS
 _NUMBERS = int, float, complex  # those that can take an operand's sign
 
 
@@ -75,8 +73,7 @@ def describe(
     group_sizes: Any = None,
 ) -> execution.Call:
     """Checks `gemm`'s arguments, and parts their geometry from their data."""
-    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
-        raise ValueError(f"precision is {precision!r}; use {', '.join(map(repr, PRECISIONS))} or None")
+    splitting = as_precision(precision, "tf32")
     c = None if isinstance(c, NullTensorView) else c
     data, keys, chain = Operands(), normalize(tune), operations(epilogue)
     if policy := keys.pop("epilogue_policy", ()):
@@ -112,11 +109,7 @@ def describe(
             given = View.dense("out", result, given.mT.shape).mT
     tf32 = precision == "tf32" or (left.tf32 and right.tf32 and acc == dtypes.float32 == dtype)
     parts = left, right, given, steps.finish(result), dtype, accumulator(dtype), tf32
-    return (
-        Problem(*parts, weights=weights, groups=groups, precision=precision if precision in TERMS else ""),
-        keys,
-        data,
-    )
+    return Problem(*parts, weights=weights, groups=groups, precision=splitting), keys, data
 
 
 @planned_with("alpha", "beta")
@@ -136,7 +129,8 @@ def gemm(
 
     `a` and `b` follow `matmul`'s rules for vectors and batches, and `b` may be packed or quantised. `c` broadcasts to
     the result, and is not read if `beta` is 0. The result has the promoted type, or int32 for 8-bit integers, unless
-    `out` or `out_dtype` names another. `precision="tf32"` rounds float32 operands to 10 bits of mantissa, and "split",
-    "bf16x2" and "bf16" multiply three, two or one bfloat16 parts of them. `tune` is a dict of XeTLA's tune keys.
+    `out` or `out_dtype` names another. `precision="tf32"` rounds float32 operands to 10 bits of mantissa, and "bf16x2"
+    and "bf16" to 16 and 8. "split" demands narrow products at full accuracy, and "native" forbids them. `tune` is a
+    dict of XeTLA's tune keys.
     """
     return execution.product(describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune), out)

@@ -18,7 +18,7 @@ def is_gram(problem: Problem, data: Operands) -> bool:
     a, b, out = problem.a, problem.b, problem.out
     if len(a.shape) < 2 or a.shape[-2] < 2 or b != a.mT._replace(name=b.name, conjugate=b.conjugate):
         return False
-    is_plain = not (problem.precision or problem.weights or problem.first or problem.groups or a.mapping or out.mapping)
+    is_plain = not (problem.weights or problem.first or problem.groups or a.mapping or out.mapping)
     factors = 1 if _is_hermitian(problem) else 2  # the parts of alpha
     is_scaled = all(step.formula is ALPHA and len(step.arguments) <= factors for step in problem.steps)
     is_whole = all(a.strides[:-2]) and all(out.shape) and out.operation == "set" and problem.dtype != dtypes.bool_

@@ -16,7 +16,7 @@ from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned
 from xetile.core.tensor import sign_of
 from xetile.linalg import execution
-from xetile.linalg.problem import Problem, result_shape
+from xetile.linalg.problem import Problem, as_precision, result_shape
 from xetile.linalg.steps import Steps
 from xetile.linalg.weights.classes import add_operands
 
@@ -103,7 +103,17 @@ def _check_options(casting: Any, order: Any, subok: Any, signature: Any, axes: A
 
 
 def _describe(
-    x1: Any, x2: Any, out: Any, casting: Any, order: Any, dtype: Any, subok: Any, signature: Any, axes: Any, axis: Any
+    x1: Any,
+    x2: Any,
+    out: Any,
+    casting: Any,
+    order: Any,
+    dtype: Any,
+    subok: Any,
+    signature: Any,
+    axes: Any,
+    axis: Any,
+    precision: str,
 ) -> execution.Call:
     data, order = Operands(), "K" if order is None else order
     x1, x2 = adopt_factor(x1, "x1", marks_for(casting)), adopt_factor(x2, "x2", marks_for(casting))
@@ -133,7 +143,8 @@ def _describe(
     steps.scale(sign_of(x1, x2), None, 0)
     view = given if axes is None or cores == [1, 1] else given.take(moved)
     cast = _rank(result) < _rank(compute) or (result.kind == "c" and compute.kind != "c")
-    problem = Problem(a, b, view, tuple(steps.steps), compute, accumulator(compute), weights=weights, cast=cast)
+    types = compute, accumulator(compute)
+    problem = Problem(a, b, view, tuple(steps.steps), *types, weights=weights, cast=cast, precision=precision)
     if out is None and axes is not None:  # the problem's view of the result has other axes
         execution.prepare(problem, {}, data.device)
         data.allocate(given)
@@ -154,6 +165,11 @@ def matmul(
     signature: Any = None,
     axes: Any = None,
     axis: Any = None,
+    precision: str | None = None,
 ) -> Any:
-    """The matrix product, as `dpnp.matmul`. It also takes bfloat16 arrays, and packed or quantised weights as `x2`."""
-    return execution.product(_describe(x1, x2, out, casting, order, dtype, subok, signature, axes, axis), out)
+    """The matrix product, as `dpnp.matmul`. It also takes bfloat16 arrays, and packed or quantised weights as `x2`.
+
+    `precision` is as in `gemm`, but has no "tf32".
+    """
+    options = casting, order, dtype, subok, signature, axes, axis, as_precision(precision)
+    return execution.product(_describe(x1, x2, out, *options), out)

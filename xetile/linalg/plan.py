@@ -29,7 +29,7 @@ class Plan:
     @property
     def tune(self) -> dict[str, Any]:
         """The configuration, which `gemm` takes as `tune`."""
-        return self._keys | self._schedule.tune
+        return self._keys | self._schedule.keys
 
     @property
     def target(self) -> str:
@@ -68,7 +68,7 @@ class Plan:
                     f"{planned.shape}; make another plan, or call xt.gemm"
                 )
         if problem == old and data.device.machine is self._schedule.machine:  # whatever has been tuned since
-            tune = self._asked | self._schedule.tune
+            tune = self._asked | self._schedule.keys
         return problem, tune, data
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -13,11 +13,20 @@ from xetile.core import SIZE_LIMIT, View, layout_of
 from xetile.core.views import merge_axes
 from xetile.epilogue.operation import Step
 from xetile.linalg.weights.formats import Format
+from xetile.tuning.keys import PRECISIONS
 
 NOTHING, ARRAYS, VIEWS = "nothing", "arrays", "views too"  # a view may show an element many times
 _SHORTEST_HALVED, _LEAST_HALVED = 64, 1 << 24  # of each side, and of their product, for a triangle to repay its mirror
 FLAG = View.dense("a flag for the native product", dtypes.int32, (1,))
+NATIVE, SPLIT = "native", "split"
 POSITIONS = "positions"  # names a view whose offsets are read, and not its memory
+
+
+def as_precision(precision: object, *others: str) -> str:
+    """As a `Problem` has it."""
+    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS + others):
+        raise ValueError(f"precision is {precision!r}; use {', '.join(map(repr, PRECISIONS + others))} or None")
+    return str(precision) if precision in PRECISIONS else ""
 
 
 def result_shape(a: View, b: View) -> tuple[int, ...]:
@@ -64,7 +73,9 @@ class Problem:
     groups: View | None = None  # how many consecutive rows of a matrix `a` meet each matrix of `b`
     first: "Problem | None" = None  # a product of the same `a` and a like `b`, whose result the steps read
     is_gram: bool = False  # the result is symmetric or Hermitian
-    precision: str = ""  # how the operands are to be split, if they are
+    precision: str = ""  # as the caller gives it; once the problem is settled, how its operands are split, if they are
+    why: str = field(default="", compare=False)  # they are, or are not
+    may_go_native: bool = False  # the planner has chosen to split them
     terms: tuple[tuple[int, int], ...] = ()  # where they have been: the parts of A and B, as in `group/parts.py`
     flag: int | None = None  # the value that `FLAG` must have for the launch to do anything
 
@@ -106,7 +117,8 @@ class Problem:
     def has_triangle(self) -> bool:
         """Whether the launch stores only a triangle. A small real product is faster whole, and is as symmetric."""
         m, _, k = self.sizes
-        return self.is_gram and (self.is_complex or (min(m, k) >= _SHORTEST_HALVED and m * m * k >= _LEAST_HALVED))
+        is_large = min(m, k) >= _SHORTEST_HALVED and m * m * k >= _LEAST_HALVED
+        return self.is_gram and bool(self.is_complex or self.precision or self.terms or is_large)
 
     @property
     def is_turnable(self) -> bool:
@@ -116,25 +128,25 @@ class Problem:
 
     @property
     def is_mapped(self) -> bool:
-        return any(view.mapping is not None for view in (self.a, self.b, *self._outputs))
+        return any(view.mapping is not None for view in (self.a, self.b, *self.outputs))
 
     @property
-    def _outputs(self) -> list[View]:
+    def outputs(self) -> list[View]:
         """The views that have the result's shape."""
         return [self.out, *(view for step in self.steps for view in step.views)]
 
-    def _with_outputs(self, change: Callable[[View], View]) -> Self:
+    def with_outputs(self, change: Callable[[View], View]) -> Self:
         return replace(self, out=change(self.out), steps=tuple(step.with_views(change) for step in self.steps))
 
     def transposed(self) -> Self:
         terms = tuple((right, left) for left, right in self.terms)
-        return replace(self._with_outputs(lambda x: x.mT), a=self.b.mT, b=self.a.mT, terms=terms)
+        return replace(self.with_outputs(lambda x: x.mT), a=self.b.mT, b=self.a.mT, terms=terms)
 
     def _folded(self) -> Self:
         """Where one B serves a batch axis and the rows continue along it, that axis joins M."""
         for axis in reversed(range(len(self.batch))):
             m, count = self.sizes[0], self.batch[axis]
-            continues = m == 1 or all(x.strides[axis] == m * x.strides[-2] for x in (self.a, *self._outputs))
+            continues = m == 1 or all(x.strides[axis] == m * x.strides[-2] for x in (self.a, *self.outputs))
             if self.b.strides[axis] == 0 and continues and m * count <= SIZE_LIMIT:
                 others = [i for i in range(len(self.batch)) if i != axis]
 
@@ -144,16 +156,16 @@ class Problem:
                     x = x.take([*rest, rows, -1])
                     return x._replace(shape=(*x.shape[:-2], height, x.shape[-1]))
 
-                return replace(self._with_outputs(fold), a=fold(self.a), b=self.b.take([*others, -2, -1]))._folded()
+                return replace(self.with_outputs(fold), a=fold(self.a), b=self.b.take([*others, -2, -1]))._folded()
         return self
 
     def simplified(self) -> Self:
         """The same product with as few batch axes as possible."""
         if self.is_mapped or self.groups is not None:
             return self
-        views = [self.a, self.b, *self._outputs]
+        views = [self.a, self.b, *self.outputs]
         merged = dict(zip(views, merge_axes(views, len(self.batch)), strict=True))
-        problem = replace(self._with_outputs(merged.__getitem__), a=merged[self.a], b=merged[self.b])._folded()
+        problem = replace(self.with_outputs(merged.__getitem__), a=merged[self.a], b=merged[self.b])._folded()
         return problem.transposed()._folded().transposed() if self.is_turnable else problem
 
     def check_limits(self) -> None:

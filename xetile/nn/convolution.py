@@ -23,6 +23,7 @@ from xetile.layout.maps import Slide, Windows
 from xetile.layout.views import derived_view
 from xetile.linalg import copies, execution
 from xetile.linalg.gemm import describe, natural_type
+from xetile.linalg.problem import NATIVE, as_precision
 from xetile.linalg.steps import operations
 from xetile.nn import sliding
 from xetile.nn.arrays import Arrays
@@ -195,9 +196,11 @@ def _with_whole_runs(x: Any, arrays: Arrays) -> Any:
     return out
 
 
-def _multiply(x: Any, w: Any, out: Any, slides: list[Slide], groups: int, chain: Any, arrays: Arrays) -> None:
+def _multiply(
+    x: Any, w: Any, out: Any, slides: list[Slide], groups: int, chain: Any, arrays: Arrays, precision: str
+) -> None:
     (down, across), shape = slides, out.shape
-    if sliding.suits(x, w, out, (down, across), arrays.target):
+    if precision in ("", NATIVE) and sliding.suits(x, w, out, (down, across), arrays.target):
         chain = tuple(_regrouped(index, operation, shape, 1) for index, operation in enumerate(chain))
         return sliding.slide(x, w, out.reshape(1, math.prod(shape[:3]), shape[3]), (down, across), chain)
     if groups == 1 and _is_worth_padding(x, w, arrays.target):
@@ -207,20 +210,22 @@ def _multiply(x: Any, w: Any, out: Any, slides: list[Slide], groups: int, chain:
     b = derived_view(w, _whole_windows, depth) if depth > x.shape[3] else derived_view(w, _filters, groups)
     chain = tuple(_regrouped(index, operation, shape, groups) for index, operation in enumerate(chain))
     pixels = out.reshape(*a.shape[:-1], shape[3]) if groups == 1 else _pixels(out, shape, groups, "the result")
-    return execution.run(*describe(a, b, None, 1, 1, chain, pixels, None, None, None))
+    return execution.run(*describe(a, b, None, 1, 1, chain, pixels, None, precision or None, None))
 
 
 @planned
 def conv2d(
     x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, epilogue: Any = (),
-    *, out_dtype: Any = None, out: Any = None,
+    *, out_dtype: Any = None, out: Any = None, precision: str | None = None,
 ) -> Any:  # fmt: skip
     """The cross-correlation of NHWC images with filters (K, R, S, C / groups), as (N, H, W, K), in one product.
 
     `stride`, `padding` and `dilation` are an integer or (height, width). Either padding may be (before, after), and
     the whole may be "same" or "valid". Types and `epilogue` are as in `gemm`; its arrays broadcast to the result.
+    `precision` is as in `matmul`.
     """
     x, w = (arrays := Arrays(False, x=x, w=w)).given
+    precision = as_precision(precision)
     count, _, _, channels = arrays.expect("x", ("N", "H", "W", "C"))
     filters, groups = arrays.expect("w", ("K", "R", "S", "C / groups"))[0], in_range(groups, "groups", 1, SIZE_LIMIT)
     if filters % groups or channels != groups * w.shape[3]:
@@ -246,5 +251,5 @@ def conv2d(
             "for which there is no memory; use less padding, or fewer images"
         ) from None
     if count:
-        _multiply(x, w, result, [down, across], groups, chain, arrays)
+        _multiply(x, w, result, [down, across], groups, chain, arrays, precision)
     return arrays.wrap(result)

@@ -40,7 +40,7 @@ def _layer(x: Tensor, weights: list[Any], state: Any, out: Tensor, arrays: Array
     gemm(x, w_ih.transpose(), epilogue=[] if b_ih is None else [ep.bias(b_ih)], out=from_x)
     from_x = from_x.reshape(steps, batch, 3, hidden).transpose(0, 2, 1, 3)
     by_gate = from_h.reshape(batch, 3, hidden).transpose(1, 0, 2)
-    recurrent = pack(w_hh.transpose()) if steps >= _WORTH_PACKING else w_hh.transpose()
+    recurrent = pack(w_hh.transpose(), precision="native") if steps >= _WORTH_PACKING else w_hh.transpose()
     bias = b_hh and b_hh.restrided((3, hidden), (hidden * b_hh.strides[0], b_hh.strides[0]))
     share = tile.cdiv(arrays.target.habits.gate_block, hidden)
     for step in range(steps):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from xetile.base import dtypes
-from xetile.linalg.gemm import PRECISIONS
 from xetile.runtime.pytorch import refuses_gradients
 from xetile.torch import operators
 from xetile.torch.library import refuse
+from xetile.tuning.keys import PRECISIONS
 
 _BYTES = torch.int8, torch.uint8
 _REFUSED = {
@@ -41,7 +41,9 @@ def _gemm(
     out_dtype: Any = None, precision: Any = None, tune: Any = None,
 ) -> Tensor | None:  # fmt: skip
     plain = isinstance(epilogue, tuple | list) and not epilogue and out is None and tune is None
-    numbers = isinstance(alpha, int | float) and isinstance(beta, int | float) and precision in (None, *PRECISIONS)
+    numbers = (
+        isinstance(alpha, int | float) and isinstance(beta, int | float) and precision in (None, "tf32", *PRECISIONS)
+    )
     if not (plain and numbers and _are_tensors(a, b, a if c is None else c)):
         return None
     return operators.gemm(a, b, c, alpha, beta, None if out_dtype is None else _torch_type(out_dtype), precision)

@@ -17,6 +17,9 @@ _MAX_TILE = 1 << 16
 RATIOS = ("global_kslicing_ratio", "local_kslicing_ratio")
 
 
+PRECISIONS = "native", "split", "bf16x2", "bf16"
+
+
 class tune_key(IntEnum):
     """What a tune dict can set."""
 
@@ -149,6 +152,12 @@ def _text(value: Any, key: str) -> str:
     return value
 
 
+def _precision(value: Any, key: str) -> str:
+    if _text(value, key) not in PRECISIONS:
+        raise ValueError(f"{key}: {value!r} is unknown; use one of {', '.join(PRECISIONS)}")
+    return str(value)
+
+
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     **{f"data_type_{operand}": _data_type for operand in ("a", "b", "c", "acc")},
     **{f"memory_layout_{operand}": partial(_member_name, mem_layout) for operand in "abc"},
@@ -169,6 +178,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "group_swizzle_policy": _swizzle,
     "param_optimizer_type": partial(_family_value, "param_optimizer_"),
     "source_location": _text,
+    "precision": _precision,
 }
 
 

@@ -49,7 +49,7 @@ def test_each_type_and_layout(dtype, a, b):
 def test_operands_that_no_map_can_describe_are_repacked_or_loaded_by_warps(dtype, monkeypatch):
     plan = schedule_for("sm_90", dtype, 2047, 2047, 2047)
     assert plan.summary({}).count("repacked by a launch of its own, as a box copy needs") == 2
-    assert "cp.async.bulk.tensor" in clean(plan.launch.code()) and all(clean(x.code()) for x, _ in plan.launch.before)
+    assert "cp.async.bulk.tensor" in clean(plan.launch.code()) and all(clean(x.code()) for x in plan.launch.before)
     monkeypatch.setattr(repacking, "_is_cheaper", lambda *_: False)
     ptx = clean(schedule_for("sm_90", dtype, 2047, 2047, 2047).launch.code())
     assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" not in ptx

@@ -42,7 +42,7 @@ def timed(sizes: tuple[int, int, int], dtype: DType, device: Device, machine: Ma
     """A product in the configuration that the model chooses for `machine`. Its answer is checked first."""
     m, n, k = sizes
     a, b = (device.empty(View.dense("", dtype, shape)) for shape in ((m, k), (k, n)))
-    given, _, data = describe(a, b, None, 1, 1, (), None, None, None, None)
+    given, _, data = describe(a, b, None, 1, 1, (), None, None, "native", None)
     schedule = planning.modelled(problem := planning.settle(given, {}, machine), {}, machine)
     assert schedule.launch is not None
     trials, launcher = Trials(problem, data.values, device), device.prepare(schedule.launch)

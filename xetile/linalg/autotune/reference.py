@@ -31,9 +31,10 @@ class Reference:
     """`a @ b` in double precision, and how far each element of a right answer may lie from it.
 
     The operands have the same batch axes and signed random elements. Integer sums wrap, as the device's do.
+    `bits` is how many each product of two elements keeps, where that is fewer than its type has.
     """
 
-    def __init__(self, a: Host, b: Host, *, tf32: bool = False, boolean: bool = False, brief: bool = False) -> None:
+    def __init__(self, a: Host, b: Host, *, bits: int = 0, boolean: bool = False, brief: bool = False) -> None:
         (*batch, m, k), n, types = a.shape, b.shape[-1], (real_part(a.dtype), real_part(b.dtype))
         self.shape, count = (*batch, m, n), math.prod(batch)
         self.matrices = {
@@ -50,8 +51,8 @@ class Reference:
         # Summing K terms of random sign loses about √K roundings of Σ|a||b|, which the two norms bound. The
         # worst case, K roundings, would pass a result of all zeros at the largest K.
         rounding = 0.0 if self.exact else 2.0**-53 if float64 in types else 2.0**-24
-        is_coarse = tf32 or all(x in FLOAT8 for x in types)  # NVIDIA's tensor cores keep about 14 bits of such sums.
-        loss = (4 * math.sqrt(k) + 2) * rounding + is_coarse * 2.0**-10
+        bits = 10 if all(x in FLOAT8 for x in types) else bits  # NVIDIA's tensor cores keep about 14 of such sums.
+        loss = (4 * math.sqrt(k) + 2) * rounding + (bits and 2.0**-bits)
         step = max(1, CHUNK // max(1, k))
         for place, index in enumerate(self.matrices.values()):
             left = a[index][self.rows].astype(wide)

@@ -1,5 +1,6 @@
 """`autotune`: time configurations of one product, and keep the timings for later calls to choose from."""
 
+import functools
 import itertools
 import numbers
 import time
@@ -12,11 +13,13 @@ from tqdm import tqdm
 
 from xetile.base.checks import as_flag
 from xetile.core.device import compiling
+from xetile.linalg import engine_trial
 from xetile.linalg.autotune.search import Search, Tune
 from xetile.linalg.gemm import describe
 from xetile.linalg.planning import schedule as planning
 from xetile.linalg.planning.keys import honour
 from xetile.linalg.planning.schedule import Schedule
+from xetile.linalg.problem import NATIVE
 from xetile.linalg.steps import Steps
 from xetile.tuning import store
 from xetile.tuning.config import KEYS
@@ -84,9 +87,10 @@ def autotune(
     given, keys, data = describe(a, b, c, alpha, beta, epilogue, out, out_dtype, precision, tune)
     keys, machine = _completed(keys), data.device.machine
     store.timings(machine.identity, "")  # refuses a damaged file, of which planning would only warn
-    problem = planning.settle(given, keys, machine)
-    if problem.precision not in ("", "split"):
-        raise ValueError(f"precision is {precision!r}, whose results autotune cannot check; pass gemm a `tune` instead")
+    trial = functools.partial(engine_trial.objection, data.device)
+    if candidates is not None and not (given.precision or "precision" in keys):  # they describe the native loop
+        given = replace(given, precision=NATIVE)
+    problem = planning.settle(given, keys, machine, trial)
     if problem.is_mapped:
         raise TypeError("autotune takes arrays and strided views, not other views; pass gemm a `tune` of your own")
     steps = Steps(data, given.out.shape, problem.dtype, problem.acc)
@@ -107,10 +111,10 @@ def autotune(
                     break
                 bar.n = min(budget, time.monotonic() - start)
                 bar.set_postfix_str(f"{len(search.known)} candidates")
-    chosen = planning.schedule(given, keys, machine).tune
-    if (chosen, None) in store.timings(*search.place):
+    chosen = planning.schedule(given, keys, machine, trial)
+    if (chosen.tune, None) in store.timings(*search.place):
         raise RuntimeError(
             f"no configuration that was tried gives the right answer for {search.place[1]}; "
             "please report this with the output of `xetile check`"
         )
-    return normalize(tune) | chosen
+    return normalize(tune) | chosen.keys

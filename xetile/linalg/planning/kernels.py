@@ -30,16 +30,17 @@ from xetile.core import (
 from xetile.core.views import ANYWHERE
 from xetile.epilogue.scaling import ALPHA
 from xetile.group.dispatch import BlockDispatch, Grid, LowerGrid, Partials, Product, StreamKDispatch, gemm
+from xetile.group.flags import IfFlag
 from xetile.group.groups import GroupedGrid
 from xetile.group.pairs import PairDispatch
-from xetile.group.parts import RUN, IfFlag
+from xetile.group.parts import RUN
 from xetile.group.weights import GRANULE
 from xetile.group.work import Arena
 from xetile.linalg.planning.loaders import Loaders
 from xetile.linalg.planning.pieces import in_pieces
 from xetile.linalg.problem import FLAG, Problem
 from xetile.tuning import store
-from xetile.tuning.config import KEYS, Config
+from xetile.tuning.config import KEYS, Config, turned
 from xetile.tuning.kslicing import KSlicing
 from xetile.tuning.stream_k import plan_stream_k
 
@@ -128,6 +129,17 @@ def workload(problem: Problem, target: Backend) -> Workload:
         triangle=twice * problem.has_triangle,
         groups=0 if problem.groups is None else problem.batch[-1],
     )
+
+
+def oriented(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple[Problem, dict[str, Any], bool]:
+    """What the cost model sees. A complex result is best written along its rows, so a column-major one is turned."""
+    if not all(problem.out.shape):  # never launched, but its keys are checked and its plan has a configuration
+        a, b, out = (x._replace(shape=tuple(max(1, n) for n in x.shape)) for x in (problem.a, problem.b, problem.out))
+        problem = replace(problem, a=a, b=b, out=out)
+    fits = tune.get("sg_tile_shape", (0, 0))[0] % machine.target.lanes == 0
+    if problem.is_complex and layout_of(problem.out) == COL_MAJOR and fits and problem.is_turnable:
+        return problem.transposed(), turned(tune), True
+    return problem, tune, False
 
 
 @functools.lru_cache(8)  # One plan asks again after it has weighed copies of the operands.

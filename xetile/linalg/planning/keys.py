@@ -54,6 +54,10 @@ def honour(problem: Problem, tune: dict[str, Any]) -> Problem:
         if problem.acc != dtypes.float32:
             raise ValueError("tune: tf32 products are summed in fp32, but data_type_acc is 'fp64'; drop one of them")
         problem = replace(problem, tf32=True)
+    if (precision := tune.get("precision", problem.precision)) != problem.precision:
+        if problem.precision:
+            raise ValueError(f"tune: precision is {precision!r}, but the call's is {problem.precision!r}; drop one")
+        problem = replace(problem, precision=precision)
     if tune.get("pre_processing") == "mata_neg_filter":
         if problem.is_complex:
             raise ValueError("tune: pre_processing 'mata_neg_filter' needs real operands; leave it out")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xetile.core import Backend, Launch, Machine, View, round_up
+from xetile.core.constants import Constants
 from xetile.linalg.copies import padding_launch
 from xetile.linalg.planning import kernels
 from xetile.linalg.problem import NOTHING, VIEWS, Problem
@@ -63,8 +64,12 @@ def _choices(problem: Problem, target: Backend) -> list[dict[str, Copy]]:
     return list(filter(is_possible, [*singles, needed]))
 
 
+def constants_of(machine: Machine) -> Constants:
+    return machine.constants or store.constants(machine.identity) or machine.target.nominal.constants(machine.pace)
+
+
 def _copying_seconds(rooms: Collection[View], machine: Machine) -> float:
-    constants = machine.constants or store.constants(machine.identity) or machine.target.nominal.constants(machine.pace)
+    constants = constants_of(machine)
     launch, slower = (constants.launch / 2, 1) if machine.target.habits.permutes else (constants.launch, _SLOWER)
     return sum(launch + 2 * x.nbytes * slower / constants.bandwidth for x in rooms)
 

@@ -1,14 +1,17 @@
 """From a problem to its configuration and launch. None of it needs a device."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile.base import dtypes
-from xetile.core import COL_MAJOR, Launch, Machine, layout_of
-from xetile.linalg.planning import kernels, splitting
+from xetile.core import Launch, Machine
+from xetile.linalg.planning import kernels
 from xetile.linalg.planning.keys import honour
 from xetile.linalg.planning.repacking import Copy, repacked
-from xetile.linalg.problem import FLAG, Problem
+from xetile.linalg.planning.splitting.assembly import Split, native_launch
+from xetile.linalg.planning.splitting.choice import Trial, decided
+from xetile.linalg.problem import Problem
 from xetile.tuning import store
 from xetile.tuning.config import KEYS, Config, turned
 from xetile.tuning.keys import normalize
@@ -39,11 +42,20 @@ class Schedule:
             ways[source.name] = f"repacked by a launch of its own, as {reason}{then}"
         return {f"access to {name}": way for name, way in sorted(ways.items())}
 
+    @property
+    def keys(self) -> dict[str, Any]:
+        """`tune`, with the precision that it is for."""
+        return self.tune | ({"precision": self.problem.precision} if self.problem.precision else {})
+
     def _splitting(self) -> dict[str, str]:
-        if not (self.launched and self.launched.terms):
-            return {}
-        way = f"{len(self.launched.terms)} products of bfloat16 parts, as precision={self.problem.precision!r} asks"
-        return {"splitting": f"{way}; native where the device finds an element that they cannot stand for"}
+        why = self.problem.why
+        if not self.problem.precision:
+            return {"splitting": f"none, as {why}"} if why else {}
+        split = Split(self.problem, self.machine)
+        return {
+            "splitting": f"{split.first.way}, as {why}; native where the device finds that the data needs it",
+            "temporaries": f"{split.room:,} bytes" + f", for {split.stretches} blocks in turn" * (split.stretches > 1),
+        }
 
     def summary(self, keys: dict[str, Any]) -> str:
         """A table of the problem, the configuration with the caller's other `keys`, and the reason for it."""
@@ -55,7 +67,7 @@ class Schedule:
             "main loop": self.config.loop + ", on the transposed product" * (self.config.transposed or self.flipped),
             **self._accesses(),
             **self._splitting(),
-            **keys | self.tune,
+            **keys | self.keys,
             "launch": "none: the result is empty"
             if work is None
             else f"{work.groups} work-groups of {work.sub_groups} sub-groups, {work.scratch:,} bytes of scratch"
@@ -86,52 +98,42 @@ def tuning_key(problem: Problem, machine: Machine) -> str:
     return "; ".join([str(problem), *(name for name, holds in traits.items() if holds)])
 
 
-def settle(problem: Problem, tune: dict[str, Any], machine: Machine) -> Problem:
-    """The problem that gets configured: as `tune` changes it, checked, and with the fewest batch axes."""
+def settle(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None = None) -> Problem:
+    """The problem that gets configured: as `tune` changes it, checked, with the fewest batch axes, and split or not."""
     problem = honour(problem.as_matrices(), tune)
     problem.check_limits()
     _check_doubles(problem, machine)
+    return decided(problem.simplified() if all(problem.out.shape) else problem, tune, machine, trial)
+
+
+def _rewritten(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple[Problem, dict[str, Any], bool, Any]:
+    """The product that is launched, its keys, whether it has been turned, and the copies before it."""
     if problem.precision:
-        splitting.check(problem, tune)
-        problem = problem if all(problem.a.shape + problem.out.shape) else replace(problem, precision="")
-    return problem.simplified() if all(problem.out.shape) else problem
-
-
-def _oriented(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple[Problem, dict[str, Any], bool]:
-    """What the cost model sees. A complex result is best written along its rows, so a column-major one is turned."""
-    if not all(problem.out.shape):  # never launched, but its keys are checked and its plan has a configuration
-        a, b, out = (x._replace(shape=tuple(max(1, n) for n in x.shape)) for x in (problem.a, problem.b, problem.out))
-        problem = replace(problem, a=a, b=b, out=out)
-    fits = tune.get("sg_tile_shape", (0, 0))[0] % machine.target.lanes == 0
-    if problem.is_complex and layout_of(problem.out) == COL_MAJOR and fits and problem.is_turnable:
-        return problem.transposed(), turned(tune), True
-    return problem, tune, False
-
-
-def _rewritten(problem: Problem, machine: Machine) -> tuple[Problem, tuple[Copy, ...]]:
-    return (splitting.narrowed(problem, machine.target), ()) if problem.precision else repacked(problem, machine)
+        return Split(problem, machine).first.product, tune, False, ()
+    inner, copies = repacked(problem, machine)
+    return *kernels.oriented(inner, tune, machine), copies
 
 
 def choices(problem: Problem, tune: dict[str, Any], machine: Machine) -> list[dict[str, Any]]:
     """Every whole configuration of a settled problem that honours `tune`, the cost model's best first."""
-    inner, keys, flipped = _oriented(_rewritten(problem, machine)[0], tune, machine)
+    inner, keys, flipped, _ = _rewritten(problem, tune, machine)
     tunes = (config.tune() for config in kernels.configurations(inner, keys, machine))
     return list(map(turned, tunes) if flipped else tunes)
 
 
 def modelled(problem: Problem, tune: dict[str, Any], machine: Machine, reason: str = "") -> Schedule:
     """A settled problem's schedule, in which the cost model chooses all that `tune` leaves open."""
-    inner, copies = _rewritten(problem, machine)
-    inner, keys, flipped = _oriented(inner, tune, machine)
+    inner, keys, flipped, copies = _rewritten(problem, tune, machine)
     config = kernels.best_configuration(inner, keys, machine)
     config = config.but(reason=reason or config.reason)
     if not all(problem.out.shape):
         return Schedule(problem, machine, config, None, flipped)
-    before = tuple((copy.launch(machine.target), copy.room) for copy in copies)
     if problem.precision:
-        fallback: Any = modelled(splitting.native(problem), {}, machine).launch
-        before = *splitting.launches(problem, machine.target), (fallback, FLAG)
-    launch = replace(kernels.launch_of(inner, config, machine), before=before)
+        frugal = functools.partial(native_launch, problem, machine) if problem.may_go_native else None
+        launch = replace(Split(problem, machine).launch(config, keys), frugal=frugal)
+    else:
+        before, rooms = tuple(x.launch(machine.target) for x in copies), tuple(x.room for x in copies)
+        launch = replace(kernels.launch_of(inner, config, machine), before=before, temporaries=rooms)
     return Schedule(problem, machine, config, launch, flipped, copies, inner)
 
 
@@ -160,5 +162,5 @@ def _configure(problem: Problem, tune: dict[str, Any], machine: Machine) -> Sche
     return modelled(problem, tune, machine)
 
 
-def schedule(problem: Problem, tune: dict[str, Any], machine: Machine) -> Schedule:
-    return _configure(settle(problem, tune, machine), tune, machine)
+def schedule(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None = None) -> Schedule:
+    return _configure(settle(problem, tune, machine, trial), tune, machine)

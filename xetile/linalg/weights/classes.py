@@ -16,7 +16,7 @@ from xetile.group.operands import Converted, Loader
 from xetile.group.quantising import Padded
 from xetile.group.weights import Codes
 from xetile.linalg import copies, surfaces, traversal
-from xetile.linalg.weights import picking
+from xetile.linalg.weights import picking, presplit
 from xetile.linalg.weights.formats import INDEX, WORDS, Format
 from xetile.runtime.devices import device_of_kind
 
@@ -143,7 +143,7 @@ class Weights:
             if part == WORDS and layout.bits == 4:
                 host = np.stack([host & 15, host >> 4], 1).ravel()[: math.prod(shape)]
             arrays[part] = host.reshape(shape)
-        Weights.__init__(self, layout, device, space)
+        Weights.__init__(self, layout := presplit.laid_out(layout, device, None), device, space)
         for part, host in arrays.items():
             source = padded((x := device.constant(host)).view("source"))
             self._fill(
@@ -166,6 +166,8 @@ class Weights:
         self._move(
             source, out, layout.batch + (layout.padded if part == WORDS else layout.parts[part][1:]), part, values
         )
+        if layout.is_split:
+            self._device.prepare(presplit.launch_of(source, layout, "w"))(values | self._named("w"))
 
     def _plain(self, source: Loader, shape: tuple[int, ...], part: str) -> Tensor:
         out = self._device.empty(view := View.dense("out", source.dtype, shape), self._parts[WORDS].space)

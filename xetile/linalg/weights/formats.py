@@ -12,9 +12,11 @@ from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.core import Backend, Buffer, Size, Stride, View, cdiv, round_up
 from xetile.core.workload import Coding
+from xetile.group.parts import RUN
 from xetile.group.weights import GRANULE, Column, Groups, Packed, Paneled, Quantised
 
 WORDS, SCALES, ZEROS, INDEX = "", " scales", " zeros", " index"  # what the names of the weights' arrays end in
+PARTS, ODD = " parts", " flag"  # and those of a split matrix, whose flag is up if its parts cannot stand for it
 FLOAT4: DType = np.dtype(ml_dtypes.float4_e2m1fn)
 
 
@@ -32,6 +34,7 @@ class Format:
     floats: DType | None = None  # of the levels, unless they are integers
     scattered: int = 0  # how many groups there are, where an index gives each row's
     batch: tuple[int, ...] = ()  # the number of matrices, of 3-D weights
+    is_split: bool = False  # a float32 matrix has its bfloat16 parts beside it
 
     shape = property(lambda self: (*self.batch, self.k, self.n))
 
@@ -86,13 +89,19 @@ class Format:
             )
         if self.bits and self.zero is None:
             parts[ZEROS] = dtypes.float32, self.groups, cols
+        if self.is_split:
+            parts |= {
+                PARTS: (dtypes.bfloat16, 3 * round_up(self.k, RUN), round_up(self.n, 64)),
+                ODD: (dtypes.int32, 1, 1),
+            }
         return parts | ({INDEX: (dtypes.int32, rows, 1)} if self.scattered else {})
 
     @property
     def plain_parts(self) -> dict[str, tuple[DType, tuple[int, ...]]]:
         """The type and the shape of each, with no padding and no words."""
         sides = {WORDS: (self.k, self.n), INDEX: (self.k, 1)}
-        types = {part: x[0] for part, x in self.parts.items()} | {WORDS: dtypes.uint8 if self.bits else self.dtype}
+        types = {part: x[0] for part, x in self.parts.items() if part not in (PARTS, ODD)}
+        types |= {WORDS: dtypes.uint8 if self.bits else self.dtype}
         return {part: (x, self.batch + sides.get(part, (self.groups, self.n))) for part, x in types.items()}
 
     def paneled(self, name: str, part: str) -> Paneled:
@@ -106,6 +115,11 @@ class Format:
     def view(self, name: str) -> View:
         """As a product's operand. The stride of a batch counts matrices."""
         return View(name, self.dtype, self.shape, (*[1] * len(self.batch), self.n, 1))
+
+    def parts_of(self, b: View) -> View:
+        """Of a split matrix, as the operand of a product with the batch of `b`."""
+        dtype, rows, pitch = self.parts[PARTS]
+        return View(b.name + PARTS, dtype, (rows, self.n), (pitch, 1)).broadcast((*b.shape[:-2], rows, self.n))
 
     def matrix(self, b: View) -> View | None:
         """`b` with the strides of these weights, if they are strided matrices. Scales are left aside."""

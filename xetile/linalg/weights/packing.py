@@ -7,7 +7,7 @@ from xetile.base.dtypes import BYTES
 from xetile.core import Operands, Size, View
 from xetile.core.adoption import adopt
 from xetile.group.quantising import Levels, Ranges, greatest_level
-from xetile.linalg.weights import published
+from xetile.linalg.weights import presplit, published
 from xetile.linalg.weights.classes import PackedWeights, QuantizedWeights, padded
 from xetile.linalg.weights.formats import WORDS, ZEROS, Format
 from xetile.tuning.keys import as_count
@@ -38,13 +38,17 @@ def _within_limit(layout: Format) -> Format:
     return layout
 
 
-def pack(w: Any) -> PackedWeights:
-    """Lays a K by N matrix, or a stack of them, out once for its device, so that products with it as `b` need not."""
+def pack(w: Any, *, precision: str | None = None) -> PackedWeights:
+    """Lays a K by N matrix, or a stack of them, out once for its device, so that products with it as `b` need not.
+
+    Where large products are split by default, a float32 matrix also gets its bfloat16 parts, which take one and a half
+    times its memory. `precision="split"` demands them, and "native" forbids them.
+    """
     view = _matrices(data := Operands(), w)
     if view.dtype not in (*dtypes.FLOATS, *dtypes.FLOAT8, *BYTES):
         raise TypeError(f"w is {view.dtype}; pack takes floats, int8 and uint8")
     layout = Format(data.device.machine.target, view.dtype, view.shape[-2], view.shape[-1], batch=view.shape[:-2])
-    weights = PackedWeights(_within_limit(layout), data.device, data.space)
+    weights = PackedWeights(presplit.laid_out(_within_limit(layout), data.device, precision), data.device, data.space)
     weights._fill(WORDS, padded(view), data.values)
     return weights
 

@@ -59,6 +59,7 @@ class CudaBackend(GpuBackend):
     habits = GpuBackend.habits._replace(band=16, window_bytes=ROW, reciprocals=True, repacks=True, permutes=True)
     suffix, inspector, toolchain = "ptx", "ptxas, NVIDIA's assembler,", ("llvmlite",)
     has_blocks = property(lambda _: True)
+    proven_splits = (dtypes.float32,)
 
     def __str__(self) -> str:
         return f"{self.name} (32 lanes, wgmma, box copies)"

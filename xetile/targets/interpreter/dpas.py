@@ -23,11 +23,16 @@ def is_dummy(instruction: Instruction, following: Instruction) -> bool:
 
 
 def _numbers(region: Region, t: Threads) -> Array:
-    """float32 holds a sum of 32 products of bytes exactly. Nobody has published how the hardware rounds other sums."""
+    """float32 holds a sum of 32 products of bytes exactly."""
     x = region.get(t)
     if region.kind == "tf32":
         return (x.view(np.uint32) & 0xFFFFE000).view(np.float32)
     return floats.from_bf16(x) if region.kind == "bf" else x.astype(np.float32, copy=False)
+
+
+def float_sums(left: Array, right: Array, sums: Array | np.float32) -> Array:
+    """Nobody has published how the hardware rounds them."""
+    return left @ right + sums
 
 
 class Dpas:
@@ -72,11 +77,13 @@ class Dpas:
     def __call__(self, t: Threads) -> None:
         count, target = len(t.ids), self._target
         left = _numbers(self._left, t).reshape(count, self._rows, -1)
-        total = (left @ self._as_right(_numbers(self._right, t))).reshape(count, -1)
-        if target.kind not in FLOATS:
-            total = total.astype(target.dtype)
-        if self._sums is not None:
-            total += _numbers(self._sums, t) if target.kind in FLOATS else self._sums.get(t).view(target.dtype)
+        right = self._as_right(_numbers(self._right, t))
+        if target.kind in FLOATS:
+            sums = np.float32(0) if self._sums is None else _numbers(self._sums, t).reshape(count, self._rows, -1)
+            total = float_sums(left, right, sums).reshape(count, -1)
+        else:
+            total = (left @ right).reshape(count, -1).astype(target.dtype)
+            total += 0 if self._sums is None else self._sums.get(t).view(target.dtype)
         result = floats.to_bf16(total) if target.kind == "bf" else total.astype(target.dtype, copy=False)
         mask = None if self._ignores_mask else t.enabled(self._first, self._columns)
         target.put(t, result, None if mask is None else np.tile(mask, self._rows), self._shadow(t))

@@ -53,8 +53,8 @@ def strategy_of(optimize: Any, count: int) -> str | Path:
 class _Evaluation:
     """Contracts operands two at a time."""
 
-    def __init__(self, data: Operands, extents: dict[Mode, int], dtype: DType) -> None:
-        self.data, self.extents, self.dtype, self._count = data, extents, dtype, 0
+    def __init__(self, data: Operands, extents: dict[Mode, int], dtype: DType, precision: str) -> None:
+        self.data, self.extents, self.dtype, self.precision, self._count = data, extents, dtype, precision, 0
         self._sign = sign_of(*data.arrays.values())  # The last launch applies it.
 
     def new(self, modes: Sequence[Mode], dtype: DType | None = None) -> Labelled:
@@ -89,7 +89,7 @@ class _Evaluation:
             out = self.new(
                 sorted(modes, key=lambda mode: mode not in a.modes or mode not in b.modes), partial_type(self.dtype)
             )
-        launches.contract(self.data, a, b, out, self.dtype, sign)
+        launches.contract(self.data, a, b, out, self.dtype, sign, self.precision)
         for name in (x.view.name for x in (a, b) if x.view.name.startswith("partial")):
             del self.data.values[name], self.data.arrays[name]
         return out
@@ -118,9 +118,10 @@ def evaluate(
     extents: dict[Mode, int],
     dtype: DType,
     strategy: Any = "auto",
+    precision: str = "",
 ) -> None:
     """Into the array "out" of `data`, or a new one. It goes aside first if it is of another type, or is an operand."""
-    evaluation, given = _Evaluation(data, extents, dtype), "out" in data.arrays
+    evaluation, given = _Evaluation(data, extents, dtype, precision), "out" in data.arrays
     aside = given and (out.view.dtype != dtype or data.clashes("out", tuple(data.arrays)))
     if not given:
         data.allocate(out.view)

@@ -15,6 +15,7 @@ from xetile.core import Operands, View
 from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned
 from xetile.linalg.matmul import can_cast, check_casting_and_order, marks_for
+from xetile.linalg.problem import as_precision
 from xetile.tensor.einsum import subscripts
 from xetile.tensor.einsum.evaluation import evaluate, strategy_of
 from xetile.tensor.modes import Labelled, Mode
@@ -61,13 +62,15 @@ def einsum(
     order: str | None = "K",
     casting: str = "same_kind",
     optimize: Any = False,
+    precision: str | None = None,
 ) -> Any:
     """Einstein summation, as `dpnp.einsum`. It also takes bfloat16 arrays and views.
 
     Three or more operands are contracted in the order that opt_einsum finds, unless `optimize` is a path.
+    `precision` is that of each product, as in `matmul`.
     """
     text, operands_ = subscripts.split(operands)
-    data, order = Operands(), "K" if order is None else order
+    data, order, precision = Operands(), "K" if order is None else order, as_precision(precision)
     views = _add(data, {f"operand {place}": x for place, x in enumerate(operands_)}, marks_for(casting))
     check_casting_and_order(casting, order)
     terms, output, extents = subscripts.parse(text, tuple(view.shape for view in views))
@@ -86,7 +89,7 @@ def einsum(
     if plain and given is None and set(terms[0]) == set(output):
         return _relabelled(data, inputs[0], output, extents)
     result = Labelled(given or View.dense("out", kind, shape, "F" if fortran else "C"), output)
-    evaluate(data, inputs, result, extents, kind, strategy)
+    evaluate(data, inputs, result, extents, kind, strategy, precision)
     return data.result(out)
 
 
@@ -106,7 +109,7 @@ def _paired_axes(axes: Any, a: View, b: View) -> tuple[Sequence[int], Sequence[i
 
 
 @planned
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+def tensordot(a: Any, b: Any, axes: Any = 2, *, precision: str | None = None) -> Any:
     """Sums products over pairs of axes, as `dpnp.tensordot`. It also takes bfloat16 arrays and views."""
     data = Operands()
     left, right = _add(data, {"a": a, "b": b})
@@ -120,7 +123,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     extents = first.extents | second.extents
     output = tuple(mode for mode in extents if mode not in pairs.values())
     out = Labelled(View.dense("out", dtype, tuple(extents[mode] for mode in output)), output)
-    evaluate(data, [first, second], out, extents, dtype)
+    evaluate(data, [first, second], out, extents, dtype, precision=as_precision(precision))
     return data.result()
 
 

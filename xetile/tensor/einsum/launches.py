@@ -27,10 +27,11 @@ def _product(device: Device, contraction: Contraction, _tuning_file: Any) -> Lau
     return launcher
 
 
-def contract(data: Operands, a: Labelled, b: Labelled, out: Labelled, dtype: DType, sign: int) -> None:
+def contract(data: Operands, a: Labelled, b: Labelled, out: Labelled, dtype: DType, sign: int, precision: str) -> None:
     steps = Steps(data, out.view.shape, dtype, accumulator(dtype))
     steps.scale(sign, None, 0)
-    data.device.cached(_product, Contraction(a, b, out, tuple(steps.steps), dtype), tuning_stamp())(data.values)
+    contraction = Contraction(a, b, out, tuple(steps.steps), dtype, precision=precision)
+    data.device.cached(_product, contraction, tuning_stamp())(data.values)
 
 
 def _sums(device: Device, reduction: Reduction) -> tuple[list[Launcher], View | None]:

@@ -13,7 +13,7 @@ from xetile.base.dtypes import DType, accumulator
 from xetile.core import Backend, Launch, Machine, cdiv
 from xetile.epilogue.operation import Step
 from xetile.linalg.planning import schedule as planning
-from xetile.linalg.problem import NOTHING, VIEWS, Problem
+from xetile.linalg.problem import NATIVE, NOTHING, VIEWS, Problem
 from xetile.tensor.modes import Digit, Labelled, Mode, extents_of
 
 _RUNS = 32, 16, 8  # lengths that the fastest mode is cut into, where it must share a block with another
@@ -75,6 +75,7 @@ class Contraction:
     steps: tuple[Step, ...]
     dtype: DType
     tf32: bool = False
+    precision: str = NATIVE
 
     @property
     def extents(self) -> dict[Mode, int]:
@@ -93,7 +94,8 @@ class Contraction:
 
         steps = (x.with_views(lambda view: grouped(Labelled(view, self.out.modes), by.m, by.n)) for x in self.steps)
         views = grouped(self.a, by.m, by.k), grouped(self.b, by.k, by.n), grouped(self.out, by.m, by.n)
-        return Problem(*views, tuple(steps), self.dtype, accumulator(self.dtype), self.tf32, copyable=VIEWS)
+        types = self.dtype, accumulator(self.dtype), self.tf32
+        return Problem(*views, tuple(steps), *types, copyable=VIEWS, precision=self.precision)
 
     def problem(self, target: Backend) -> Problem:
         a, b, out, extents = self.a, self.b, self.out, self.extents

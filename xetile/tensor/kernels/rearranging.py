@@ -10,7 +10,7 @@ from xetile.core import STRIDED, Backend, Launch, Machine, View, layout_of, roun
 from xetile.linalg import copies
 from xetile.linalg.planning import repacking
 from xetile.linalg.planning import schedule as planning
-from xetile.linalg.problem import NOTHING, Problem
+from xetile.linalg.problem import NATIVE, NOTHING, Problem
 from xetile.tensor.kernels.contraction import Contraction, Grouping, peeled
 from xetile.tensor.modes import Digit, Labelled, Mode
 
@@ -80,7 +80,7 @@ def _ways(whole: Contraction, target: Backend) -> Iterator[_Way]:
 
 
 def launch_of(whole: Contraction, machine: Machine) -> Launch | None:
-    """The last of the launches, with the others before it; None if the contraction does better as it is."""
+    """The product, with the copies around it; None if the contraction does better as it is."""
     target, tensors = machine.target, (whole.a, whole.b, whole.out)
     plain = all(x.view == View(*x.view[:5]) and x.view.dtype.kind not in "bc" for x in tensors)
     if not (target.habits.permutes and plain and max(x.size for x in tensors) >= _LEAST and whole.out.size > 1):
@@ -89,7 +89,9 @@ def launch_of(whole: Contraction, machine: Machine) -> Launch | None:
         return None
 
     def seconds(way: _Way) -> float:
-        return repacking.seconds(planning.settle(way.problem, {}, machine), way.rooms.values(), machine)
+        return repacking.seconds(
+            planning.settle(replace(way.problem, precision=NATIVE), {}, machine), way.rooms.values(), machine
+        )
 
     ways = sorted({x.problem: x for x in _ways(whole, target)}.values(), key=lambda way: way.size)[:_JUDGED]
     if not (best := min(ways + [_Way(direct, {})] * (not direct.is_mapped), key=seconds, default=None)):
@@ -98,8 +100,9 @@ def launch_of(whole: Contraction, machine: Machine) -> Launch | None:
     assert launch is not None, "a contraction is not empty"
     for role, twin in best.twins.items():
         views = getattr(whole, role).over(twin.modes, twin.extents), twin.view
+        launch = replace(launch, temporaries=(*launch.temporaries, best.rooms[role]), frugal=None)
         if role == "out":
-            launch = replace(copies.launch_of(*views[::-1], target), before=((launch, best.rooms[role]),))
+            launch = replace(launch, after=(*launch.after, copies.launch_of(*views[::-1], target)))
         else:
-            launch = replace(launch, before=(*launch.before, (copies.launch_of(*views, target), best.rooms[role])))
+            launch = replace(launch, before=(copies.launch_of(*views, target), *launch.before))
     return launch

@@ -76,8 +76,9 @@ def checks():
     """Each type meets each case of `xetile check` on each family in the sweep. CI takes two of those for each type."""
     for row, name in enumerate(TYPES):
         parts = [part for part in GPUS if part != "dg2" or not needs_fp64(name)]
-        covering = {((row + turn) % len(parts), (2 * row + turn) % len(check.CASES)) for turn in range(2)}
-        for column, case in enumerate(check.CASES):
+        cases = [case for case in check.CASES if case.serves(name, False)]
+        covering = {((row + turn) % len(parts), (2 * row + turn) % len(cases)) for turn in range(2)}
+        for column, case in enumerate(cases):
             for place, part in enumerate(parts):
                 marks = [] if (place, column) in covering else pytest.mark.sweep
                 yield pytest.param(part, name, case, marks=marks, id=f"{part}-{name}-{case.name}")
@@ -101,7 +102,7 @@ def test_the_trial_that_a_gpu_must_pass(interpret, part):
         pytest.param(name, case, id=f"{name}-{case.name}", marks=[] if (name, case.quick) == ("bf16", True) else SWEEP)
         for name in TYPES
         for case in check.CASES
-        if case.quick or name in ("bf16", "int8")
+        if case.serves(name, name not in ("bf16", "int8"))
     ],
 )
 @pytest.mark.parametrize("part", ["nvl-s", "nvl-p", "cri"])

@@ -95,7 +95,7 @@ def gemm(new: Inputs, beside: str = "", out: bool = False, precision: str = "", 
         peers[f"xetile {beside}"] = _YARDSTICKS[beside]
 
     def check(a: Host, b: Host) -> Judge:
-        reference = Reference(a, b, tf32=new.name == "tf32", boolean=new.name == "bool", brief=True)
+        reference = Reference(a, b, bits=10 * (new.name == "tf32"), boolean=new.name == "bool", brief=True)
         return lambda results: reference.fault(results[0])
 
     return Work(inputs, ours, peers, check, case.operations_in(new.dtype))

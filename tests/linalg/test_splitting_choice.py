@@ -1,0 +1,121 @@
+"""When the planner splits a product of its own accord, and what it says."""
+
+import numpy as np
+import pytest
+from support import assert_product, random
+
+import xetile as xt
+from xetile.core import Device
+from xetile.core.device import devices
+from xetile.linalg import engine_trial
+from xetile.linalg.planning.splitting import choice
+from xetile.runtime.devices import default_device
+
+
+def verdict(a, b, **options):
+    return next(line for line in str(xt.plan_gemm(a, b, **options)).splitlines() if line.startswith("splitting"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "sizes", "tune", "words"),
+    [
+        ("sm_90", "fp32", (2048, 2048, 2048), None, "6 products of bfloat16 parts, as the cost model expects"),
+        ("sm_90", "fp32", (64, 4096, 4096), None, "none, as the cost model expects 0."),
+        ("sm_90", "fp32", (4096, 4096, 8), None, "none, as the product is too small"),
+        ("sm_90", "fp32", (2048, 2048, 2048), {"mma_engine": "fpu"}, "none, as the tune keys"),
+        ("sm_90", "fp32", (2048, 2048, 2048), {"precision": "native"}, "none, as precision='native'"),
+        ("pvc", "fp32", (4096, 4096, 4096), None, "none, as no trial"),
+        ("bmg", "fp64", (4096, 4096, 4096), None, "none, as no trial"),
+        ("mtl", "fp32", (4096, 4096, 4096), None, "none, as mtl has no matrix engine"),
+    ],
+    ids=str,
+)
+def test_the_reasons(arch, dtype, sizes, tune, words):
+    from xetile.cli.compile import schedule_for
+    from xetile.cli.type_names import TYPES
+
+    assert words in schedule_for(arch, TYPES[dtype], *sizes, tune=tune).summary({})
+
+
+@pytest.fixture
+def tried(emulate, monkeypatch, tmp_path):
+    """An emulated GPU that passes for a real one, on which the model expects a gain. It lists the trials made."""
+    emulate("pvc")
+    trials = []
+    monkeypatch.setattr(Device, "has_real_times", True)
+    monkeypatch.setattr(choice, "_LEAST", 0)
+    monkeypatch.setattr(choice, "expected_gain", lambda *_: 2.0)
+    monkeypatch.setattr(engine_trial.cache, "cached", _only_verdicts_in(tmp_path, engine_trial.cache.cached))
+    monkeypatch.setattr(engine_trial, "inaccuracy", lambda _, dtype: trials.append(dtype) or "")
+    monkeypatch.setattr(engine_trial, "gain", lambda *_: 2.0)
+    forget()
+    yield trials
+    forget()
+
+
+def _only_verdicts_in(home, cached):
+    def call(key, *arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            if key.startswith("the trial"):
+                patch.setenv("XETILE_HOME", str(home))
+            return cached(key, *arguments)
+
+    return call
+
+
+def forget():
+    for device in devices:
+        device.known.clear()
+
+
+def operands():
+    hosts = random((64, 64), "f4"), random((64, 64), "f4", 1)
+    return hosts, [xt.asarray(x) for x in hosts]
+
+
+@pytest.mark.sycl
+def test_xe_splits_once_a_trial_has_confirmed_it_and_the_verdict_lasts(tried, monkeypatch):
+    arrays = operands()[1]
+    assert "6 products" in verdict(*arrays) and xt.pack(arrays[1]).nbytes > 2 * arrays[1].nbytes
+    monkeypatch.setattr(engine_trial, "gain", lambda *_: 0.5)
+    forget()
+    assert "6 products" in verdict(*arrays) and tried == [np.float32]
+
+
+@pytest.mark.sycl
+@pytest.mark.parametrize(
+    ("name", "finding", "words"), [("gain", 1.02, "1.02 times the native speed"), ("inaccuracy", "it errs", "it errs")]
+)
+def test_a_trial_that_finds_against_it(tried, monkeypatch, name, finding, words):
+    monkeypatch.setattr(engine_trial, name, lambda *_: finding)
+    arrays = operands()[1]
+    assert "none, as" in verdict(*arrays) and words in verdict(*arrays)
+    assert xt.pack(arrays[1]).nbytes == arrays[1].nbytes
+
+
+def test_the_trial_measures_the_device(monkeypatch):
+    monkeypatch.setattr(engine_trial, "_TIMED", 256)
+    assert engine_trial.inaccuracy(default_device(), np.dtype("f4")) == ""
+    assert 0 < engine_trial.gain(default_device(), np.dtype("f4")) < 100
+
+
+@pytest.mark.slow
+@pytest.mark.sycl
+def test_without_memory_for_its_temporaries_a_product_goes_native(tried, monkeypatch):
+    hosts, arrays = operands()
+    out = xt.asarray(np.zeros((64, 64), "f4"))
+    split, native = (xt.asnumpy(xt.gemm(*arrays, out=out, precision=x)).copy() for x in (None, "native"))
+    assert (split != native).any()
+    new = Device.new
+
+    def grudging(self, view, space):
+        if view.nbytes > 32 << 10:
+            raise MemoryError
+        return new(self, view, space)
+
+    monkeypatch.setattr(Device, "new", grudging)
+    xt.gemm(*arrays, out=out, precision="native", alpha=0)
+    np.testing.assert_array_equal(xt.asnumpy(xt.gemm(*arrays, out=out, precision=None)), native)
+    assert_product(native, *hosts)
+    with pytest.raises(MemoryError):
+        xt.gemm(*arrays, out=out, precision="split")

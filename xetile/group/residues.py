@@ -1,0 +1,182 @@
+"""A float64 product as int8 ones, by the Chinese remainder theorem (Ozaki's second scheme).
+
+Each row of A and each column of B is scaled by a power of two, and rounded to integers of up to 62 bits. Their product
+is known exactly from its residues modulo sixteen small numbers, and each of those is an int8 product. So the only
+errors are that first rounding, and a last one to float64.
+
+The first costs an element of the product at most half the 1-norms of its row and its column. One more int8 product, of
+the leading bits of the integers' sizes, gives a lower bound of `|A| @ |B|`, which must be 2**53 times that.
+
+Both operands are seen with K along their rows.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from xetile import tile
+from xetile.base.dtypes import DType, float64, int32, int64
+from xetile.group.dispatch import Grid
+from xetile.group.flags import raise_if_any
+from xetile.group.operands import Batch, Loader, Matrix, Writer
+from xetile.tile import Index, Shape, Tile
+
+MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193  # pairwise coprime
+DEEPEST = 1 << 14  # of K, so that a sum of residues' products stays within 2**28
+ROWS, PER_WORD = 4, 4  # of a tile, and the bytes that are stored together
+
+_WHOLE = math.prod(MODULI)
+_NORM = 0.998 * math.sqrt(_WHOLE / 2)  # of a scaled row. By Cauchy and Schwarz, no sum then reaches half the whole.
+_LEAST, _MOST = 2.0**-400, 2.0**400  # Between these sizes, no square or product is subnormal or overflows.
+_TOLERANCE = 0.99 * 2.0**-53
+_EXPONENT = 0x7FF << 52
+_POINT = 38  # of a modulus's reciprocal
+_SHORT, _LONG = 21, 42  # bits of the three limbs of an operand, and of a result
+
+
+def _centred(x: int, modulus: int) -> int:
+    return (x + modulus // 2) % modulus - modulus // 2
+
+
+def _long_limbs(x: int) -> list[float]:
+    """The highest first. Each is so short that sixteen of them, times a byte each, add up exactly."""
+    low = _centred(x, 1 << _LONG)
+    middle = _centred((x - low) >> _LONG, 1 << _LONG)
+    return [float((x - low - (middle << _LONG)) >> 2 * _LONG), float(middle), float(low)]
+
+
+def _weight(modulus: int) -> int:
+    """It is 1 modulo this number, and 0 modulo all the others."""
+    others = _WHOLE // modulus
+    return _centred(others * pow(others, -1, modulus), _WHOLE)
+
+
+def reciprocal_of(modulus: int) -> int:
+    return round((1 << _POINT) / modulus)
+
+
+def leading_shift(depth: int) -> int:
+    """It takes a typical integer of a row of this length to the middle of a byte's range."""
+    return int(math.log2(_NORM / math.sqrt(depth) / 48))
+
+
+def residue(x: Any, modulus: Any, reciprocal: Any) -> Any:
+    """The one nearest to zero, of an int32 of less than 2**30 in size."""
+    quotient = (x.astype(int64) * reciprocal + (1 << _POINT - 1)) >> _POINT
+    return x - quotient.astype(int32) * modulus
+
+
+def list_moduli(moduli: tile.Pointer, reciprocals: tile.Pointer) -> None:
+    """A kernel that fills the tables for the epilogue of the residues' product."""
+    for table, values in (moduli, MODULI), (reciprocals, map(reciprocal_of, MODULI)):
+        for place, value in enumerate(values):
+            tile.store(tile.Descriptor(table, 1, len(MODULI), len(MODULI)), 0, place, tile.full((1, 1), value, int32))
+
+
+@tile.function
+def measure(source: Loader, scales: Writer, needs: Writer, flag: Any, shift: Index, grid: Grid, blocks: Index) -> None:
+    """A kernel that gives each row its scale, and its share of what the product of leading bits must reach."""
+    batch, block = divmod(tile.group_id(), blocks)
+    work, shape = grid.work(batch, block, 0, 0, 0), (ROWS, 2 * tile.target().width)
+    source = source.at(work.batch, *work.extents)
+    squares, sizes, odd = tile.zeros(shape, float64), tile.zeros(shape, float64), tile.zeros(shape, int32)
+    for col in range(0, work.extents[1], shape[1]):
+        size = abs(source.load(work.row, col, shape).astype(float64))
+        odd |= (~((size == 0) | ((size >= _LEAST) & (size <= _MOST)))).astype(int32)
+        squares += size * size
+        sizes += size
+    raise_if_any(flag, odd)
+    total = tile.reduce(sizes, "sum", 1)
+    scale = _NORM / tile.sqrt(tile.where(total > 0, tile.reduce(squares, "sum", 1), 1.0))
+    scale = (scale.view(int64) & _EXPONENT).view(float64)
+    unit = (tile.scalar(1, int64) << shift).astype(float64)
+    need = tile.where(total > 0, total * scale * (0.5 / _TOLERANCE) / (unit * unit), -math.inf)
+    for out, x in (scales, scale), (needs, need):
+        out.at(work.batch, work.extents[0], 1).store(work.row, 0, x)
+
+
+def _plane(x: Matrix, number: int, stride: Index) -> Matrix:
+    return replace(x, base=x.base + number * stride)
+
+
+@dataclass(frozen=True)
+class Residues:
+    """A writer of an operand's residues and leading bits, as int32 words.
+
+    A word has one element from each quarter of a tile. That reorders K, but it does so alike for both operands.
+    """
+
+    planes: Matrix  # the first modulus's
+    stride: Index  # to the next one's
+    leading: Matrix
+    scales: Loader
+    shift: Index
+
+    def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
+        planes, leading = (x.at(batch, rows, cols // PER_WORD) for x in (self.planes, self.leading))
+        return replace(self, planes=planes, leading=leading, scales=self.scales.at(batch, rows, 1))
+
+    def store(self, row: Index, col: Index, x: Tile) -> None:
+        whole = tile.rint(x.astype(float64) * self.scales.load(row, 0, (x.shape[0], 1))).astype(int64)
+        self.leading.store(row, col // PER_WORD, _words(tile.minimum(abs(whole) >> self.shift, 127).astype(int32)))
+        low, middle = ((whole >> bits).astype(int32) & (1 << _SHORT) - 1 for bits in (0, _SHORT))
+        high = (whole >> 2 * _SHORT).astype(int32)
+        for number, modulus in enumerate(MODULI):
+            short = low + middle * _centred(1 << _SHORT, modulus) + high * _centred(1 << 2 * _SHORT, modulus)
+            words = _words(residue(short, modulus, reciprocal_of(modulus)))
+            _plane(self.planes, number, self.stride).store(row, col // PER_WORD, words)
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """Nothing is read but the scales."""
+
+
+def _words(x: Tile) -> Any:
+    width = x.shape[1] // PER_WORD
+    return sum((x[:, place * width : (place + 1) * width] & 0xFF) << 8 * place for place in range(PER_WORD))
+
+
+def _inverse(power: Tile) -> Any:
+    return ((0x7FE << 52) - power.view(int64)).view(float64)
+
+
+def _dot(tiles: Iterable[Any], factors: Iterable[float]) -> Any:
+    return sum(x * factor for x, factor in zip(tiles, factors, strict=True))
+
+
+@dataclass(frozen=True)
+class Recombined:
+    """A loader of the product, from its residues. A result that float64 can hold comes out exact."""
+
+    planes: Matrix
+    stride: Index
+    row_scales: Loader
+    col_scales: Loader
+
+    column_major = False
+
+    @property
+    def dtype(self) -> DType:
+        return float64
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        down, across = self.row_scales.at(batch, rows, 1), self.col_scales.at(batch, 1, cols)
+        return replace(self, planes=self.planes.at(batch, rows, cols), row_scales=down, col_scales=across)
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        planes = (_plane(self.planes, number, self.stride) for number in range(len(MODULI)))
+        residues = [x.load(row, col, shape).astype(float64) for x in planes]
+        weights, whole, base = [_long_limbs(_weight(x)) for x in MODULI], _long_limbs(_WHOLE), 2.0**_LONG
+        limbs = [_dot(residues, column) for column in zip(*weights, strict=True)]
+        turns = tile.rint((limbs[0] + limbs[1] * (1 / base)) * (base**2 / _WHOLE))
+        limbs = [x - turns * part for x, part in zip(limbs, whole, strict=True)]
+        for place in (2, 1):
+            carry = tile.rint(limbs[place] * (1 / base))
+            limbs[place], limbs[place - 1] = limbs[place] - carry * base, limbs[place - 1] + carry
+        total = limbs[0] * base**2 + (limbs[1] * base + limbs[2])
+        down, across = self.row_scales.load(row, 0, (shape[0], 1)), self.col_scales.load(0, col, (1, shape[1]))
+        result: Tile = total * _inverse(down) * _inverse(across)
+        return result
+
+    def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
+        """The product has just left its residues in the caches."""

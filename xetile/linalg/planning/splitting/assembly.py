@@ -1,0 +1,110 @@
+"""The launches of a split product.
+
+Each block of the result has a flag. The launches that split its operands raise it at data that they cannot stand for.
+The block's native product is launched too, and the flag decides which of the two does any work.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from xetile.base import dtypes
+from xetile.core import Launch, Machine, View
+from xetile.linalg import surfaces, traversal
+from xetile.linalg.planning import kernels, repacking
+from xetile.linalg.planning.splitting import blocks
+from xetile.linalg.planning.splitting.method import Method, memory_of, own_batch
+from xetile.linalg.planning.splitting.parts import Parts
+from xetile.linalg.planning.splitting.residues import Residues
+from xetile.linalg.problem import Problem
+from xetile.tuning.config import Config
+
+_FLOOR = 0.25  # of a launch's own time, is what a further one adds to a row of them
+
+
+def native_launch(problem: Problem, machine: Machine, flag: int | None = None) -> Launch:
+    """It has no temporaries. Of a Gram matrix it stores both triangles, so either can be mirrored."""
+    inner = kernels.oriented(replace(problem, precision="", is_gram=False, flag=flag), {}, machine)[0]
+    return kernels.launch_of(inner, kernels.best_configuration(inner, {}, machine), machine)
+
+
+@dataclass(frozen=True)
+class Split:
+    given: Problem
+    machine: Machine
+
+    @cached_property
+    def _unpacked(self) -> View | None:
+        """Packed weights that have no parts of their own become a plain array first."""
+        weights, b = self.given.weights, self.given.b
+        if weights is None or (weights.is_split and self.given.precision == "split" and self._kind is Parts):
+            return None
+        return View.dense(f"{b.name}, unpacked", b.dtype, (*own_batch(b), *b.shape[-2:])).broadcast(b.shape)
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.given if self._unpacked is None else replace(self.given, b=self._unpacked, weights=None)
+
+    @property
+    def _kind(self) -> type[Method]:
+        return Parts if self.given.acc == dtypes.float32 else Residues
+
+    def _room(self, block: Problem, depth: int) -> int:
+        return sum(x.nbytes for x in self._kind(block, depth, self.machine.target).temporaries)
+
+    @cached_property
+    def blocking(self) -> blocks.Blocking:
+        return blocks.fitting(self.problem, self._room, self._kind.deepest)
+
+    def _method(self, block: Problem) -> Method:
+        is_gram = block.is_gram and block.out.shape == self.problem.out.shape
+        return self._kind(replace(block, is_gram=is_gram), self.blocking.depth, self.machine.target)
+
+    @cached_property
+    def first(self) -> Method:
+        """That of the largest block."""
+        return self._method(blocks.first_block(self.problem, self.blocking))
+
+    @property
+    def room(self) -> int:
+        return sum(x.nbytes for x in self.first.temporaries)
+
+    @property
+    def stretches(self) -> int:
+        count = blocks.block_count(self.problem, self.blocking)
+        return count * len(self.first.spans)
+
+    def seconds(self) -> float:
+        """By the cost model."""
+        constants, method = repacking.constants_of(self.machine), self.first
+        product = kernels.best_configuration(method.product, {}, self.machine).seconds - constants.launch
+        others = method.moved() / constants.bandwidth + (method.launch_count + 2) * _FLOOR * constants.launch
+        return float(constants.launch + self.stretches * (product * (1 + method.checking) + others))
+
+    def _unpacking(self) -> list[Launch]:
+        if (out := self._unpacked) is None:
+            return []
+        weights: Any = self.given.weights
+        source, shape, target = weights.loader(self.given.b, out.dtype), out.shape[-2:], self.machine.target
+        return [traversal.copy_launch(source, surfaces.matrix(out), own_batch(out) + shape, target, (8, target.width))]
+
+    def launch(self, config: Config, tune: dict[str, Any]) -> Launch:
+        """The first narrow product, with all the others before and after it. A smaller block is configured anew."""
+        launches, products, configs = self._unpacking(), [], {self.first.problem.out.shape: config}
+        for block, places in blocks.blocks(self.problem, self.blocking):
+            method = self._method(block)
+            own, shape = method.start(), block.out.shape
+            configs[shape] = configs.get(shape) or kernels.best_configuration(method.product, tune, self.machine)
+            for span in method.spans:
+                before, product, after = method.over(span).stretch(span, configs[shape], self.machine)
+                products.append(len(launches) + len(own) + len(before))
+                own += [*before, product, *after]
+            own.append(native_launch(block, self.machine, flag=1))
+            launches += [replace(x, places=places) for x in own]
+        at, unpacked = products[0], [] if self._unpacked is None else [memory_of(self._unpacked)]
+        return replace(
+            launches[at],
+            before=tuple(launches[:at]),
+            after=tuple(launches[at + 1 :]),
+            temporaries=(*self.first.temporaries, *unpacked),
+        )
