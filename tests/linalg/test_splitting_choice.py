@@ -5,6 +5,8 @@ import pytest
 from support import assert_product, random
 
 import xetile as xt
+from xetile.cli.compile import schedule_for
+from xetile.cli.type_names import TYPES
 from xetile.core import Device
 from xetile.core.device import devices
 from xetile.linalg import engine_trial
@@ -31,9 +33,6 @@ def verdict(a, b, **options):
     ids=str,
 )
 def test_the_reasons(arch, dtype, sizes, tune, words):
-    from xetile.cli.compile import schedule_for
-    from xetile.cli.type_names import TYPES
-
     assert words in schedule_for(arch, TYPES[dtype], *sizes, tune=tune).summary({})
 
 
@@ -119,3 +118,21 @@ def test_without_memory_for_its_temporaries_a_product_goes_native(tried, monkeyp
     assert_product(native, *hosts)
     with pytest.raises(MemoryError):
         xt.gemm(*arrays, out=out, precision="split")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "dtype"), [("pvc", "c16"), ("dg2", "c8")])
+def test_a_large_complex_product_on_a_gpu_multiplies_real_copies(emulate, monkeypatch, target, dtype):
+    emulate(target)
+    monkeypatch.setattr(choice, "_LEAST", 0)
+    monkeypatch.setattr(choice, "_PAIRS", 100)
+    forget()
+    hosts = random((70, 65), dtype), random((64, 65), dtype, 1).T
+    hosts[0][3, 3] = np.inf
+    a, b = map(xt.asarray, hosts)
+    assert "bytes of real copies" in str(xt.plan_gemm(a, b))
+    got, gram = xt.asnumpy(xt.gemm(a, b)), xt.asnumpy(xt.matmul(b.T, b))
+    forget()
+    assert np.isinf(got[3]).all() and (gram == gram.T).all()
+    assert_product(np.delete(got, 3, 0), np.delete(hosts[0], 3, 0), hosts[1])
+    assert_product(gram, hosts[1].T, hosts[1])

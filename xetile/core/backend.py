@@ -221,6 +221,10 @@ class Backend(ABC):
         """Launches the target's kernels for an `Attention` of `kernels`."""
 
     @abstractmethod
+    def split_attention_tiling(self, depth: int, width: int) -> Any:
+        """The `Tiling` for bfloat16 parts of q and v with so many columns. Its queries and keys divide 128."""
+
+    @abstractmethod
     def row_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int, cores: int) -> Any:
         """The `Tiling` of a layer of `kernels/rows.py` that holds so many tiles. A turned matrix is column-major."""
 

@@ -42,14 +42,15 @@ class Order:
         """For a prefetch: a place in the next set of parts, which goes evenly through them as `k` grows."""
         count = max(self.parts) + 1
         pace = Fraction(count, len(self.parts))
-        return k // (_LINE * pace.denominator) * (_LINE * pace.numerator) + count * RUN
+        return (k + len(self.parts) * RUN) // (_LINE * pace.denominator) * (_LINE * pace.numerator)
 
-    def stored(self, k: Index) -> Any:
-        table = sum(part << 2 * term for term, part in enumerate(self.parts))
-        stretch, count = tile.scalar(k).astype(uint32) // RUN, len(self.parts)  # unsigned, for a shorter division
+    def stored(self, k: Any) -> Any:
+        table = sum(part * RUN << 2 * term for term, part in enumerate(self.parts))
+        k = tile.scalar(k) if isinstance(k, int) else k
+        stretch, count = k.astype(uint32) // RUN, len(self.parts)  # unsigned, for a shorter division
         sets = stretch // count
-        part = tile.scalar(table, uint32) >> 2 * (stretch - sets * count) & 3
-        return tile.maximum((sets * (max(self.parts) + 1) + part).astype(int32), 0) * RUN + (k & RUN - 1)
+        part = (tile.scalar(table, uint32) >> 2 * (stretch - sets * count & 7)).astype(int32) & 3 * RUN
+        return tile.maximum(sets.astype(int32), 0) * ((max(self.parts) + 1) * RUN) + (k & RUN - 1) + part
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Terms(Wrapped):
     axis: int  # of K
 
     blocks = property(lambda self: getattr(self.source, "blocks", False))
+    runs = property(lambda self: getattr(self.source, "runs", None))
 
     def _place(self, row: Index, col: Index, change: Any) -> tuple[Any, Any]:
         k = col if self.axis else row
@@ -71,6 +73,12 @@ class Terms(Wrapped):
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         return self.source.load(*self._place(row, col, self.order.stored), shape)
+
+    def load_runs(self, terms: list[tuple[Any, Any]], valid: Any, count: int) -> Tile:
+        """The others add less than a step to the first."""
+        source: Any = self.source
+        x: Tile = source.load_runs([self._place(*terms[0], self.order.stored), *terms[1:]], valid, count)
+        return x
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         self.source.prefetch(*self._place(row, col, self.order.coming), shape)

@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Walk:
+class Walk:
     """A block of queries on its way over the keys."""
 
     head: Head
@@ -49,14 +49,14 @@ class _Walk:
     def powers(self) -> Powers:
         return self.head.powers(self.tiling.is_quick)
 
-    def _zeros(self, width: int) -> GroupTile:
+    def zeros(self, width: int) -> GroupTile:
         return group.zeros((self.tiling.queries, width), self.dtype, self.tiling.layout)
 
     def _products(self, queries: GroupTile, keys: GroupTile) -> Any:
-        return tile.mma(queries, keys.T, self._zeros(self.tiling.keys))
+        return tile.mma(queries, keys.T, self.zeros(self.tiling.keys))
 
     @tile.function
-    def _scores(self, products: GroupTile, key: Index) -> Any:
+    def scores(self, products: GroupTile, key: Index) -> Any:
         head, row, (queries, keys) = self.head, self.row, products.shape
         x = head.scores(head.k.scaled(products, key), row, key, self.tiling.is_quick)
         if self.tiling.always_hides or ~head.sees_all((row, row + queries), (key, key + keys)):
@@ -70,16 +70,16 @@ class _Walk:
 
     def _plus(self, sums: GroupTile, shares: GroupTile, values: GroupTile) -> Any:
         if self.head.out.dtype == self.dtype:  # a result this wide shows what one long running sum loses
-            return sums + tile.mma(shares, values, self._zeros(self.tiling.width))
+            return sums + tile.mma(shares, values, self.zeros(self.tiling.width))
         return tile.mma(shares, values, sums)
 
     @tile.function
     def _in_turn(self, queries: GroupTile, state: Softmax, start: Index, end: Index) -> tuple[Softmax, Any]:
-        head, tiling, powers, sums = self.head, self.tiling, self.powers, self._zeros(self.tiling.width)
+        head, tiling, powers, sums = self.head, self.tiling, self.powers, self.zeros(self.tiling.width)
         k = group.down(head.k.source, 0, (tiling.keys, tiling.depth))
         v = group.down(head.v.source, self.col, (tiling.keys, tiling.width), fill=False)
         for key, keys, values in group.pipeline(start, end, k, v, stages=tiling.stages):
-            x = self._scores(self._products(queries, keys), key)
+            x = self.scores(self._products(queries, keys), key)
             if (
                 not tiling.is_lazy
                 or group.local_max(powers.exponents(group.fold(x, "max", 1, True), state.origin)) > _SLACK
@@ -100,12 +100,12 @@ class _Walk:
         def values(key: Index) -> GroupTile:
             return group.load(head.v.source, key, self.col, (tiling.keys, tiling.width))
 
-        state, weights, fading = state.step(self._scores(products(start), start), self.powers)
-        sums, shares, last = self._zeros(tiling.width), self._shares(weights, start), start
+        state, weights, fading = state.step(self.scores(products(start), start), self.powers)
+        sums, shares, last = self.zeros(tiling.width), self._shares(weights, start), start
         for key in range(start + tiling.keys, end, tiling.keys):
             x = products(key)
             sums = self._plus(group.hold(sums * fading), shares, values(last))
-            state, weights, fading = state.step(self._scores(x, key), self.powers)
+            state, weights, fading = state.step(self.scores(x, key), self.powers)
             shares, last = self._shares(weights, key), key
         return state, self._plus(group.hold(sums * fading), shares, values(last))
 
@@ -122,11 +122,17 @@ class _Walk:
             tile.store(Repairs(head, self.col, tiling.width), row, 0, tile.reduce(result, "sum", 1))
 
 
+def is_flagged(call: Attention) -> Any:
+    return tile.item(tile.load(call.flag, 0, 0, (1, 1))) != 0
+
+
 @tile.kernel
 def attend(call: Attention, tiling: Tiling) -> None:
     """The last queries come first, since they see the most keys."""
     group.schedule(persistent=tiling.is_persistent, resident=tiling.resident)
     col, early = tile.group_id(2) * tiling.width, tile.group_id(3)
     late = tile.cdiv(call.q.rows, tiling.queries) - 1 - early
-    for turn in tile.at_least_once(0, tile.where(late > early, 2, 1)) if tiling.is_paired else [0]:
-        _Walk(call.head(), tile.maximum(tile.where(turn == 0, late, early), 0) * tiling.queries, col, tiling).answer()
+    if call.flag is None or is_flagged(call):
+        for turn in tile.at_least_once(0, tile.where(late > early, 2, 1)) if tiling.is_paired else [0]:
+            row = tile.maximum(tile.where(turn == 0, late, early), 0) * tiling.queries
+            Walk(call.head(), row, col, tiling).answer()

@@ -56,6 +56,7 @@ class Attention:
     k_scales: Any = None  # with a column for each matrix of k
     v_scales: Any = None
     gain: Any = None  # of the result
+    flag: Any = None  # of a split call: a word that is not zero if the native kernel must do the work
 
     def taken_apart(self) -> tuple[Form, list[Any]]:
         return self.form, list(vars(self).values())[1:]
@@ -73,7 +74,7 @@ class Attention:
     @property
     def is_decoding(self) -> bool:
         """Whether each head has one query, which stands at the last key."""
-        return bool(self.q.shape[2] == 1 and self.form.last)
+        return bool(self.q.shape[2] == 1 and self.form.last and self.flag is None)
 
     @property
     def is_plain(self) -> bool:

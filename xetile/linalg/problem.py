@@ -75,8 +75,9 @@ class Problem:
     is_gram: bool = False  # the result is symmetric or Hermitian
     precision: str = ""  # as the caller gives it; once the problem is settled, how its operands are split, if they are
     why: str = field(default="", compare=False)  # they are, or are not
-    may_go_native: bool = False  # the planner has chosen to split them
+    is_copied: bool = False  # the planner has chosen to split them, or to make real copies of complex ones
     terms: tuple[tuple[int, int], ...] = ()  # where they have been: the parts of A and B, as in `group/parts.py`
+    is_rotated: bool = False  # it is complex, but `a` and `b` are real copies, as `group/complex.py` has them
     flag: int | None = None  # the value that `FLAG` must have for the launch to do anything
 
     def as_matrices(self) -> Self:
@@ -99,10 +100,8 @@ class Problem:
     @property
     def sizes(self) -> tuple[int, int, int]:
         (m, k), n = self.a.shape[-2:], self.b.shape[-1]
-        if not self.terms:
-            return m, n, k
-        twice = 1 + self.is_complex
-        return m, n // twice, k // (max(self.terms)[0] + 1) * len(self.terms) // twice
+        twice = 1 + self.is_rotated
+        return m, n // twice, (k // (max(self.terms)[0] + 1) * len(self.terms) if self.terms else k) // twice
 
     @property
     def is_complex(self) -> bool:
@@ -110,8 +109,8 @@ class Problem:
 
     @property
     def loads_pairs(self) -> bool:
-        """Whether the loaders make a complex product real. Parts are so already."""
-        return self.is_complex and not self.terms
+        """Whether the loaders make a complex product real."""
+        return self.is_complex and not self.is_rotated
 
     @property
     def has_triangle(self) -> bool:
@@ -123,8 +122,7 @@ class Problem:
     @property
     def is_turnable(self) -> bool:
         """Whether A and B can change places."""
-        is_rotated = self.is_complex and bool(self.terms)
-        return self.weights is None and self.groups is None and self.first is None and not is_rotated
+        return self.weights is None and self.groups is None and self.first is None and not self.is_rotated
 
     @property
     def is_mapped(self) -> bool:

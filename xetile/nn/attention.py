@@ -9,9 +9,11 @@ from xetile.base.checks import as_flag, in_range
 from xetile.core import SIZE_LIMIT, Tensor
 from xetile.core.public import planned
 from xetile.core.tensor import is_array
+from xetile.group.parts import TERMS
 from xetile.kernels.heads import QUICK_CAP, Attention, Form
 from xetile.linalg.integers import check_known
-from xetile.nn import pages
+from xetile.linalg.problem import as_precision
+from xetile.nn import pages, split_attention
 from xetile.nn.arrays import Arrays, common_type, is_scaled_first, real
 
 _DEEPEST = 1024
@@ -69,6 +71,7 @@ def attention(
     k_scale: Any = None,
     v_scale: Any = None,
     out: Any = None,
+    precision: str | None = None,
 ) -> Any:
     """`softmax(scale * q @ k.mT + mask) @ v` over (batch, heads, sequence, depth).
 
@@ -81,6 +84,8 @@ def attention(
     heads, page size, depth). `window` hides the keys that lie so far behind a query, or further. `softcap` turns each
     scaled score x into `softcap * tanh(x / softcap)`. `k` and `v` may be int8 or 8-bit floats, and count as multiplied
     by `k_scale` and `v_scale`: numbers, or arrays that broadcast to their first three axes.
+
+    `precision` is as in `matmul`, but attention is split only where it asks for that.
     """
     (q,) = (arrays := Arrays(q=q)).given
     k, v = add_cache(arrays, "k", k), add_cache(arrays, "v", v)
@@ -120,6 +125,11 @@ def attention(
     out = arrays.result((batch, heads, queries, width), common_type(q, k, v), out)
     call = Attention(form, q, k, v, out, scale, **options)
     check_known(functools.partial(pages.check_read_keys, call), given_lengths, given_table)
-    if out.size:
+    is_split = (precision := as_precision(precision)) in TERMS
+    if is_split:
+        split_attention.check(call, precision)
+    if is_split and out.size and keys:
+        split_attention.attend(call, precision)
+    elif out.size:
         arrays.target.attention(call)
     return arrays.wrap(out)

@@ -134,9 +134,12 @@ def test_a_split_product_and_a_triangle_use_wgmma():
     assert "k16.f32.bf16.bf16" in compiled(
         lambda: xt.gemm(blank(4096, 4096, dtype="f4")[:, :2048], x, precision="split")
     )
-    with xt.compiling_for("sm_90") as kernels:
-        xt.gemm(*[blank(4096, 4096, dtype="c8")] * 2, precision="split")
-    assert "wgmma" in clean(kernels[-1].code)
+    for dtype, count in ("c8", 1), ("f8", 2):
+        with xt.compiling_for("sm_90") as kernels:
+            xt.gemm(*[blank(4096, 4096, dtype=dtype)] * 2, precision="split")
+        assert len([clean(x.code) for x in kernels if b"wgmma" in x.code]) == count
+    q = blank(2, 16, 2048, 64, dtype="f4")
+    assert "wgmma" in compiled(lambda: xt.nn.attention(q, q, q, precision="split"))
     assert "wgmma" in compiled(lambda: xt.gemm(y := blank(4096, 4096), y.T))
 
 

@@ -70,7 +70,7 @@ def _plain(problem: Problem) -> tuple[View | None, ...]:
 
     def plain(x: View) -> bool:
         changed = x.mapping is not None or x.rounded is not None or x.conjugate or x.name == problem.filtered
-        is_converted = problem.dtype.kind in "bc" and not (problem.terms and x is not problem.out)
+        is_converted = problem.dtype.kind in "bc" and not (problem.is_rotated and x is not problem.out)
         return not (changed or is_converted or (x.tf32 and not problem.tf32) or x.operation != "set")
 
     b = problem.weights.matrix(problem.b) if problem.weights else problem.b
@@ -123,7 +123,7 @@ def workload(problem: Problem, target: Backend) -> Workload:
         fused=any(step.formula is not ALPHA for step in problem.steps),
         plain=_plain(problem),
         blocks=(blocks[0], types[1].itemsize < 8 if problem.weights else blocks[1]),
-        runs=(None, None) if problem.terms else (runs[0], None if problem.weights else runs[1]),
+        runs=(runs[0], None if problem.weights else runs[1]),
         paired=bool(problem.first),
         fixed_run=len(problem.terms) * RUN if len(problem.terms) > 1 else 0,
         triangle=twice * problem.has_triangle,

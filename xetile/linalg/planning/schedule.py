@@ -48,14 +48,14 @@ class Schedule:
         return self.tune | ({"precision": self.problem.precision} if self.problem.precision else {})
 
     def _splitting(self) -> dict[str, str]:
-        why = self.problem.why
-        if not self.problem.precision:
-            return {"splitting": f"none, as {why}"} if why else {}
-        split = Split(self.problem, self.machine)
-        return {
-            "splitting": f"{split.first.way}, as {why}; native where the device finds that the data needs it",
-            "temporaries": f"{split.room:,} bytes" + f", for {split.stretches} blocks in turn" * (split.stretches > 1),
-        }
+        problem, split = self.problem, Split(self.problem, self.machine)
+        lines = {"splitting": f"none, as {problem.why}"} if problem.why else {}
+        if problem.precision:
+            lines["splitting"] = f"{split.first.way}, as {problem.why}; native where the data needs that"
+        if problem.precision or problem.is_copied:
+            turns = f", for {split.stretches} blocks in turn" * (split.stretches > 1)
+            lines["temporaries"] = f"{split.room:,} bytes{' of real copies' * (not problem.precision)}{turns}"
+        return lines
 
     def summary(self, keys: dict[str, Any]) -> str:
         """A table of the problem, the configuration with the caller's other `keys`, and the reason for it."""
@@ -108,7 +108,7 @@ def settle(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Tria
 
 def _rewritten(problem: Problem, tune: dict[str, Any], machine: Machine) -> tuple[Problem, dict[str, Any], bool, Any]:
     """The product that is launched, its keys, whether it has been turned, and the copies before it."""
-    if problem.precision:
+    if problem.precision or problem.is_copied:
         return Split(problem, machine).first.product, tune, False, ()
     inner, copies = repacked(problem, machine)
     return *kernels.oriented(inner, tune, machine), copies
@@ -128,8 +128,8 @@ def modelled(problem: Problem, tune: dict[str, Any], machine: Machine, reason: s
     config = config.but(reason=reason or config.reason)
     if not all(problem.out.shape):
         return Schedule(problem, machine, config, None, flipped)
-    if problem.precision:
-        frugal = functools.partial(native_launch, problem, machine) if problem.may_go_native else None
+    if problem.precision or problem.is_copied:
+        frugal = functools.partial(native_launch, problem, machine) if problem.is_copied else None
         launch = replace(Split(problem, machine).launch(config, keys), frugal=frugal)
     else:
         before, rooms = tuple(x.launch(machine.target) for x in copies), tuple(x.room for x in copies)

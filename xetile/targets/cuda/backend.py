@@ -228,6 +228,11 @@ class CudaBackend(GpuBackend):
 
         choice.attention(call)
 
+    def split_attention_tiling(self, depth: int, width: int) -> Any:
+        from xetile.targets.cuda.attention import choice
+
+        return choice.for_parts(depth, width)
+
 
 SM_90 = CudaBackend("sm_90", 32, 32, 255 * 128, LOCAL_MEMORY, 32, xmx=True, tf32=True)
 

@@ -32,7 +32,8 @@ def _numbers(region: Region, t: Threads) -> Array:
 
 def float_sums(left: Array, right: Array, sums: Array | np.float32) -> Array:
     """Nobody has published how the hardware rounds them."""
-    return left @ right + sums
+    total: Array = left @ right + sums
+    return total
 
 
 class Dpas:

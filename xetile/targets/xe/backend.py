@@ -135,3 +135,8 @@ class XeBackend(SpirvBackend, GpuBackend):
         from xetile.targets.xe.attention import choice
 
         choice.attention(self, call)
+
+    def split_attention_tiling(self, depth: int, width: int) -> Any:
+        from xetile.targets.xe.attention import choice
+
+        return choice.for_parts(self, depth, width)

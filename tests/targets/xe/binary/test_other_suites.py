@@ -24,6 +24,7 @@ COVERING = {
     "group/test_dispatch.py::test_on_the_emulated_gpus": "pvc",
     "linalg/test_splitting.py": "pvc or bmg",
     "linalg/test_gram.py": "",
+    "nn/test_split_attention.py": "",
     "linalg/test_grouped.py::test_on_xe": "bmg",
     "linalg/test_weights_products.py::test_packed_weights_on_an_emulated_gpu": "",
     "linalg/test_weights_products.py::test_int4_weights_on_an_emulated_gpu": "",

@@ -14,7 +14,7 @@ from xetile.linalg import surfaces, traversal
 from xetile.linalg.planning import kernels, repacking
 from xetile.linalg.planning.splitting import blocks
 from xetile.linalg.planning.splitting.method import Method, memory_of, own_batch
-from xetile.linalg.planning.splitting.parts import Parts
+from xetile.linalg.planning.splitting.parts import Copies, Parts
 from xetile.linalg.planning.splitting.residues import Residues
 from xetile.linalg.problem import Problem
 from xetile.tuning.config import Config
@@ -30,6 +30,8 @@ def native_launch(problem: Problem, machine: Machine, flag: int | None = None) -
 
 @dataclass(frozen=True)
 class Split:
+    """With no precision, it is a complex product that is only made real."""
+
     given: Problem
     machine: Machine
 
@@ -47,6 +49,8 @@ class Split:
 
     @property
     def _kind(self) -> type[Method]:
+        if not self.given.precision:
+            return Copies
         return Parts if self.given.acc == dtypes.float32 else Residues
 
     def _room(self, block: Problem, depth: int) -> int:
@@ -78,7 +82,7 @@ class Split:
         """By the cost model."""
         constants, method = repacking.constants_of(self.machine), self.first
         product = kernels.best_configuration(method.product, {}, self.machine).seconds - constants.launch
-        others = method.moved() / constants.bandwidth + (method.launch_count + 2) * _FLOOR * constants.launch
+        others = method.moved() / constants.bandwidth + method.launch_count * _FLOOR * constants.launch
         return float(constants.launch + self.stretches * (product * (1 + method.checking) + others))
 
     def _unpacking(self) -> list[Launch]:
@@ -99,7 +103,7 @@ class Split:
                 before, product, after = method.over(span).stretch(span, configs[shape], self.machine)
                 products.append(len(launches) + len(own) + len(before))
                 own += [*before, product, *after]
-            own.append(native_launch(block, self.machine, flag=1))
+            own += [native_launch(block, self.machine, flag=1)] if method.falls_back else []
             launches += [replace(x, places=places) for x in own]
         at, unpacked = products[0], [] if self._unpacked is None else [memory_of(self._unpacked)]
         return replace(

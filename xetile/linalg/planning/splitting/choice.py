@@ -12,7 +12,7 @@ from xetile.group.parts import RUN
 from xetile.linalg.planning import kernels
 from xetile.linalg.planning.splitting import blocks
 from xetile.linalg.planning.splitting.assembly import Split
-from xetile.linalg.problem import NATIVE, SPLIT, Problem
+from xetile.linalg.problem import NATIVE, NOTHING, SPLIT, Problem
 from xetile.tuning.config import KEYS
 
 Trial = Callable[[DType], str]  # what a device's trial of this type has against splitting, if anything
@@ -20,6 +20,7 @@ Trial = Callable[[DType], str]  # what a device's trial of this type has against
 UNTRIED = "no trial on a device has confirmed its error and its gain"
 _WIDE = dtypes.float32, dtypes.float64, *dtypes.COMPLEX
 SHORTEST, _LEAST = 64, 1 << 27  # of each side, and of all the multiplications, below which no model is asked
+_PAIRS = 1.25  # how much longer than modelled a loop takes that loads pairs, and rotates those of B
 _MARGIN = 1.2  # by which the model must expect it to win
 
 
@@ -48,9 +49,26 @@ def _check(problem: Problem, tune: dict[str, Any]) -> None:
         raise ValueError(f"tune: wg_tile_k is {depth}; for a split product use a power of two, or a multiple of 64")
 
 
+def _is_large(problem: Problem) -> bool:
+    return min(problem.sizes) >= SHORTEST and math.prod(blocks.real_sizes(problem) + problem.batch) >= _LEAST
+
+
 def expected_gain(problem: Problem, machine: Machine) -> float:
-    native = kernels.oriented(replace(problem, precision=""), {}, machine)[0]
-    return kernels.best_configuration(native, {}, machine).seconds / Split(problem, machine).seconds()
+    native = replace(problem, precision="")
+    if problem.precision and is_better_copied(native, machine):
+        seconds = Split(native, machine).seconds()
+    else:
+        seconds = kernels.best_configuration(kernels.oriented(native, {}, machine)[0], {}, machine).seconds
+        seconds *= _PAIRS if problem.is_complex else 1
+    return float(seconds / Split(problem, machine).seconds())
+
+
+def is_better_copied(problem: Problem, machine: Machine) -> bool:
+    """Whether a native complex product should multiply real copies. A GPU's loops load those far faster."""
+    may_copy = machine.target.habits.repacks and problem.copyable != NOTHING and not problem.no_scratch
+    if not (may_copy and problem.is_complex and _is_large(problem)) or _obstacle(replace(problem, precision=SPLIT)):
+        return False
+    return Split(problem, machine).room <= blocks.limit(problem) and expected_gain(problem, machine) > 1
 
 
 def doubt(dtype: DType, machine: Machine, trial: Trial | None) -> str:
@@ -71,12 +89,12 @@ def _reason_against(problem: Problem, tune: dict[str, Any], machine: Machine) ->
         return "the tune keys describe the native loop"
     if problem.weights and not (problem.weights.is_split and problem.dtype == dtypes.float32):
         return "the weights were packed without parts"
-    if min(problem.sizes) < SHORTEST or math.prod(problem.sizes + problem.batch) < _LEAST:
+    if not _is_large(problem):
         return "the product is too small to gain"
     return "its temporaries would be too large" * (Split(problem, machine).room > blocks.limit(problem))
 
 
-def decided(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None) -> Problem:
+def _split_or_not(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None) -> Problem:
     """With a `precision` only if it is split, and with the reason either way."""
     if problem.precision == NATIVE:
         return replace(problem, precision="", why="precision='native' forbids it" * (problem.dtype in _WIDE))
@@ -94,4 +112,10 @@ def decided(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Tri
     expectation = f"the cost model expects {gain:.2f} times the native speed"
     if reason := expectation if gain < _MARGIN else doubt(problem.dtype, machine, trial):
         return replace(problem, why=reason)
-    return replace(split, why=expectation, may_go_native=True)
+    return replace(split, why=expectation, is_copied=True)
+
+
+def decided(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None) -> Problem:
+    """Tune keys take no part in the choice of real copies, so they all meet the same product."""
+    problem = _split_or_not(problem, tune, machine, trial)
+    return replace(problem, is_copied=True) if not problem.precision and is_better_copied(problem, machine) else problem

@@ -72,7 +72,8 @@ class Method(ABC):
     target: Backend
 
     deepest = 1 << 31  # that it can take at a time
-    launch_count = 0  # for each stretch
+    launch_count = 0  # besides the product
+    falls_back = True  # on the native product, where the flag is up
     checking = 0.0  # the time of any product that checks the data, over that of the main one
 
     @property
@@ -96,7 +97,7 @@ class Method(ABC):
 
     @abstractmethod
     def start(self) -> list[Launch]:
-        """Those that come once, before any stretch. One sets the flag."""
+        """Those that come once, before any stretch."""
 
     @abstractmethod
     def stretch(self, span: range, config: Config, machine: Machine) -> Stretch: ...
@@ -116,7 +117,7 @@ class Method(ABC):
     @property
     def temporaries(self) -> list[View]:
         is_whole = self.depth >= real_sizes(self.problem)[2]
-        return [FLAG, *map(memory_of, self.arrays if is_whole else [*self.arrays, self._sums])]
+        return [FLAG] * self.falls_back + list(map(memory_of, self.arrays + [self._sums] * (not is_whole)))
 
     def over(self, span: range) -> Self:
         """Each stretch adds to the sums of those before it, and only the last has the epilogue and the result."""

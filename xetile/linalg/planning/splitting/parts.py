@@ -1,9 +1,10 @@
-"""Planning a float32 or complex64 product from bfloat16 parts. `group/parts.py` has the kernels' side."""
+"""Planning a product of copies, such as bfloat16 parts. `group/parts.py` has the kernels' side."""
 
 from dataclasses import replace
 from typing import Any
 
 from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.core import COL_MAJOR, Backend, Buffer, Launch, Machine, View, layout_of
 from xetile.group.complex import Rotated
 from xetile.group.flags import set_flag
@@ -37,8 +38,70 @@ def splitting_launch(source: Loader, out: View, count: int, axis: int, flag: Any
     return traversal.copy_launch(source, writer, tuple(shape), target, (8, 2 * target.width))
 
 
-class Parts(Method):
-    launch_count = 3
+class Copies(Method):
+    """A complex product from real copies of its operands, which the loops for real matrices can then take."""
+
+    launch_count, falls_back = 2, False
+
+    @property
+    def way(self) -> str:
+        return "one product of real copies"
+
+    @property
+    def _dtype(self) -> DType:
+        return self.problem.acc
+
+    @property
+    def _count(self) -> int:
+        """Of the copy's elements, for each of the real operand's."""
+        return 1
+
+    @property
+    def arrays(self) -> list[View]:
+        """A copy lies in its operand's own order, unless 2D block messages would rather have rows."""
+        problem, found = self.problem, []
+        (m, n, _), depth = real_sizes(problem), self.depth * self._count
+        for x, shape in [(problem.a, (m, depth)), (problem.b, (depth, n))][: 1 if problem.weights else 2]:
+            by_rows = self.target.block_2d or problem.is_complex or layout_of(x) != COL_MAJOR
+            found.append(copy_of(View(x.name, self._dtype, x.shape, x.strides), shape, by_rows, _LINE).out)
+        return found
+
+    @property
+    def product(self) -> Problem:
+        problem = self.problem
+        a, b = self.arrays + ([problem.weights.parts_of(problem.b)] if problem.weights else [])
+        return replace(problem, a=a, b=b, precision="", weights=None, is_rotated=problem.is_complex)
+
+    def moved(self) -> int:
+        """An element of a view that strides cannot describe counts twice."""
+        each = 1 + self.problem.acc.itemsize / (self._count * self._dtype.itemsize)
+        pairs = zip(self.arrays, (self.problem.a, self.problem.b), strict=False)
+        return int(sum(memory_of(copy).nbytes * each * (1 + (x.mapping is not None)) for copy, x in pairs))
+
+    def start(self) -> list[Launch]:
+        return []
+
+    def _filling(self, source: Loader, out: View, axis: int) -> Launch:
+        shape, piece = (*own_batch(out), *out.shape[-2:]), (8, 2 * self.target.width)
+        return traversal.copy_launch(source, surfaces.matrix(out), shape, self.target, piece)
+
+    def stretch(self, span: range, config: Config, machine: Machine) -> Stretch:
+        problem, before = self.problem, []
+        for place, (x, out) in enumerate(zip((problem.a, problem.b), self.arrays, strict=False)):
+            is_turned = out.strides[-1] > 1
+            axis, source = int(place == is_turned), elements(x.mT if is_turned else x, problem.is_complex)
+            source = Rotated(source) if place and problem.is_complex else source
+            source = stretch_of(source, real_sizes(problem)[place], span, axis)
+            before.append(self._filling(source, out.mT if is_turned else out, axis))
+        return Stretch(before, kernels.launch_of(self.product, config, machine), [])
+
+
+class Parts(Copies):
+    launch_count, falls_back = 5, True
+
+    @property
+    def _dtype(self) -> DType:
+        return dtypes.bfloat16
 
     @property
     def _terms(self) -> tuple[tuple[int, int], ...]:
@@ -53,37 +116,12 @@ class Parts(Method):
         return f"{len(self._terms)} products of bfloat16 parts"
 
     @property
-    def arrays(self) -> list[View]:
-        """An operand's parts lie in its own order, unless 2D block messages would rather have rows."""
-        problem, found = self.problem, []
-        (m, n, _), depth = real_sizes(problem), self.depth * self._count
-        for x, shape in [(problem.a, (m, depth)), (problem.b, (depth, n))][: 1 if problem.weights else 2]:
-            by_rows = self.target.block_2d or problem.is_complex or layout_of(x) != COL_MAJOR
-            found.append(copy_of(View(x.name, dtypes.bfloat16, x.shape, x.strides), shape, by_rows, _LINE).out)
-        return found
-
-    @property
     def product(self) -> Problem:
-        problem = self.problem
-        a, b = self.arrays + ([problem.weights.parts_of(problem.b)] if problem.weights else [])
-        return replace(problem, a=a, b=b, terms=self._terms, precision="", weights=None, flag=0)
-
-    def moved(self) -> int:
-        sources = zip(self.arrays, (self.problem.a, self.problem.b), strict=False)
-        gathers = ((memory_of(parts).nbytes, 1 + (x.mapping is not None)) for parts, x in sources)
-        return sum(slower * size * (self._count + 2) // self._count for size, slower in gathers)
+        return replace(super().product, terms=self._terms, flag=0)
 
     def start(self) -> list[Launch]:
         known = Buffer(self.problem.b.name + ODD, dtypes.int32) if self.problem.weights else None
         return [Launch(set_flag, (FLAG_WORD, known), self.target, 1)]
 
-    def stretch(self, span: range, config: Config, machine: Machine) -> Stretch:
-        problem, before = self.problem, []
-        for place, (x, out) in enumerate(zip((problem.a, problem.b), self.arrays, strict=False)):
-            is_turned = out.strides[-1] > 1
-            axis, source = int(place == is_turned), elements(x.mT if is_turned else x, problem.is_complex)
-            source = Rotated(source) if place and problem.is_complex else source
-            source = stretch_of(source, real_sizes(problem)[place], span, axis)
-            out = out.mT if is_turned else out
-            before.append(splitting_launch(source, out, self._count, axis, FLAG_WORD, self.target))
-        return Stretch(before, kernels.launch_of(self.product, config, machine), [])
+    def _filling(self, source: Loader, out: View, axis: int) -> Launch:
+        return splitting_launch(source, out, self._count, axis, FLAG_WORD, self.target)

@@ -58,7 +58,7 @@ def _narrow(a: View, b: View, out: View, formula: Formula, *arguments: View) -> 
 
 
 class Residues(Method):
-    deepest, launch_count, checking = residues.DEEPEST, 8, 1 / len(MODULI)
+    deepest, launch_count, checking = residues.DEEPEST, 10, 1 / len(MODULI)
 
     @property
     def way(self) -> str:

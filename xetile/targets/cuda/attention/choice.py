@@ -48,6 +48,12 @@ def _on_wgmma(call: Attention) -> Tiling:
     )
 
 
+def for_parts(depth: int, width: int) -> Tiling:
+    """Local memory holds the parts of the queries, and the registers two sets of sums."""
+    width = round_up(cdiv(width, cdiv(width, 128)), 32)
+    return Tiling(128 if depth <= 128 else 64, 64 if max(depth, width) <= 64 else 32, depth, width)
+
+
 def attention(call: Attention) -> None:
     if call.is_decoding:
         return decoding.launch(call.with_heads_as_queries())

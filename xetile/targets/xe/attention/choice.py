@@ -50,6 +50,13 @@ def _gathered(target: Backend, call: Attention, on_engine: bool) -> None:
     _with_team(target, call, rows, tiling)
 
 
+def for_parts(target: Backend, depth: int, width: int) -> Tiling:
+    layout = group.Layout((_TEAM, 1))
+    if target.block_2d:
+        return Tiling(8 * _TEAM, 16, depth if depth <= 64 else 32, min(width, 64), layout)
+    return Tiling(8 * _TEAM, 16, 16, 16, layout, always_hides=True)
+
+
 def attention(target: Backend, call: Attention) -> None:
     if call.is_decoding:
         call = call.with_heads_as_queries()
