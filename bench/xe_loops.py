@@ -34,6 +34,10 @@ def gemm(size: int, dtype: Any = xt.bfloat16, orders: str = "RR", skip: int = 0)
     xt.gemm(a, b)
 
 
+def split(dtype: str) -> None:
+    xt.gemm(*[blank(4096, 4096, dtype=dtype)] * 2, precision="split")
+
+
 def conv2d(side: int, channels: int, filters: int, taps: int = 3) -> None:
     nn.conv2d(blank(32, side, side, channels), blank(filters, taps, taps, channels), padding=taps // 2)
 
@@ -90,7 +94,8 @@ CASES = {
     "1023 × 1023 × 255": _case((12, 12, 12), lambda: xt.gemm(blank(1023, 255), blank(255, 1023))),
     "255³": _case((None,) * 3, gemm, 255),
     "4096³, off a 64-byte boundary": _case((12, 12, 20), gemm, 4096, skip=1),
-    "float32, split": _case((3.2, 3, None), lambda: xt.gemm(*[blank(4096, 4096, dtype="f4")] * 2, precision="split")),
+    "float32, split": _case((3.1, 3, 9), split, "f4"),
+    "float64, split": _case((3, 3, None), split, "f8"),
     "conv2d, 3 × 3, 16 channels": _case((12, 12, 20), conv2d, 56, 16, 64),
     "conv2d, 3 × 3, 64 channels": _case((12, 12, 20), conv2d, 56, 64, 64),
     "conv2d, 3 × 3, 256 channels": _case((12, 12, 20), conv2d, 14, 256, 256),
@@ -122,7 +127,7 @@ def measure(name: str, arch: str) -> tuple[float, int, int]:
     with xt.compiling_for(arch) as kernels:
         CASES[name].call()
     reports = [GPUS[arch].inspect(kernel.code) for kernel in kernels]
-    (main,) = (report for report in reports if report.dpas_loops)
+    *_, main = (report for report in reports if report.dpas_loops)  # A product that checks the data comes before it.
     loop = main.shortest_trip if "attention" in name else main.main_loop  # few blocks meet an edge, or a new maximum
     return len(loop) / products(main), sum(x.spill_size + x.private_size for x in reports), len(reports)
 
@@ -133,6 +138,8 @@ def main() -> int:
     for name, case in CASES.items():
         cells = []
         for arch, most in zip(ARCHES, case.most, strict=True):
+            if "float64" in name and not GPUS[arch].fp64:
+                continue
             ratio, spill, kernels = measure(name, arch)
             missed |= (bad := most is not None and (spill > 0 or ratio > most))
             notes = {f"of {most}": most, f"{kernels} kernels": kernels > 1, f"spills {spill}": spill, "MISSED": bad}

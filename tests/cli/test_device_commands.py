@@ -92,7 +92,7 @@ def test_check_finds_a_planted_fault_and_goes_on(monkeypatch, capsys, fault, mes
 @pytest.mark.slow
 def test_check_runs_every_case(capsys):
     assert main(["check", "--dtypes", "uint8"]) == 0
-    assert capsys.readouterr().out.count("  ok\n") == len(check.CASES)
+    assert capsys.readouterr().out.count("  ok\n") == sum(not case.types for case in check.CASES)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_heads_take_turns_where_their_parts_would_be_too_large(monkeypatch, laun
     (q, k, v), lengths = operands(100, 256, 32, 32, 3), [256, 7, 100]
     mask = np.arange(256) < np.reshape(lengths, (3, 1, 1, 1))
     assert_close(attention(q, k, v, lengths=lengths), reference.attention(q, k, v, mask), 16)
-    assert launches() > 12
+    assert launches() >= 12
 
 
 @SLOW

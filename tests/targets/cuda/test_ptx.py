@@ -40,7 +40,8 @@ def compiled(call):
 @pytest.mark.parametrize(("a", "b"), list(itertools.product(LAYOUTS, repeat=2)))
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "fp32", "fp64", "int8", "uint8"])
 def test_each_type_and_layout(dtype, a, b):
-    ptx = clean(schedule_for("sm_90", dtype, 4096, 4096, 4096, layout_a=a, layout_b=b).launch.code())
+    options = {"layout_a": a, "layout_b": b, "tune": {"precision": "native"}}
+    ptx = clean(schedule_for("sm_90", dtype, 4096, 4096, 4096, **options).launch.code())
     instruction = {"fp32": "fma.rn.f32", "fp64": "mma.sync"}.get(dtype, "wgmma.mma_async")
     assert instruction in ptx and "cp.async.bulk.tensor" in ptx and ("mma" in ptx) == (dtype != "fp32")
 
@@ -134,7 +135,7 @@ def test_a_split_product_and_a_triangle_use_wgmma():
     assert "k16.f32.bf16.bf16" in compiled(
         lambda: xt.gemm(blank(4096, 4096, dtype="f4")[:, :2048], x, precision="split")
     )
-    for dtype, count in ("c8", 1), ("f8", 2):
+    for dtype, count in ("c8", 2), ("f8", 2):
         with xt.compiling_for("sm_90") as kernels:
             xt.gemm(*[blank(4096, 4096, dtype=dtype)] * 2, precision="split")
         assert len([clean(x.code) for x in kernels if b"wgmma" in x.code]) == count

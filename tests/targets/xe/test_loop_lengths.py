@@ -20,7 +20,14 @@ def test_a_main_loop_is_short_and_nothing_spills(name, arch, most):
 
 @pytest.mark.parametrize(
     ("arch", "dtype", "least"),
-    [("pvc", "fp32", 0.85), ("pvc", "fp64", 0.83), ("bmg", "fp64", 0.85), ("pvc", "complex64", 0.78)],
+    [
+        ("pvc", "fp32", 0.85),
+        ("pvc", "fp64", 0.83),
+        ("bmg", "fp64", 0.85),
+        ("pvc", "complex64", 0.85),
+        ("pvc", "complex128", 0.83),
+        ("dg2", "fp32", 0.85),
+    ],
 )
 def test_a_loop_with_no_dpas_is_mostly_multiply_adds(arch, dtype, least):
     report = GPUS[arch].inspect(schedule_for(arch, dtype, 4096, 4096, 4096).launch.code())

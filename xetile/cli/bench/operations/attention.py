@@ -57,6 +57,7 @@ def attention(
     biased: bool = False,
     window: int | None = None,
     softcap: float | None = None,
+    precision: str | None = None,
 ) -> Work:
     """`shape` is that of the queries. A `masked` call hides every third key, and a `biased` one adds to each score."""
     batch, heads, queries, depth = shape
@@ -98,7 +99,8 @@ def attention(
         return near(exact, new.tolerance, lambda x: x[-1:, -1:, rows])
 
     def ours(xp: Array, q: Array, k: Array, v: Array, mask: Array) -> Array:
-        return xp.nn.attention(q, k, v, mask if masked or biased else None, causal, window=window, softcap=softcap)
+        options = {"window": window, "softcap": softcap, "precision": precision}
+        return xp.nn.attention(q, k, v, mask if masked or biased else None, causal, **options)
 
     stepwise = Way(lambda xp, q, k, v, _: _formula(xp, q, k, v))
     if causal or masked or biased or window or softcap:
