@@ -221,6 +221,10 @@ class Backend(ABC):
         """Launches the target's kernels for an `Attention` of `kernels`."""
 
     @abstractmethod
+    def attention_backward_tilings(self, call: Any) -> Any:
+        """The `Tilings` of `kernels/attention_backward.py`."""
+
+    @abstractmethod
     def split_attention_tiling(self, depth: int, width: int) -> Any:
         """The `Tiling` for bfloat16 parts of q and v with so many columns. Its queries and keys divide 128."""
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from xetile.base import dtypes
 from xetile.base.checks import in_range
-from xetile.core import Device, Tensor, View
+from xetile.core import View
 from xetile.core.adoption import adopt
 from xetile.core.device import recording
 from xetile.interop.array import Array
@@ -34,7 +34,7 @@ def _new(shape: Any, dtype: Any, like: Any, place: dict[str, Any], zeroed: bool)
         raise MemoryError(f"shape {shape} takes {view.nbytes:,} bytes; use a smaller one")
     out = device.empty(view, home.space)
     if zeroed:
-        copies.copy(View("x", stored, (), ()), view, {"x": device.cached(_zero, stored), "out": out}, device)
+        copies.clear(out)
     array = device.wrap(out)
     if stored is dtype:
         return array
@@ -43,10 +43,6 @@ def _new(shape: Any, dtype: Any, like: Any, place: dict[str, Any], zeroed: bool)
             f"dtype is {dtype}, which only NumPy's and SYCL's arrays hold here; use that library's own function"
         )
     return array.view(dtype) if isinstance(array, np.ndarray) else Array(array, dtype)
-
-
-def _zero(device: Device, dtype: Any) -> Tensor:
-    return device.constant(np.zeros(1, dtype))
 
 
 def empty(

@@ -68,26 +68,30 @@ class Walk:
         shares = self.head.v.scaled(weights, key)
         return shares.astype(self.head.v.dtype) if self.tiling.is_quick else shares
 
-    def _plus(self, sums: GroupTile, shares: GroupTile, values: GroupTile) -> Any:
+    def plus(self, sums: GroupTile, shares: GroupTile, values: GroupTile) -> Any:
         if self.head.out.dtype == self.dtype:  # a result this wide shows what one long running sum loses
             return sums + tile.mma(shares, values, self.zeros(self.tiling.width))
         return tile.mma(shares, values, sums)
 
     @tile.function
+    def step(self, state: Softmax, scores: GroupTile, sums: GroupTile, powers: Powers) -> tuple[Softmax, Any, Any]:
+        """The next state, the weights, and the sums so far in their units."""
+        if (
+            not self.tiling.is_lazy
+            or group.local_max(powers.exponents(group.fold(scores, "max", 1, True), state.origin)) > _SLACK
+        ):
+            state, fading = state.raised(scores, powers)
+            sums = sums * fading
+        return *state.weighed(scores, powers), sums
+
+    @tile.function
     def _in_turn(self, queries: GroupTile, state: Softmax, start: Index, end: Index) -> tuple[Softmax, Any]:
-        head, tiling, powers, sums = self.head, self.tiling, self.powers, self.zeros(self.tiling.width)
+        head, tiling, sums = self.head, self.tiling, self.zeros(self.tiling.width)
         k = group.down(head.k.source, 0, (tiling.keys, tiling.depth))
         v = group.down(head.v.source, self.col, (tiling.keys, tiling.width), fill=False)
         for key, keys, values in group.pipeline(start, end, k, v, stages=tiling.stages):
-            x = self.scores(self._products(queries, keys), key)
-            if (
-                not tiling.is_lazy
-                or group.local_max(powers.exponents(group.fold(x, "max", 1, True), state.origin)) > _SLACK
-            ):
-                state, fading = state.raised(x, powers)
-                sums = sums * fading
-            state, weights = state.weighed(x, powers)
-            sums = self._plus(sums, self._shares(weights, key), values)
+            state, weights, sums = self.step(state, self.scores(self._products(queries, keys), key), sums, self.powers)
+            sums = self.plus(sums, self._shares(weights, key), values)
         return state, sums
 
     @tile.function
@@ -104,10 +108,10 @@ class Walk:
         sums, shares, last = self.zeros(tiling.width), self._shares(weights, start), start
         for key in range(start + tiling.keys, end, tiling.keys):
             x = products(key)
-            sums = self._plus(group.hold(sums * fading), shares, values(last))
+            sums = self.plus(group.hold(sums * fading), shares, values(last))
             state, weights, fading = state.step(self.scores(x, key), self.powers)
             shares, last = self._shares(weights, key), key
-        return state, self._plus(group.hold(sums * fading), shares, values(last))
+        return state, self.plus(group.hold(sums * fading), shares, values(last))
 
     def answer(self) -> None:
         head, row, tiling = self.head, self.row, self.tiling
@@ -116,7 +120,7 @@ class Walk:
         walk = self._overlapping if tiling.overlaps else self._in_turn
         state = Softmax.start((tiling.queries, tiling.keys), self.dtype)
         state, sums = walk(queries, state, head.start(row, tiling.keys), head.end(row + tiling.queries - 1))
-        result = sums * head.share(state.sum)
+        result = sums * head.share(state.sum, state.origin, self.powers, row)
         tile.store(head.out, row, self.col, result)
         if head.hides or tiling.is_quick:
             tile.store(Repairs(head, self.col, tiling.width), row, 0, tile.reduce(result, "sum", 1))

@@ -122,7 +122,7 @@ def _note(notes: tile.Descriptor, row: Index, found: _Found) -> None:
 
 
 def _answer(head: Head, row: Index, col: Index, found: _Found) -> None:
-    result = found.sums * head.share(found.state.total)
+    result = found.sums * head.share(found.state.total, found.state.origin, head.powers(), row)
     tile.store(head.out, row, col, result)
     if head.hides:
         Repairs(head, col, result.shape[1]).store(row, 0, result)

@@ -56,6 +56,7 @@ class Attention:
     k_scales: Any = None  # with a column for each matrix of k
     v_scales: Any = None
     gain: Any = None  # of the result
+    sinks: Any = None  # with a column for each matrix of q
     flag: Any = None  # of a split call: a word that is not zero if the native kernel must do the work
 
     def taken_apart(self) -> tuple[Form, list[Any]]:
@@ -95,7 +96,8 @@ class Attention:
             return x.restrided((batch, shared, heads // shared, depth), strides)
 
         form = self.form._replace(causal=False, together=True, has_one_row=False)
-        return replace(self, form=form, q=moved(self.q), out=moved(self.out), mask=self.mask and moved(self.mask))
+        others = {"mask": self.mask and moved(self.mask), "sinks": self.sinks and moved(self.sinks)}
+        return replace(self, form=form, q=moved(self.q), out=moved(self.out), **others)
 
     def _cache(self, x: Any, scales: Any, request: Index, head: Index, keys: Index, dtype: Any) -> Cache:
         factors = None if scales is None else self._cache(scales, None, request, head, keys, sum_type(self.out))
@@ -105,9 +107,9 @@ class Attention:
         table = self.table.set_shape(self.table.rows, self.table.cols).advance(request, 0)
         return Cache(x, dtype, factors, table, self.form.page, head, keys)
 
-    def head(self) -> "Head":
-        """In a kernel, that of the first two axes of the grid."""
-        own, keys = (tile.group_id(0), tile.group_id(1)), self.keys
+    def head(self, number: Index = None) -> "Head":
+        """In a kernel, one of the request that the grid's first axis gives. Unless named, it is that of the second."""
+        own, keys = (tile.group_id(0), tile.group_id(1) if number is None else number), self.keys
         if self.lengths is not None:
             length = tile.item(tile.load(self.lengths, 0, own[0], (1, 1))).astype("int64")
             keys = tile.minimum(tile.maximum(length, 0), keys).astype("int32")
@@ -117,7 +119,8 @@ class Attention:
             for x, y in ((self.k, self.k_scales), (self.v, self.v_scales))
         )
         first = 0 if not self.form.last else keys - (1 if self.form.together else self.q.rows)
-        return Head(self, self.q[own], k, v, None if self.mask is None else self.mask[own], self.out[own], keys, first)
+        mask, sinks = (None if x is None else x[own] for x in (self.mask, self.sinks))
+        return Head(self, self.q[own], k, v, mask, self.out[own], keys, first, sinks)
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,8 @@ class Head:
     out: tile.Descriptor
     keys: Index  # in use
     first: Index  # the key at which query 0 stands
+    sinks: Any
+    is_turned: bool = False  # its tiles of scores have a key in each row
 
     @property
     def hides(self) -> bool:
@@ -167,12 +172,33 @@ class Head:
     def sees_all(self, queries: Span, keys: Span) -> Any:
         return (keys[1] <= self.end(queries[0])) & (keys[0] >= self.start(queries[1] - 1))
 
+    def seers(self, keys: Span, multiple: int) -> Span:
+        """The queries that may see some of these keys, from a multiple on."""
+        start = tile.maximum(keys[0] - self.first, 0) // multiple * multiple if self.call.form.causal else 0
+        stop, window = self.q.rows, self.call.window
+        if window is not None:
+            stop = tile.minimum(keys[1].astype("int64") - self.first + window - 1, stop).astype("int32")
+        return start, tile.where(keys[0] < self.keys, stop, 0)
+
     def _capped(self, products: Any, is_quick: bool) -> Any:
         cap = self.call.softcap
         if not (is_quick and self.call.form.has_small_cap):
             return tile.tanh(products * (self.call.scale / cap)) * cap
         growth = tile.exp2(products * (2 * LOG2_E * self.call.scale / cap), flush=True)
         return tile.multiply_add(tile.reciprocal(growth + 1), -2 * cap, cap)
+
+    def through_cap(self, slopes: Any, products: Any, is_quick: bool) -> Any:
+        """From the gradient by the capped scores to that by the scaled products."""
+        if self.call.softcap is None:
+            return slopes
+        level = self._capped(products, is_quick) * (1 / self.call.softcap)
+        return slopes * (1 - level * level)
+
+    def _mask_of(self, x: Any, row: Index, key: Index) -> Any:
+        row, (queries, keys) = 0 if self.call.form.has_one_row else row, x.shape[:: -1 if self.is_turned else 1]
+        shape = 1 if self.call.form.has_one_row else queries, keys
+        load = _owner(x).load
+        return load(self.mask.T, key, row, shape[::-1]) if self.is_turned else load(self.mask, row, key, shape)
 
     def scores(self, products: Any, row: Index, key: Index, is_quick: bool = False) -> Any:
         """Capped and masked, in the unit of `powers`. A quick one may be NaN where a hidden product is not finite."""
@@ -186,8 +212,7 @@ class Head:
         )
         if self.mask is None:
             return x
-        shape = (1, x.shape[1]) if self.call.form.has_one_row else x.shape
-        mask = _owner(x).load(self.mask, 0 if self.call.form.has_one_row else row, key, shape)
+        mask = self._mask_of(x, row, key)
         if not self._is_added:
             return tile.where(mask, x, -math.inf)
         added = mask.astype(x.dtype)
@@ -196,7 +221,7 @@ class Head:
 
     def hidden(self, x: Any, row: Index, key: Index) -> Any:
         """With -inf for the keys that a query does not see."""
-        i, j = _owner(x).indices(x.shape)
+        i, j = _owner(x).indices(x.shape)[:: -1 if self.is_turned else 1]
         is_seen = j < self.end(i + row) - key
         is_seen = is_seen if self.call.window is None else is_seen & (j >= self.start(i + row) - key)
         return tile.where(is_seen, x, -math.inf)
@@ -205,7 +230,13 @@ class Head:
         """A mask's least number would overflow in powers of two."""
         return Powers(self.call.scale * LOG2_E if self._is_linear else LOG2_E, is_quick and not self._is_added)
 
-    def share(self, total: Any) -> Any:
-        """What a query's sums are multiplied by at last."""
-        share = tile.where(total == 0, 0, 1 / total)
-        return share if self.call.gain is None else share * self.call.gain
+    def gained(self, x: Any) -> Any:
+        return x if self.call.gain is None else x * self.call.gain
+
+    def share(self, total: Any, origin: Any, powers: Powers, row: Index) -> Any:
+        """What the sums of the queries from this row on are multiplied by at last. A sink is a key with no value."""
+        if self.sinks is not None:
+            sinks = _owner(total).load(self.sinks, row, 0, total.shape).astype(total.dtype)
+            weight = powers.weights(sinks * (LOG2_E / powers.unit), origin)
+            total = tile.where(total == 0, 0, total + weight)
+        return self.gained(tile.where(total == 0, 0, 1 / total))

@@ -34,7 +34,7 @@ def _answers(head: Head, row: Index, col: Index) -> Any:
         state, weights, fading = state.step(head.hidden(head.scores(k.scaled(x), row, key), row, key), head.powers())
         values = v.scaled(v.load(col, width), True)
         sums = tile.mma(weights, tile.where(is_finite(values), values, 0), sums * fading, "fpu")
-    return sums * head.share(state.sum)
+    return sums * head.share(state.sum, state.origin, head.powers(), row)
 
 
 @tile.function
@@ -44,7 +44,7 @@ def _restore(head: Head, out: tile.Descriptor, rows: Span, cols: Span) -> None:
     for col in range(*cols, shape[1]):
         for key in range(head.start(rows[0]), head.end(rows[1] - 1)):
             block = head.v.block(key, 1)
-            value = block.scaled(block.load(col, shape[1]), True).astype(dtype) * head.share(tile.scalar(1, dtype))
+            value = head.gained(block.scaled(block.load(col, shape[1]), True).astype(dtype))
             if has_non_finite(value):
                 for row in range(*rows, shape[0]):
                     seen = head.sees(tile.indices(shape)[0] + row, key)

@@ -68,7 +68,7 @@ def _answer(walk: Walk, q: Any, k: Any, v: Any, scheme: Scheme) -> None:
         values = scheme.load(v, key, walk.col, (tiling.keys, tiling.width))
         added = scheme.product(scheme.parts_of(weights * _LIFT), values, walk.zeros(tiling.width))
         sums = tile.multiply_add(sums, fading, added)
-    tile.store(head.out, row, walk.col, sums * (head.share(state.sum) * (1 / _LIFT)))
+    tile.store(head.out, row, walk.col, sums * (head.share(state.sum, state.origin, walk.powers, row) * (1 / _LIFT)))
 
 
 @tile.kernel

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
-from xetile.core import Backend, Device, Launch, Launcher, Operands, Size, View
+from xetile.core import Backend, Device, Launch, Launcher, Operands, Size, Tensor, View
 from xetile.core.public import planned
 from xetile.group.operands import Batch, Loader, Wrapped
 from xetile.group.quantising import Padded
@@ -63,6 +65,19 @@ def _launcher(device: Device, source: View, out: View) -> Launcher:
 def copy(source: View, out: View, values: dict[str, Any], device: Device) -> None:
     if all(out.shape):
         device.cached(_launcher, source, out)(values)
+
+
+def _zero(device: Device, dtype: DType) -> Tensor:
+    return device.constant(np.zeros(1, dtype))
+
+
+def clear(out: Tensor) -> None:
+    copy(
+        View("x", out.dtype, (), ()),
+        out.view("out"),
+        {"x": out.device.cached(_zero, out.dtype), "out": out},
+        out.device,
+    )
 
 
 @planned

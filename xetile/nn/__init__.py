@@ -1,6 +1,7 @@
 """Layers of neural networks, written in the public tile language."""
 
 from xetile.nn.attention import attention
+from xetile.nn.attention_backward import attention_backward
 from xetile.nn.convolution import conv2d
 from xetile.nn.fused import gemm_softmax, mlp
 from xetile.nn.norms import layer_norm, layer_norm_backward, rms_norm
@@ -11,6 +12,7 @@ from xetile.nn.softmax import softmax, softmax_backward
 
 __all__ = [
     "attention",
+    "attention_backward",
     "conv2d",
     "gemm_softmax",
     "gru",

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 from xetile.base import dtypes
@@ -55,39 +56,18 @@ def _mask(arrays: Arrays, mask: Any, shape: tuple[int, ...]) -> Any:
     return _broadcast(mask, shape, "mask", "the scores'")
 
 
-@planned
-def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any = None,
-    causal: bool | str = False,
-    scale: float | None = None,
-    *,
-    lengths: Any = None,
-    block_table: Any = None,
-    window: int | None = None,
-    softcap: float | None = None,
-    k_scale: Any = None,
-    v_scale: Any = None,
-    out: Any = None,
-    precision: str | None = None,
-) -> Any:
-    """`softmax(scale * q @ k.mT + mask) @ v` over (batch, heads, sequence, depth).
+def _sinks(arrays: Arrays, sinks: Any, q: Tensor) -> Tensor:
+    sinks = arrays.add("sinks", sinks, True)
+    arrays.expect("sinks", q.shape[1:2])
+    return sinks[:, None, None].broadcast_to((*q.shape[:3], 1))
 
-    `k` and `v` may have fewer heads, each serving a group of consecutive ones of `q`. `mask` broadcasts to the scores:
-    a boolean one keeps where it is true, and any other is added. With `causal=True`, query i sees keys 0 to i; with
-    "lower_right", the last query stands at the last key. `scale` is `depth ** -0.5` unless given. A query that sees no
-    key gives zeros.
 
-    `lengths` has the keys in use for each request. With a `block_table` of (batch, pages), `k` and `v` are (pages,
-    heads, page size, depth). `window` hides the keys that lie so far behind a query, or further. `softcap` turns each
-    scaled score x into `softcap * tanh(x / softcap)`. `k` and `v` may be int8 or 8-bit floats, and count as multiplied
-    by `k_scale` and `v_scale`: numbers, or arrays that broadcast to their first three axes.
-
-    `precision` is as in `matmul`, but attention is split only where it asks for that.
-    """
-    (q,) = (arrays := Arrays(q=q)).given
+def checked(
+    arrays: Arrays, k: Any, v: Any, mask: Any, causal: Any, scale: Any, lengths: Any, window: Any, softcap: Any,
+    sinks: Any, block_table: Any = None, k_scale: Any = None, v_scale: Any = None,
+) -> Attention:  # fmt: skip
+    """The call, with no result yet. `arrays` has q first."""
+    q = arrays.given[0]
     k, v = add_cache(arrays, "k", k), add_cache(arrays, "v", v)
     batch, heads, queries, depth = arrays.expect("q", ("batch", "heads", "queries", "depth"))
     table, given_table = arrays.integers("block_table", block_table, (batch, "pages"))
@@ -116,20 +96,61 @@ def attention(
         "window": None if window is None else min(in_range(window, "window", 1, 2**63), SIZE_LIMIT),
         "lengths": lengths, "table": table, "softcap": softcap,
         "k_scales": k_scales, "v_scales": v_scales, "gain": gain,
+        "sinks": None if sinks is None else _sinks(arrays, sinks, q),
     }  # fmt: skip
     form = _form(causal, 0 if table is None else sides[2])._replace(
         is_scaled_first=is_scaled_first(scale),
         has_small_cap=softcap is not None and softcap <= QUICK_CAP,
         has_one_row=mask is not None and not options["mask"].strides[2],
     )
-    out = arrays.result((batch, heads, queries, width), common_type(q, k, v), out)
-    call = Attention(form, q, k, v, out, scale, **options)
+    call = Attention(form, q, k, v, None, scale, **options)
     check_known(functools.partial(pages.check_read_keys, call), given_lengths, given_table)
-    is_split = (precision := as_precision(precision)) in TERMS
-    if is_split:
+    return call
+
+
+@planned
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: bool | str = False,
+    scale: float | None = None,
+    *,
+    lengths: Any = None,
+    block_table: Any = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    out: Any = None,
+    precision: str | None = None,
+) -> Any:
+    """`softmax(scale * q @ k.mT + mask) @ v` over (batch, heads, sequence, depth).
+
+    `k` and `v` may have fewer heads, each serving a group of consecutive ones of `q`. `mask` broadcasts to the scores:
+    a boolean one keeps where it is true, and any other is added. With `causal=True`, query i sees keys 0 to i; with
+    "lower_right", the last query stands at the last key. `scale` is `depth ** -0.5` unless given. A query that sees no
+    key gives zeros.
+
+    `lengths` has the keys in use for each request. With a `block_table` of (batch, pages), `k` and `v` are (pages,
+    heads, page size, depth). `window` hides the keys that lie so far behind a query, or further. `softcap` turns each
+    scaled score x into `softcap * tanh(x / softcap)`. `k` and `v` may be int8 or 8-bit floats, and count as multiplied
+    by `k_scale` and `v_scale`: numbers, or arrays that broadcast to their first three axes.
+
+    `sinks` has a score for each head, which takes part in the softmax as a key with no value. `precision` is as in
+    `matmul`, but attention is split only where it asks for that.
+    """
+    arrays, precision = Arrays(q=q), as_precision(precision)
+    scales = {"block_table": block_table, "k_scale": k_scale, "v_scale": v_scale}
+    call = checked(arrays, k, v, mask, causal, scale, lengths, window, softcap, sinks, **scales)
+    if precision in TERMS:
         split_attention.check(call, precision)
-    if is_split and out.size and keys:
+    shape = *call.q.shape[:3], call.v.shape[-1]
+    call = replace(call, out=arrays.result(shape, common_type(call.q, call.k, call.v), out))
+    if precision in TERMS and call.out.size and call.keys:
         split_attention.attend(call, precision)
-    elif out.size:
+    elif call.out.size:
         arrays.target.attention(call)
-    return arrays.wrap(out)
+    return arrays.wrap(call.out)

@@ -47,7 +47,11 @@ def _halves(call: Attention) -> list[Attention]:
         each = x.shape[axis] // whole
         return x[(slice(None),) * axis + (slice(start * each, stop * each),)]
 
-    names = [name for name in ("q", "k", "v", "out", "mask", "lengths")[: 6 - axis] if getattr(call, name) is not None]
+    names = [
+        name
+        for name in ("q", "k", "v", "out", "mask", "sinks", "lengths")[: 7 - axis]
+        if getattr(call, name) is not None
+    ]
     spans = (0, whole // 2), (whole // 2, whole)
     return [replace(call, **{name: part(getattr(call, name), *span) for name in names}) for span in spans]
 

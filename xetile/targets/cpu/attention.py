@@ -7,6 +7,7 @@ from xetile import tile
 from xetile.core import Backend, cdiv, round_up
 from xetile.kernels import decoding
 from xetile.kernels.attention import Tiling
+from xetile.kernels.attention_backward import Tilings
 from xetile.kernels.caches import Block
 from xetile.kernels.heads import Attention, Head
 from xetile.kernels.sums import sum_type
@@ -54,6 +55,12 @@ def _decode(call: Attention, target: Backend) -> None:
     reader = (_Reader if flushes else decoding.Reader)(*sizes, prefetches=True)
     wanted = cdiv(_PARTS_PER_CORE * call.out.device.machine.cores, math.prod(reader.grid(call)))
     decode(call, reader, min(wanted, call.reach // _SHORT_PART))
+
+
+def for_gradients(call: Attention, target: Backend) -> Tilings:
+    depth = round_up(max(call.q.shape[-1], call.v.shape[-1]), 8)
+    tiling = Tiling(6 * target.width, _KEYS, depth, depth)
+    return Tilings(tiling, tiling._replace(keys=3 * target.width), 1)
 
 
 def launch(call: Attention, target: Backend) -> None:

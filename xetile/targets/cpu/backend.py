@@ -155,10 +155,11 @@ class CpuBackend(SpirvBackend):
         """The cores are seldom equally fast, and there are no registers to keep the operands in."""
         return chain(self, dtype, rows=self.width * 3 // 4, words=4, groups=machine.cores * 16, reloads=True)
 
-    def split_attention_tiling(self, depth: int, width: int) -> Any:
-        from xetile.kernels.attention import Tiling
+    def attention_backward_tilings(self, call: Any) -> Any:
+        return attention.for_gradients(call, self)
 
-        return Tiling(64, 64, depth, width)
+    def split_attention_tiling(self, depth: int, width: int) -> Any:
+        return attention.Tiling(64, 64, depth, width)
 
     def attention(self, call: Any) -> None:
         attention.launch(call, self)

@@ -228,6 +228,11 @@ class CudaBackend(GpuBackend):
 
         choice.attention(call)
 
+    def attention_backward_tilings(self, call: Any) -> Any:
+        from xetile.targets.cuda.attention import choice
+
+        return choice.for_gradients(call)
+
     def split_attention_tiling(self, depth: int, width: int) -> Any:
         from xetile.targets.cuda.attention import choice
 

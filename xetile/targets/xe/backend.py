@@ -136,6 +136,11 @@ class XeBackend(SpirvBackend, GpuBackend):
 
         choice.attention(self, call)
 
+    def attention_backward_tilings(self, call: Any) -> Any:
+        from xetile.targets.xe.attention import choice
+
+        return choice.for_gradients(self, call)
+
     def split_attention_tiling(self, depth: int, width: int) -> Any:
         from xetile.targets.xe.attention import choice
 

@@ -4,6 +4,7 @@ from xetile import group
 from xetile.base import dtypes
 from xetile.core import cdiv, round_up
 from xetile.kernels.attention import Tiling
+from xetile.kernels.attention_backward import Tilings
 from xetile.kernels.heads import Attention
 from xetile.targets.attention import attend
 from xetile.targets.cuda.attention import decoding
@@ -46,6 +47,18 @@ def _on_wgmma(call: Attention) -> Tiling:
         is_persistent=is_paired or (is_even and side <= 128 and not (resident > 1 and _mask_bytes(call))),
         resident=resident,
     )
+
+
+def for_gradients(call: Attention) -> Tilings:
+    """Both gradients by a block of keys stay in the registers, beside its scores and the gradient by those."""
+    depth = round_up(max(call.q.shape[-1], call.v.shape[-1]), 32)
+    if call.q.dtype not in dtypes.HALVES:
+        tiling = Tiling(64, 32, 32, min(depth, 256 // call.q.itemsize), group.Layout((8, 1)), 1)
+        return Tilings(tiling, tiling, 8, is_in_steps=True, are_apart=True)
+    width, is_deep = round_up(cdiv(depth, cdiv(depth, 128)), 32), depth > _DEEPEST
+    rows = 128 if depth <= 128 else 64
+    tiling = Tiling(rows, 64, 64 if is_deep else depth, width, group.Layout((rows // 16, 1), 16), is_quick=True)
+    return Tilings(tiling, tiling._replace(keys=64 if width <= 64 else 32), rows // 16, is_deep)
 
 
 def for_parts(depth: int, width: int) -> Tiling:

@@ -1,8 +1,10 @@
 """The tiles of attention on Xe."""
 
 from xetile import group
+from xetile.base import dtypes
 from xetile.core import Backend, cdiv, next_power_of_two, round_up
 from xetile.kernels.attention import Tiling
+from xetile.kernels.attention_backward import Tilings
 from xetile.kernels.heads import Attention
 from xetile.kernels.sums import sum_type
 from xetile.targets.attention import attend
@@ -48,6 +50,26 @@ def _gathered(target: Backend, call: Attention, on_engine: bool) -> None:
         0, 16 if on_engine else lanes, depth, min(width, most), stages=1, is_quick=on_engine, always_hides=True
     )
     _with_team(target, call, rows, tiling)
+
+
+def for_gradients(target: Backend, call: Attention) -> Tilings:
+    depth, layout = round_up(max(call.q.shape[-1], call.v.shape[-1]), 32), group.Layout((_TEAM, 1))
+    on_engine = target.xmx and call.q.itemsize == 2
+    arrays = call.q, call.k, call.v, call.out
+    if on_engine and target.block_2d and all(x.strides[-1] == 1 and target.takes_blocks(x.view("")) for x in arrays):
+        is_lazy = call.q.dtype == dtypes.bfloat16  # float16 has no room for the greater weights
+        step = depth if depth <= _DEEPEST else 64
+        tiling = Tiling(8 * _TEAM, 32, step, step, layout, 1, True, is_lazy=is_lazy)
+        taller = tiling._replace(queries=16 * _TEAM, keys=16) if depth <= 64 and call.mask is None else tiling
+        return Tilings(taller, tiling, _TEAM, depth > step, depth > 64)
+    if on_engine:
+        step = next_power_of_two(depth) if depth <= _DEEPEST else 64
+        team, keys = (min(_STAGED_TEAM, target.max_sub_groups), 32) if depth <= 64 and call.softcap is None else (_TEAM, 16)
+        tiling = Tiling(8 * team, keys, step, min(step, 64), stages=1, is_quick=True, always_hides=not target.block_2d)
+        return Tilings(tiling, tiling, team, depth > step, True)
+    rows = max(1, target.register_bytes // (32 * target.lanes * sum_type(call.out).itemsize))
+    tiling = Tiling(rows * _TEAM, target.lanes, 8, target.lanes, layout, 1, always_hides=True)
+    return Tilings(tiling, tiling, _TEAM, True, True)
 
 
 def for_parts(target: Backend, depth: int, width: int) -> Tiling:
