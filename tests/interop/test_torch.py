@@ -66,10 +66,11 @@ def test_the_operators_pass_pytorchs_own_checks():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: xt.nn.attention(*[x[None, None]] * 3),
+        lambda x: xt.nn.attention(*[x.detach()[None, None]] * 3, mask=x),
+        lambda x: xt.nn.attention(*[x[None, None]] * 3, k_scale=0.5),
         lambda x: xt.nn.layer_norm(x.detach(), x[0], return_stats=True)[0],
-        lambda x: xt.gemm(x.detach(), x.detach(), epilogue=[ep.bias(x[0])]),
-        lambda x: xt.einsum("ij,jk", x, x),
+        lambda x: xt.gemm(x.detach(), x.detach(), epilogue=[ep.apply(lambda y, z: y * z, x[0])]),
+        lambda x: xt.nn.conv2d(*[x[None, None]] * 2),
     ],
 )
 def test_what_has_no_gradient_raises_when_asked_for_one(call):
@@ -142,7 +143,7 @@ def test_autograd_hears_of_each_write(name):
 
 def test_compile_runs_the_other_calls_as_they_are():
     def block(x):
-        return xt.nn.softmax(xt.gemm(x * 2, x, epilogue=[ep.bias(x[0]), ep.relu()])) + 1
+        return xt.permute(xt.gemm(x * 2, x, epilogue=[ep.bias(x[0]), ep.apply(abs)])) + 1
 
     close(torch.compile(block, backend="eager")(x := normal(8, 8)), block(x))
 

@@ -1,6 +1,7 @@
 """`optimize`: a layer follows its weight, whatever changes it, and a quantised weight is the only one in memory."""
 
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -10,12 +11,12 @@ import pytest
 from torch_support import DEVICE, close, layer_of, network, normal, tensor, torch
 
 import xetile as xt
-from xetile.torch import optimize
 
 pytestmark = pytest.mark.slow
 nn, functional = torch.nn, torch.nn.functional
 DATA = Path(__file__).parents[1] / "data"
 A = [[1, 2], [3, 4]]
+optimize = functools.partial(xt.torch.optimize, group_size=128, symmetric=True, search=False, mixed=False)
 
 
 def reloaded(x, **options):

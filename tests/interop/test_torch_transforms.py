@@ -65,9 +65,9 @@ def test_products_follow_each_transform(name, call):
 @pytest.mark.parametrize(
     "call",
     [
-        xt.nn.softmax,
-        lambda x: xt.einsum("ij,jk", x, x),
-        lambda x: xt.gemm(*[torch.ones(4, 4, device=DEVICE)] * 2, epilogue=[ep.residual(x)]),
+        xt.permute,
+        lambda x: xt.nn.gemm_softmax(x, x),
+        lambda x: xt.gemm(*[torch.ones(4, 4, device=DEVICE)] * 2, epilogue=[ep.gelu_backward(x)]),
         lambda x: xt.pack(x).unpack(),
     ],
 )

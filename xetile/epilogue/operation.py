@@ -9,6 +9,7 @@ import numpy as np
 
 from xetile import tile
 from xetile.base import dtypes
+from xetile.base.arrays import dtype_of
 from xetile.base.dtypes import DType
 from xetile.compiler.context import emitter
 from xetile.compiler.values import as_tile
@@ -70,7 +71,12 @@ class Operand:
     array: Any
     by_row: bool = False  # a vector with an element for each row
     written: bool = False
-    dtype: Any = None  # as NumPy names it
+    known_type: Any = None
+
+    @property
+    def dtype(self) -> Any:
+        """As NumPy names it."""
+        return dtype_of(self.array, self.argument) if self.known_type is None else self.known_type
 
     def _split(self) -> tuple[Hashable, tuple[Any]]:
         return (self.argument, self.by_row, self.written), (self.array,)

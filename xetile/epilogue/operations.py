@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,8 @@ def _array(label: str, argument: str, x: Any, by: str = "column", written: bool 
         raise ValueError(f"ep.{label}: by is {by!r}; use 'column' or 'row'")
     if isinstance(x, _SURFACES):
         return Operand(argument, x, by == "row", written, x.dtype)
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling() and isinstance(x, torch.Tensor):
+        return Operand(argument, x, by == "row", written)  # Adopting it would break the graph.
     array = x.buffer if type(x) is TensorView else x
     try:  # A distributed matrix has its array as `local`.
         dtype = dtype_of(array if type(array) in adopters else getattr(array, "local", array), argument)

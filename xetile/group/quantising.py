@@ -12,6 +12,9 @@ from xetile.group.operands import Batch, Changed, Strided, Wrapped
 from xetile.group.weights import Quantised
 from xetile.tile import Index, Shape, Tile
 
+_SLACKS = -0.5, -0.25, 0, 0.25, 0.5  # levels by which a group's range may pass that of a grid
+_TINY = 2.0**-120  # a group with no larger element becomes zeros in a search, as bfloat16 has no scale for it
+
 
 @dataclass(frozen=True)
 class Padded(Wrapped):
@@ -62,6 +65,60 @@ class Ranges(Wrapped):
         scale = reach / self.greatest if self.symmetric else tile.where(low == high, reach, high / steps - low / steps)
         result: Tile = tile.where(scale == 0, 0, tile.rint(-low / scale)) if self.gives_zeros else scale
         return result
+
+
+@dataclass(frozen=True)
+class Searched(Wrapped):
+    """As `Ranges`, but of several grids it takes the one with the least error, in which large elements count more.
+
+    Zero is always a level. A layer's largest inputs tend to meet weights near zero, whose errors they would magnify.
+    """
+
+    size: Index
+    rows: Index
+    bits: int
+    symmetric: bool
+    gives_zeros: bool
+
+    def _element(self, k: Index, col: Index, shape: Shape) -> Tile:
+        return self.source.load(k, col, shape).astype(dtypes.float32)
+
+    def _grids(self, low: Any, high: Any) -> tuple[Any, Any]:
+        """Each has a row: its levels for each unit of an element, and its zero point."""
+        steps, half = 2**self.bits - 1, 2 ** (self.bits - 1)
+        if self.symmetric:  # the largest element gets the side that has one more level
+            sign = tile.where(high > -low, -1.0, 1.0)
+            return tile.concatenate_rows([sign * (half - 0.5 + x) for x in (-1, -0.75, *_SLACKS, 0.75, 1)]), half
+        width = tile.where(high > low, high - low, 1)
+        grids = [((steps + x) / width, x / 2 + side) for x in _SLACKS for side in (-0.5, 0.5)]
+        zeros = [tile.minimum(tile.maximum(tile.rint(-low * each - shift), 0), steps) for each, shift in grids]
+        return tile.concatenate_rows([each for each, _ in grids]), tile.concatenate_rows(zeros)
+
+    @tile.function
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        """A grid's scale is the one that fits its levels best, by least squares."""
+        start, count = row * self.size, tile.minimum(self.rows - row * self.size, self.size)
+        low = high = total = tile.zeros(shape)
+        for k in range(start, start + count):
+            x = self._element(k, col, shape)
+            low, high, total = tile.minimum(low, x), tile.maximum(high, x), total + abs(x) / count
+        reach = tile.maximum(-low, high)
+        unit = tile.where(reach < _TINY, 0, 1 / reach)
+        each, zeros = self._grids(low * unit, high * unit)
+        products = squares = tile.zeros(each.shape)
+        for k in range(start, start + count):
+            x = self._element(k, col, shape) * unit
+            level = tile.minimum(tile.maximum(tile.rint(x * each), -zeros), 2**self.bits - 1 - zeros)
+            weighted = level * (abs(x) + total * unit)
+            products, squares = products + weighted * x, squares + weighted * level
+        scales = tile.where(squares == 0, 0, products / squares)
+        gains, choices = scales * products, tile.full(each.shape, zeros) if self.gives_zeros else scales * reach
+        best, result = gains[:1], choices[:1]
+        for at in range(1, each.shape[0]):
+            result = tile.where(gains[at : at + 1] > best, choices[at : at + 1], result)
+            best = tile.maximum(best, gains[at : at + 1])
+        found: Tile = result
+        return found
 
 
 def greatest_level(bits: int, floats: DType | None) -> float:

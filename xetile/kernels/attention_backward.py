@@ -22,7 +22,7 @@ class Tilings(NamedTuple):
     """A `depth` that is less than the arrays' is a step of it. `width` is of each gradient, in a work-group."""
 
     by_queries: Tiling
-    by_keys: Tiling  # its `queries` are the keys that a work-group owns, and its `keys` a block of queries, which divides the other's
+    by_keys: Tiling  # its `queries` are a work-group's keys, and its `keys` are queries that divide the other's
     sub_groups: int | None = None
     is_in_steps: bool = False
     are_apart: bool = False  # the gradients by k and by v have a launch each, and so need half the registers

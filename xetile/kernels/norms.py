@@ -52,6 +52,7 @@ class Rms(Layer):
     weight: Any
     out: Any
     floor: Any
+    rstds: Any = None
 
     notes = 2
 
@@ -66,8 +67,10 @@ class Rms(Layer):
         return self._squares(tile.sqrt(notes[0]) * notes[1], 1)
 
     def write(self, block: Block, notes: Notes, *terms: Any) -> None:
-        y = terms[0] * _factor(notes[0], notes[1], self.floor)
+        y = terms[0] * (rstd := _factor(notes[0], notes[1], self.floor))
         block.store(self.out, y if self.weight is None else y * block.across(self.weight))
+        if self.rstds is not None:
+            block.note(self.rstds, rstd)
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,8 @@ class Norm(Layer):
 
 @dataclass(frozen=True)
 class Backward(Layer):
+    """Of layer norm or, with no means and no biases, of RMS norm."""
+
     dy: Any
     x: Any
     weight: Any
@@ -128,16 +133,16 @@ class Backward(Layer):
     rstds: Any
     dx: Any
     dweights: Any
-    dbiases: Any
+    dbiases: Any = None
 
     reads = notes = 2
     held = 4
-    totals = property(lambda self: (self.dweights, self.dbiases))
+    totals = property(lambda self: (self.dweights, self.dbiases)[: 1 if self.means is None else 2])
 
     def terms(self, block: Block) -> list[Any]:
         (dy, x), rstd = super().terms(block), block.down(self.rstds)
         slope = dy if self.weight is None else dy * block.across(self.weight)
-        return [slope, (x - block.down(self.means)) * rstd, dy, rstd]
+        return [slope, (x if self.means is None else x - block.down(self.means)) * rstd, dy, rstd]
 
     def summary(self, block: Block, *terms: Any) -> Notes:
         slope, normal = terms[:2]
@@ -146,5 +151,5 @@ class Backward(Layer):
     def write(self, block: Block, notes: Notes, *terms: Any) -> list[Any]:
         slope, normal, dy, rstd = terms
         level, tilt = (total * (1 / self.length) for total in notes)
-        block.store(self.dx, (slope - level - normal * tilt) * rstd)
-        return [dy * normal, dy]
+        block.store(self.dx, ((slope if self.means is None else slope - level) - normal * tilt) * rstd)
+        return [dy * normal, dy][: len(self.totals)]

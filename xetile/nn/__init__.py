@@ -4,7 +4,7 @@ from xetile.nn.attention import attention
 from xetile.nn.attention_backward import attention_backward
 from xetile.nn.convolution import conv2d
 from xetile.nn.fused import gemm_softmax, mlp
-from xetile.nn.norms import layer_norm, layer_norm_backward, rms_norm
+from xetile.nn.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from xetile.nn.positions import rope, write_cache
 from xetile.nn.recurrent import gru
 from xetile.nn.reduction import reduce_rows
@@ -21,6 +21,7 @@ __all__ = [
     "mlp",
     "reduce_rows",
     "rms_norm",
+    "rms_norm_backward",
     "rope",
     "softmax",
     "softmax_backward",

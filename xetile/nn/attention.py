@@ -56,8 +56,8 @@ def _mask(arrays: Arrays, mask: Any, shape: tuple[int, ...]) -> Any:
     return _broadcast(mask, shape, "mask", "the scores'")
 
 
-def _sinks(arrays: Arrays, sinks: Any, q: Tensor) -> Tensor:
-    sinks = arrays.add("sinks", sinks, True)
+def _sinks(arrays: Arrays, given: Any, q: Tensor) -> Tensor:
+    sinks = arrays.add("sinks", given, True)
     arrays.expect("sinks", q.shape[1:2])
     return sinks[:, None, None].broadcast_to((*q.shape[:3], 1))
 

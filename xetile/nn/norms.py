@@ -1,4 +1,4 @@
-"""Norms over the last axis: layer norm, forward and backward, and RMS norm."""
+"""Norms over the last axis: layer norm and RMS norm, forward and backward."""
 
 import math
 from typing import Any
@@ -24,15 +24,19 @@ def _root_of(eps: Any) -> float:
 
 
 @planned
-def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
-    """`x / sqrt(mean(x ** 2) + eps) * weight` over the last axis, in the type of `x`."""
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, return_stats: bool = False, out: Any = None) -> Any:
+    """`x / sqrt(mean(x ** 2) + eps) * weight` over the last axis, in the type of `x`.
+
+    With `return_stats` it gives `(y, rstd)`, for `rms_norm_backward`.
+    """
     x, weight = (arrays := Arrays(x=x, weight=weight)).given
     _check_rows(x)
     arrays.expect("weight", x.shape[-1:], optional=True)
     floor, out = _root_of(eps), arrays.result(x.shape, x.dtype, out)
+    stats = [arrays.empty((*x.shape[:-1], 1), sum_type(x)) for _ in range(as_flag(return_stats, "return_stats"))]
     if x.size:
-        rows.run(arrays, Rms(as_rows(x), weight, as_rows(out), floor))
-    return arrays.wrap(out)
+        rows.run(arrays, Rms(as_rows(x), weight, as_rows(out), floor, *map(as_rows, stats)))
+    return tuple(map(arrays.wrap, (out, *stats))) if stats else arrays.wrap(out)
 
 
 @planned
@@ -57,23 +61,37 @@ def layer_norm(
     return tuple(map(arrays.wrap, (out, *stats))) if stats else arrays.wrap(out)
 
 
-@planned
-def layer_norm_backward(
-    dy: Any, x: Any, mean: Any, rstd: Any, weight: Any = None, *, out: Any = None
-) -> tuple[Any, Any, Any]:
-    """The gradients by x, weight and bias, from the gradient `dy` by the result of `layer_norm`."""
-    x, dy, mean, rstd, weight = (arrays := Arrays(x=x, dy=dy, mean=mean, rstd=rstd, weight=weight)).given
+def _gradients(arrays: Arrays, out: Any) -> tuple[Any, ...]:
+    """With no mean, there is no bias either."""
+    x, dy, mean, rstd, weight = arrays.given
     _check_rows(x)
-    for name, shape in ("dy", x.shape), ("mean", (*x.shape[:-1], 1)), ("rstd", (*x.shape[:-1], 1)):
+    for name, shape in ("dy", x.shape), ("rstd", (*x.shape[:-1], 1)):
         arrays.expect(name, shape)
-    arrays.expect("weight", x.shape[-1:], optional=True)
+    for name, shape in ("mean", rstd.shape), ("weight", x.shape[-1:]):
+        arrays.expect(name, shape, optional=True)
     dtype = common_type(dy, x)
-    dx, dweight, dbias = arrays.results([(x.shape, dtype), (x.shape[-1:], dtype), (x.shape[-1:], dy.dtype)], out)
-    slopes, inputs, means, rstds, result = map(as_rows, (dy, x, mean, rstd, dx))
-    plan, totals = rows.Plan(arrays, inputs, Backward.held, sums_columns=True), [dweight, dbias]
+    kinds = [(x.shape, dtype), (x.shape[-1:], dtype), (x.shape[-1:], dy.dtype)]
+    dx, *totals = arrays.results(kinds[: 2 if mean is None else 3], out)
+    slopes, inputs, means, rstds, result = (y and as_rows(y) for y in (dy, x, mean, rstd, dx))
+    plan = rows.Plan(arrays, inputs, Backward.held, sums_columns=True)
     parts = totals if plan.groups == 1 else [arrays.empty((plan.groups, x.shape[-1]), sum_type(dy, x)) for _ in totals]
     layer = Backward(slopes, inputs, weight, means, rstds, result, *parts)
     plan.finish(layer, rows.Plan(arrays, inputs, Backward.held).summarise(layer))
     if plan.groups > 1:
         rows.reduce_columns(arrays, list(map(Reduction, parts, totals)), "sum")
-    return arrays.wrap(dx), arrays.wrap(dweight), arrays.wrap(dbias)
+    return tuple(map(arrays.wrap, (dx, *totals)))
+
+
+@planned
+def layer_norm_backward(dy: Any, x: Any, mean: Any, rstd: Any, weight: Any = None, *, out: Any = None) -> Any:
+    """The gradients by x, weight and bias, from the gradient `dy` by the result of `layer_norm`."""
+    arrays = Arrays(x=x, dy=dy, mean=mean, rstd=rstd, weight=weight)
+    if mean is None:
+        raise TypeError("mean is None; pass an array")
+    return _gradients(arrays, out)
+
+
+@planned
+def rms_norm_backward(dy: Any, x: Any, rstd: Any, weight: Any = None, *, out: Any = None) -> Any:
+    """The gradients by x and weight, from the gradient `dy` by the result of `rms_norm`."""
+    return _gradients(Arrays(x=x, dy=dy, mean=None, rstd=rstd, weight=weight), out)

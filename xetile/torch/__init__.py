@@ -1,4 +1,4 @@
-"""xetile for PyTorch's models. Importing it registers the operators `torch.ops.xetile.gemm` and `.attention`."""
+"""xetile for PyTorch's models. Importing it registers our operators, and our attention with transformers."""
 
 from importlib.util import find_spec
 
@@ -7,7 +7,15 @@ if find_spec("torch") is None:
         "xetile.torch needs PyTorch, which is not installed; run `pip install torch`", name="torch"
     )
 
-from xetile.torch.layers import optimize
-from xetile.torch.operators import attention, gemm
+import wrapt
 
-__all__ = ["attention", "gemm", "optimize"]
+from xetile.torch import attending
+from xetile.torch.checkpoints import load
+from xetile.torch.nn_operators import attention
+from xetile.torch.operators import gemm
+from xetile.torch.optimizing import optimize, summary
+
+wrapt.register_post_import_hook(attending.register_function, "transformers.modeling_utils")
+wrapt.register_post_import_hook(attending.register_mask, "transformers.masking_utils")
+
+__all__ = ["attention", "gemm", "load", "optimize", "summary"]

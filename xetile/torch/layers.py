@@ -1,53 +1,61 @@
-"""`optimize`: a model's linear layers on our products, with plain or quantised weights."""
+"""The layers that `optimize` makes. Each multiplies by whatever its weights are at the time, and keeps nothing else."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from xetile.base.arrays import ALL_MARKS, MISFIT
-from xetile.core.adoption import adopt
 from xetile.core.device import Tape, check_not_recording, recording
 from xetile.core.torch_state import is_followed
-from xetile.linalg.weights.packing import LIMIT
 from xetile.torch import operators
 from xetile.torch.linear import linear
-from xetile.torch.quantized import ACTIVATIONS, QuantizedTensor, plain
-from xetile.tuning.keys import as_count
+from xetile.torch.quantized import ACTIVATIONS, QuantizedTensor
+from xetile.torch.stored import Recipe
 
-Recipe = tuple[int, int]  # the bits, and the group size or 0 for one scale in each output
 _migrated = WeakIdKeyDictionary()  # While an old model is being loaded, its layers that shared a weight find it here.
 
 
-def _quantized(weight: Tensor, recipe: Recipe) -> Parameter:
+def frozen(weight: QuantizedTensor) -> Parameter:
     with torch.inference_mode(False):
-        return Parameter(QuantizedTensor.of(weight, *recipe), requires_grad=False)
+        return Parameter(weight, requires_grad=False)
 
 
-class Linear(torch.nn.Linear):
-    """It multiplies by whatever its weight is at the time, and keeps nothing else."""
+class Layer(Module):
+    origin: ClassVar[type[Module] | None] = None  # the library's own class, of one that `with_forward` has made
 
-    def forward(self, input: Tensor) -> Tensor:
-        if torch._C._is_any_autocast_enabled() and not input.is_meta and input.dtype is not torch.float64:
-            kind = input.device.type
-            input = input.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else input
-        weight, bias = self.weight, self.bias
+    @staticmethod
+    def weights_of(module: Module) -> tuple[str, ...]:
+        return ("weight",)
+
+    @staticmethod
+    def turns(module: Module) -> bool:
+        """Whether its weights are N by K."""
+        return True
+
+    def _product(self, x: Tensor, weight: Tensor, is_turned: bool, bias: Tensor | None, sizes: Any = None) -> Tensor:
+        if torch._C._is_any_autocast_enabled() and not x.is_meta and x.dtype is not torch.float64:
+            kind = x.device.type
+            x = x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
         is_eager = not torch.compiler.is_compiling()
         if is_eager and (tape := recording.get()) is not None:
             self._guard(tape)
-        if is_eager and type(input) is Tensor and not input.is_meta and not is_followed(torch, (input, weight, bias)):
+        if is_eager and type(x) is Tensor and not x.is_meta and not is_followed(torch, (x, weight, bias)):
             if type(weight) is not QuantizedTensor:
-                return linear(input, weight, bias)
-            if input.dtype in ACTIVATIONS and weight.is_whole:
-                return linear(input, weight.stored, bias)
-        return operators.gemm(input, weight.t(), bias, 1.0, 1.0, input.dtype)
+                return linear(x, weight, is_turned, bias, sizes)
+            if x.dtype in ACTIVATIONS and weight.is_turned == is_turned and weight.is_whole:
+                return linear(x, weight.stored, False, bias, sizes)
+        b = weight.mT if is_turned else weight
+        if sizes is None:
+            return operators.gemm(x, b, bias, 1.0, 1.0, x.dtype)
+        return operators.grouped_gemm(x, b, sizes, x.dtype)
 
     def _guard(self, tape: Tape) -> None:
         """A replay follows a write to the parameters, and is refused if the layer has got others."""
-        if "weight" not in self._parameters:
+        if not self._parameters.keys() >= set(self.weights_of(self)):
             check_not_recording("a hook computes this layer's weight", "make the weight permanent")
 
         def addresses() -> list[int]:
@@ -56,147 +64,108 @@ class Linear(torch.nn.Linear):
 
         tape.guard(id(self), addresses, "a layer has got other parameters")
 
+    @property
+    def _quantized(self) -> dict[str, QuantizedTensor]:
+        return {name: x for name, x in self._parameters.items() if isinstance(x, QuantizedTensor)}
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """PyTorch would swap a subclass, which fails once a graph or `torch.compile` refers to it."""
-        weight = self._parameters.get("weight")
-        if not isinstance(weight, QuantizedTensor):
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
-        with torch.no_grad():
-            moved = fn(weight)
-        if not isinstance(moved, QuantizedTensor) or moved.is_meta != weight.is_meta:
-            weight = Parameter(moved, requires_grad=False)
-        elif moved is not weight:
-            weight.data = moved
+        weights: dict[str, Any] = self._quantized
+        for name, weight in weights.items():
+            with torch.no_grad():
+                moved = fn(weight)
+            if not isinstance(moved, QuantizedTensor) or moved.is_meta != weight.is_meta:
+                weights[name] = Parameter(moved, requires_grad=False)
+            elif moved is not weight:
+                weight.data = moved
         try:
-            self._parameters["weight"] = None
+            self._parameters.update(dict.fromkeys(weights))
             return super()._apply(fn, recurse)  # type: ignore[no-any-return]
         finally:
-            self._parameters["weight"] = weight
+            self._parameters.update(weights)
 
     def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
         """With `assign=True`, a quantised layer stays so."""
-        before = self._parameters.get("weight")
+        before = self._quantized
         super()._load_from_state_dict(*args, **options)
-        if isinstance(before, QuantizedTensor) and not isinstance(self.weight, QuantizedTensor):
-            self.weight: Parameter = _quantized(self.weight, before.recipe)
+        for name in before.keys() - self._quantized.keys():
+            setattr(self, name, frozen(before[name].like(getattr(self, name))))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.origin is None:
+            return super().__reduce_ex__(protocol)
+        return new_layer, (type(self).__bases__[0], self.origin), self.__getstate__()
+
+    @property
+    def kind(self) -> str:
+        return " and ".join(sorted({x.kind for x in self._quantized.values()})) or "plain"
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), f"xetile's product on {self.kind} weights"]))
+
+
+@functools.cache
+def with_forward(ours: Any, theirs: Any) -> type[Layer]:
+    """A class with our forward, that is still an instance of the library's own and has its name."""
+    return Linear if theirs is torch.nn.Linear else type(theirs.__name__, (ours, theirs), {"origin": theirs})
+
+
+def new_layer(ours: Any, theirs: Any) -> Layer:
+    """Stored pickles name this function, and the classes below."""
+    return object.__new__(with_forward(ours, theirs))
+
+
+class Linear(Layer, torch.nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._product(input, self.weight, True, self.bias)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.1.0 stored a quantised layer as its plain weight and its recipe."""
-        recipe = state.pop("bits", 0), state.pop("group_size", 0)
+        recipe = Recipe(state.pop("bits", 0), state.pop("group_size", 0)) if self.origin is None else Recipe(0, 0)
         super().__setstate__(state)
         weight = self._parameters.get("weight")
-        if recipe[0] and weight is not None and weight.dtype in ACTIVATIONS:
+        if recipe.bits and weight is not None and weight.dtype in ACTIVATIONS:
             twins = _migrated.setdefault(weight, {})
-            self.weight = twins[recipe] = twins[recipe] if recipe in twins else _quantized(weight, recipe)
-
-    def extra_repr(self) -> str:
-        weight = self._parameters.get("weight")
-        kind = f"int{weight.recipe[0]}" if isinstance(weight, QuantizedTensor) else "plain"
-        return f"{super().extra_repr()}, xetile's product on {kind} weights"
+            if recipe not in twins:
+                twins[recipe] = frozen(QuantizedTensor.of(weight, recipe, True))
+            self.weight = twins[recipe]
 
 
-def _check(layer: torch.nn.Linear, recipe: Recipe | None) -> None:
-    if "forward" in vars(layer):
-        raise ValueError(
-            "its forward has been replaced, as accelerate's hooks do for an offloaded or dispatched model, so ours "
-            "would never run; optimise the model first, or call accelerate.hooks.remove_hook_from_submodules"
-        )
-    weight = layer.weight
-    if not (weight.is_meta or isinstance(weight, QuantizedTensor)):
-        adopt(weight, "its weight", ALL_MARKS).device.own_machine()
-    if recipe is None:
-        return
-    if "weight" not in layer._parameters:
-        raise ValueError(
-            "a hook computes its weight at each call, as with weight_norm or pruning, so it cannot be quantised; "
-            "make the weight permanent, as remove_weight_norm does, or use bits=None"
-        )
-    if weight.dtype not in ACTIVATIONS:
-        raise TypeError(f"quantised weights cannot meet {weight.dtype}; use model.float(), or bits=None")
-    if max(weight.shape) >= LIMIT:
-        raise ValueError(f"its weight has shape {tuple(weight.shape)}, beyond the limit of {LIMIT:,} a side; split it")
+class Conv1D(Layer):
+    """For that of transformers, which is a linear layer with a K by N weight."""
+
+    @staticmethod
+    def turns(module: Module) -> bool:
+        return False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._product(x, self.weight, False, self.bias)
+
+    def __repr__(self) -> str:
+        return f"Conv1D(nf={self.nf}, nx={self.nx}, {self.extra_repr()})"
 
 
-def _shared_elsewhere(model: Module, layers: list[torch.nn.Linear]) -> set[int]:
-    """The ids of the tensors whose memory anything but a layer's `weight` also uses, as a tied embedding does."""
-    ours = set(map(id, layers))
-    shared: set[int] = set()
-    spans: dict[int, tuple[str, int, int]] = {}
-    for module in model.modules():
-        for name, x in (module._parameters | module._buffers).items():
-            if name != "weight" or id(module) not in ours:
-                shared.add(id(x))
-            if type(x) in (Tensor, Parameter) and x.layout is torch.strided and x.numel() and not x.is_meta:
-                reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-                spans[id(x)] = str(x.device), x.data_ptr(), x.data_ptr() + reach * x.itemsize
-    last_key, last_end = 0, ("", 0)  # of the tensor that ends last, so far
-    for key, (device, start, end) in sorted(spans.items(), key=lambda item: item[1]):
-        if (device, start) < last_end:
-            shared |= {key, last_key}
-        if (device, end) > last_end:
-            last_key, last_end = key, (device, end)
-    return shared
+class Experts(Layer):
+    """For the fused experts of transformers. Tokens are sorted by expert, and each projection is one launch."""
 
+    @staticmethod
+    def weights_of(module: Module) -> tuple[str, ...]:
+        return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
-def _align(x: Tensor) -> None:
-    """A checkpoint that is mapped from its file may leave a parameter unaligned, and each call would then copy it."""
-    if type(x) is Parameter and not x.is_meta and adopt(x, "a parameter", ALL_MARKS).marks & MISFIT:
-        with torch.inference_mode(x.is_inference()):
-            x.data = x.detach().clone()
+    @staticmethod
+    def turns(module: Module) -> bool:
+        return not module.is_transposed
 
+    def _project(self, x: Tensor, name: str, experts: Tensor, sizes: Tensor) -> Tensor:
+        y = self._product(x, getattr(self, name), not self.is_transposed, None, sizes)
+        return y + getattr(self, f"{name}_bias")[experts].to(y.dtype) if self.has_bias else y
 
-def _replace_weights(model: Module, layers: list[torch.nn.Linear], recipe: Recipe | None) -> None:
-    """One at a time, so that each old weight is freed before the next is converted."""
-    shared = _shared_elsewhere(model, layers)
-    holders: dict[int, list[torch.nn.Linear]] = {}
-    for layer in layers:
-        holders.setdefault(id(layer.weight), []).append(layer)
-    for key, tied in holders.items():
-        if key in shared:
-            continue
-        weight = tied[0].weight
-        is_quantized = isinstance(weight, QuantizedTensor)
-        if recipe is not None and not (is_quantized and weight.recipe == recipe):
-            weight = _quantized(weight, recipe)
-        elif recipe is None and is_quantized:
-            with torch.inference_mode(False):
-                weight = Parameter(plain(weight))
-        for layer in tied:
-            layer.weight = weight
-
-
-def _leave_fused_paths(module: Module) -> None:
-    """In eval mode, PyTorch's encoder reads its layers' weights in one kernel of its own, unless these forbid it."""
-    if isinstance(module, torch.nn.TransformerEncoderLayer):
-        module.activation_relu_or_gelu = 0
-    if isinstance(module, torch.nn.TransformerEncoder):
-        module.use_nested_tensor = False
-
-
-def optimize(model: Module, bits: int | None = None, group_size: int | None = 128) -> Module:
-    """Makes each `nn.Linear` of the model use xetile's product, and returns the model.
-
-    With `bits` of 4 or 8, a quantised weight replaces each layer's own, and `group_size` inputs share a scale, or all
-    of them if it is None. A weight that another kind of module shares stays plain. Subclasses of `nn.Linear` are left
-    as they are.
-    """
-    if not isinstance(model, Module):
-        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
-    if bits is not None and as_count(bits, "bits") not in (4, 8):
-        raise ValueError(f"bits is {bits}; use 4, 8 or None")
-    size = 0 if group_size is None else as_count(group_size, "group_size")
-    recipe = None if bits is None else (int(bits), size)
-    layers = {name: x for name, x in model.named_modules() if type(x) in (torch.nn.Linear, Linear)}
-    for name, layer in layers.items():
-        try:
-            _check(layer, recipe)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"the layer {name or type(model).__name__!r}: {error}") from None
-    _replace_weights(model, list(layers.values()), recipe)
-    for layer in layers.values():
-        layer.__class__ = Linear
-        for parameter in layer.parameters(recurse=False):
-            _align(parameter)
-    for module in model.modules():
-        _leave_fused_paths(module)
-    return model
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        (first, last), (tokens, chosen) = self.weights_of(self), top_k_index.shape
+        experts, order = top_k_index.flatten().sort(stable=True)
+        sizes = experts.new_zeros(self.down_proj.shape[0]).index_add_(0, experts, torch.ones_like(experts))
+        x = self._project(hidden_states[order // chosen], first, experts, sizes)
+        x = self._project(self._apply_gate(x) if self.has_gate else self.act_fn(x), last, experts, sizes)
+        x = self._apply_post_expert_norm(x, experts) if getattr(self, "has_post_expert_norm", False) else x
+        x = x[order.argsort()].view(tokens, chosen, x.shape[-1])
+        return (x * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)

@@ -5,6 +5,7 @@ kernel of its own, which works at one level of the transforms, as those of PyTor
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,21 +24,27 @@ _library = torch.library.Library("xetile", "DEF")
 class Rules(_SingleLevelFunction):
     """An operator's derivatives. These refuse them, and a subclass may give `derivatives` and `jvp`."""
 
-    @staticmethod
-    def forward(ctx: Any, operator: Any, keys: Any, *args: Any) -> Tensor:
+    keeps = slice(0)  # the results that are saved after the arguments. Any but the first is only for the derivatives.
+
+    @classmethod
+    def forward(cls, ctx: Any, operator: Any, keys: Any, *args: Any) -> Any:
         tensors = [x if isinstance(x, Tensor) else None for x in args]
-        ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.options = [None if isinstance(x, Tensor) else x for x in args]
         ctx.what = operator._opname
         with torch.enable_grad(), _set_fwd_grad_enabled(True):  # for the levels below
-            return _below_autograd(operator, keys, args)
+            result = _below_autograd(operator, keys, args)
+        results = result if isinstance(result, tuple) else (result,)
+        ctx.save_for_backward(*tensors, *results[cls.keeps])
+        if cls.keeps.start:
+            ctx.mark_non_differentiable(*results[1:])
+        return result
 
     @classmethod
-    def backward(cls, ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(cls, ctx: Any, slope: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[2:]
         slopes = cls.derivatives(ctx, slope, needed)
-        return None, None, *slopes, *[None] * (len(needed) - len(slopes))
+        return None, None, *(x if need else None for need, x in itertools.zip_longest(needed, slopes[: len(needed)]))
 
     @staticmethod
     def derivatives(ctx: Any, slope: Tensor, needed: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -57,8 +64,8 @@ def _below_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Tensor:
 
 def define(
     schema: str,
-    compute: Callable[..., Tensor],
-    shape: Callable[..., Tensor],
+    compute: Callable[..., Any],
+    shape: Callable[..., Any],
     rules: type[Rules] = Rules,
     batched: Callable[..., Tensor] | None = None,
 ) -> Any:
@@ -85,13 +92,16 @@ def define(
                 return rules.apply(operator, keys, *completed(args))
         return _below_autograd(operator, keys, args)
 
-    def vmap_kernel(info: Any, axes: Axes, *args: Any) -> tuple[Tensor, int]:
+    def vmap_kernel(info: Any, axes: Axes, *args: Any) -> tuple[Any, Any]:
         args, axes = completed(args), (*axes, *[None] * (len(defaults) - len(axes)))
         if batched is not None:
             return batched(info.batch_size, axes, *args), 0
         pairs = list(zip(args, axes, strict=True))
         calls = ([x if axis is None else x.select(axis, i) for x, axis in pairs] for i in range(info.batch_size))
-        return torch.stack([operator(*call) for call in calls]), 0
+        results = [operator(*call) for call in calls]
+        if isinstance(results[0], tuple):
+            return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
+        return torch.stack(results), 0
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, autograd_kernel, "Autograd", with_keyset=True)

@@ -1,4 +1,4 @@
-"""Our operations as PyTorch's operators, with their shapes, their derivatives and their rules for `vmap`."""
+"""Our products as PyTorch's operators, with their shapes, their derivatives and their rules for `vmap`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xetile import nn
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.linalg import gemm as products
+from xetile.linalg import grouped
+from xetile.nn import gradients
 from xetile.torch.library import Axes, Rules, define, refuse
 
 
@@ -17,7 +18,7 @@ def our_type(dtype: torch.dtype, argument: str) -> DType:
     return dtypes.as_dtype(str(dtype).removeprefix("torch."), argument)
 
 
-def _product_type(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+def product_type(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
     return out_dtype or getattr(torch, products.natural_type(our_type(a.dtype, "a"), our_type(b.dtype, "b")).name)
 
 
@@ -28,14 +29,14 @@ def _gemm(
     return products.gemm(a, b, c, alpha, beta, out_dtype=out_dtype, precision=precision)
 
 
-def _gemm_shape(
+def gemm_shape(
     a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, dtype: torch.dtype | None, precision: str | None
 ) -> Tensor:
     if a.device != b.device:
         raise ValueError(f"b is on {b.device}, and a on {a.device}; move one of them to the other's")
     torch._check(a.shape[-1] == b.shape[-min(2, b.ndim)], lambda: f"a is {a.shape} and b is {b.shape}; their K differ")
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1]), dtype=_product_type(a, b, dtype))
+    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[-1:][: b.ndim - 1]), dtype=product_type(a, b, dtype))
 
 
 def _gemm_batched(count: int, axes: Axes, a: Tensor, b: Tensor, c: Tensor | None, *options: Any) -> Tensor:
@@ -61,39 +62,45 @@ def _gemm_batched(count: int, axes: Axes, a: Tensor, b: Tensor, c: Tensor | None
     return result.squeeze(-1) if b_is_vector else result
 
 
+def gemm_slopes(
+    slope: Tensor, operands: Sequence[Any], needed: Sequence[bool], alpha: float, beta: float, precision: str | None
+) -> list[Tensor | None]:
+    """By a, b and c. Autograd sums over the axes along which an argument was broadcast."""
+    a, b, c = operands
+    by_a = by_b = by_c = None
+    if needed[2]:
+        by_c = (slope if c.is_complex() else slope.real) * beta
+    if any(x.is_complex() != slope.is_complex() for x in (a, b)):
+        what = "a real times a complex matrix"
+        return [*(refuse(slope, x, what) if need else None for x, need in zip((a, b), needed, strict=False)), by_c]
+    left = a.unsqueeze(0) if a.ndim == 1 else a
+    right = b.unsqueeze(1) if b.ndim == 1 else b
+    slope = slope.unsqueeze(-1) if b.ndim == 1 else slope
+    slope = slope.unsqueeze(-2) if a.ndim == 1 else slope
+    options = None, alpha, 1.0, None, precision
+    if needed[0]:
+        by_a = gemm(slope, right.mH, *options)
+    if needed[1]:
+        if right.ndim == 2:
+            left, slope = left.flatten(0, -2), slope.flatten(0, -2)
+        is_transposed = right.stride(-2) == 1  # as a layer's weight is, whose gradient then needs no copy
+        by_b = gemm(slope.mT, left.conj(), *options).mT if is_transposed else gemm(left.mH, slope, *options)
+        by_b = by_b.squeeze(-1) if b.ndim == 1 else by_b
+    return [by_a, by_b, by_c]
+
+
 class _GemmRules(Rules):
     @staticmethod
     def derivatives(ctx: Any, slope: Tensor, needed: Sequence[bool]) -> Sequence[Tensor | None]:
-        """Autograd sums over the axes along which an argument was broadcast."""
-        a, b, c = ctx.saved_tensors[:3]
         alpha, beta, _, precision = ctx.options[3:]
-        by_a = by_b = by_c = None
-        if needed[2]:
-            by_c = (slope if c.is_complex() else slope.real) * beta
-        if any(x.is_complex() != slope.is_complex() for x in (a, b)):
-            what = "a real times a complex matrix"
-            return *(refuse(slope, x, what) if need else None for x, need in zip((a, b), needed, strict=False)), by_c
-        left = a.unsqueeze(0) if a.ndim == 1 else a
-        right = b.unsqueeze(1) if b.ndim == 1 else b
-        slope = slope.unsqueeze(-1) if b.ndim == 1 else slope
-        slope = slope.unsqueeze(-2) if a.ndim == 1 else slope
-        options = None, alpha, 1.0, None, precision
-        if needed[0]:
-            by_a = gemm(slope, right.mH, *options)
-        if needed[1]:
-            if right.ndim == 2:
-                left, slope = left.flatten(0, -2), slope.flatten(0, -2)
-            is_transposed = right.stride(-2) == 1  # as a layer's weight is, whose gradient then needs no copy
-            by_b = gemm(slope.mT, left.conj(), *options).mT if is_transposed else gemm(left.mH, slope, *options)
-            by_b = by_b.squeeze(-1) if b.ndim == 1 else by_b
-        return by_a, by_b, by_c
+        return gemm_slopes(slope, ctx.saved_tensors[:3], needed, alpha, beta, precision)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
         a, b = ctx.saved_tensors[:2]
         along_a, along_b, along_c = tangents[2:5]
         alpha, beta, out_dtype, precision = ctx.options[3:]
-        options = _product_type(a, b, out_dtype), precision
+        options = product_type(a, b, out_dtype), precision
         total = gemm(torch.zeros_like(a) if along_a is None else along_a, b, along_c, alpha, beta, *options)
         return total if along_b is None else gemm(a, along_b, total, alpha, 1.0, *options)
 
@@ -102,35 +109,40 @@ gemm = define(
     "gemm(Tensor a, Tensor b, Tensor? c=None, float alpha=1.0, float beta=1.0, ScalarType? out_dtype=None, "
     "str? precision=None) -> Tensor",
     _gemm,
-    _gemm_shape,
+    gemm_shape,
     _GemmRules,
     _gemm_batched,
 )
 gemm.__doc__ = "`alpha * a @ b + beta * c`, as `xetile.gemm`, with derivatives for all three."
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, lower_right: bool,
-    window: int | None, softcap: float | None, lengths: Tensor | None, block_table: Tensor | None,
-    k_scales: Tensor | None, v_scales: Tensor | None, k_scale: float | None, v_scale: float | None,
-) -> Tensor:  # fmt: skip
-    return nn.attention(
-        q, k, v, mask, "lower_right" if lower_right else causal, scale,
-        window=window, softcap=softcap, lengths=lengths, block_table=block_table,
-        k_scale=k_scale if k_scales is None else k_scales, v_scale=v_scale if v_scales is None else v_scales,
-    )  # fmt: skip
+def grouped_slopes(slope: Tensor, a: Tensor, b: Tensor, sizes: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+    if slope.is_complex():
+        return [
+            refuse(slope, x, "a complex grouped product") if need else None
+            for x, need in zip((a, b), needed, strict=False)
+        ]
+    by_a = grouped_gemm(slope, b.mT, sizes) if needed[0] else None
+    if not needed[1]:
+        return [by_a, None]
+    return [by_a, group_products(slope, a, sizes).mT if b.stride(-2) == 1 else group_products(a, slope, sizes)]
 
 
-def _attention_shape(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
-    dtype = dtypes.promote(dtypes.promote(our_type(q.dtype, "q"), our_type(k.dtype, "k")), our_type(v.dtype, "v"))
-    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=getattr(torch, dtype.name))
+class _GroupedRules(Rules):
+    @staticmethod
+    def derivatives(ctx: Any, slope: Tensor, needed: Sequence[bool]) -> Sequence[Tensor | None]:
+        a, b, sizes = ctx.saved_tensors[:3]
+        return grouped_slopes(slope, a, b, sizes, needed)
 
 
-attention = define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False, float? scale=None, "
-    "bool lower_right=False, SymInt? window=None, float? softcap=None, Tensor? lengths=None, Tensor? block_table=None, "
-    "Tensor? k_scales=None, Tensor? v_scales=None, float? k_scale=None, float? v_scale=None) -> Tensor",
-    _attention,
-    _attention_shape,
+grouped_gemm = define(
+    "grouped_gemm(Tensor a, Tensor b, Tensor group_sizes, ScalarType? out_dtype=None) -> Tensor",
+    lambda a, b, sizes, dtype: grouped.grouped_gemm(a, b, sizes, out_dtype=dtype and our_type(dtype, "out_dtype")),
+    lambda a, b, sizes, dtype: a.new_empty((a.shape[0], b.shape[-1]), dtype=product_type(a, b, dtype)),
+    _GroupedRules,
 )
-attention.__doc__ = "As `xetile.nn.attention`. It has no gradient."
+group_products = define(
+    "group_products(Tensor a, Tensor b, Tensor group_sizes) -> Tensor",
+    gradients.group_products,
+    lambda a, b, sizes: a.new_empty((sizes.shape[0], a.shape[1], b.shape[1]), dtype=product_type(a, b, None)),
+)

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from xetile.linalg.weights.classes import QuantizedWeights
 from xetile.torch import operators
 from xetile.torch.linear import quantized_linear
-from xetile.torch.stored import Stored, dequantize
+from xetile.torch.stored import Recipe, Stored, dequantize
 
 aten = torch.ops.aten
 ACTIVATIONS = torch.float32, torch.float16, torch.bfloat16  # that a product with quantised weights takes
-_VERSION = 1  # of the pickle
+_VERSION = 2  # of the pickle. Version 1 has one turned matrix, with scales as its only table.
 _MEND = "use .dequantize() for a plain copy, or xetile.torch.optimize(model) to make the model's weights plain again"
 
 
@@ -23,7 +24,7 @@ def _refuse_memory(*_: object, **__: object) -> NoReturn:
 
 
 class QuantizedTensor(Tensor):
-    """To PyTorch it is a row-major N by K matrix of floats, or a view of one. Only the quantised form is in memory.
+    """To PyTorch it is a row-major matrix of floats, a stack of them, or a view. Only the levels are in memory.
 
     An operation that reads it gets the dequantised values. A copy into the whole of it is quantised, and any other
     write raises.
@@ -31,53 +32,75 @@ class QuantizedTensor(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
     words: Tensor
-    scales: Tensor
+    tables: Tensor
     layout_text: str
-    whole: tuple[int, int]  # N and K
+    whole: tuple[int, ...]
+    is_turned: bool  # its matrices are N by K, as those of `nn.Linear` are
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Self:
         """As `Parameter`'s, which libraries call through a parameter's type."""
         return torch.nn.Parameter(data, requires_grad)  # type: ignore[no-any-return]
 
     @classmethod
-    def _make(cls, stored: Stored, whole: tuple[int, int], dtype: torch.dtype, *view: Any) -> Self:
-        """`view` is the shape, the strides and the offset, unless it is the whole matrix."""
-        shape, strides, offset = view or (whole, (whole[1], 1), 0)
+    def _make(cls, stored: Stored, is_turned: bool, dtype: torch.dtype, *view: Any) -> Self:
+        """`view` is the shape, the strides and the offset, unless it is the whole."""
+        *batch, k, n = stored.facts["shape"]
+        whole = (*batch, n, k) if is_turned else (*batch, k, n)
+        shape, strides, offset = view or (whole, (*[k * n] * len(batch), whole[-1], 1), 0)
         self: Self = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=stored.words.device)
-        self.words, self.scales, self.layout_text = stored
-        self.whole = whole
+        self.words, self.tables, self.layout_text = stored
+        self.whole, self.is_turned = whole, is_turned
         return self
 
     @classmethod
-    def of(cls, weight: Tensor, bits: int, group_size: int) -> Self:
+    def of(cls, weight: Tensor, recipe: Recipe, is_turned: bool) -> Self:
         with torch.inference_mode(False):
-            return cls._make(Stored.quantized(plain(weight), bits, group_size), tuple(weight.shape), weight.dtype)
+            floats = plain(weight).detach()
+            return cls._make(Stored.quantized(floats.mT if is_turned else floats, recipe), is_turned, weight.dtype)
+
+    @classmethod
+    def over(cls, weights: QuantizedWeights, dtype: torch.dtype, is_turned: bool) -> Self:
+        """It shares their levels, which must be in PyTorch's memory."""
+        with torch.inference_mode(False):
+            return cls._make(Stored.over(weights), is_turned, dtype)
+
+    def like(self, weight: Tensor) -> "QuantizedTensor":
+        return QuantizedTensor.of(weight, self.recipe, self.is_turned)
 
     @property
     def stored(self) -> Stored:
-        return Stored(self.words, self.scales, self.layout_text)
+        return Stored(self.words, self.tables, self.layout_text)
 
     @property
-    def recipe(self) -> tuple[int, int]:
-        """The bits, and the group size or 0."""
+    def recipe(self) -> Recipe:
+        return Recipe.of(self.stored.facts)
+
+    @property
+    def kind(self) -> str:
+        """Of its levels."""
         facts = self.stored.facts
-        return facts["bits"], facts["group_size"]
+        return f"{'fp' if facts.get('floats') else 'int'}{facts['bits']}"
 
     @property
     def is_whole(self) -> bool:
         return bool(self.shape == self.whole and self.is_contiguous())
 
     @property
-    def _is_transposed_whole(self) -> bool:
-        n, k = self.whole
-        return bool(self.shape == (k, n) and (self.stride() == (1, k) or 1 in self.whole))
+    def _is_operand(self) -> bool:
+        """Whether it is the whole, as K by N matrices."""
+        if not self.is_turned:
+            return self.is_whole
+        *batch, n, k = self.whole
+        steps = zip(self.shape, self.stride(), (*[n * k] * len(batch), 1, k), strict=False)
+        return bool(self.shape == (*batch, k, n) and all(size == 1 or own == step for size, own, step in steps))
 
     def dequantize(self) -> Tensor:
         """The values that products use, as a plain tensor."""
-        transposed = dequantize(self.words, self.scales, self.layout_text, self.dtype)
-        if self._is_transposed_whole:
-            return transposed
-        return transposed.t().contiguous().as_strided(self.shape, self.stride(), self.storage_offset())
+        matrices = dequantize(self.words, self.tables, self.layout_text, self.dtype)
+        if self._is_operand:
+            return matrices
+        whole = matrices.mT.contiguous() if self.is_turned else matrices
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @property
     def data(self) -> Tensor:
@@ -89,10 +112,10 @@ class QuantizedTensor(Tensor):
         if not (isinstance(new, QuantizedTensor) and new.is_whole):
             if new.shape != self.whole or not new.is_floating_point():
                 raise RuntimeError(f"a quantised weight takes only floats of its own shape as its data; {_MEND}")
-            new = QuantizedTensor.of(new, *self.recipe)
+            new = self.like(new)
         Tensor.data.__set__(self, new)
-        self.words, self.scales, self.layout_text = new.stored
-        self.whole = new.whole
+        self.words, self.tables, self.layout_text = new.stored
+        self.whole, self.is_turned = new.whole, new.is_turned
 
     data_ptr = numpy = __dlpack__ = _refuse_memory
 
@@ -107,15 +130,14 @@ class QuantizedTensor(Tensor):
 
     def share_memory_(self) -> Self:
         self.words.share_memory_()
-        self.scales.share_memory_()
+        self.tables.share_memory_()
         return self
 
     def is_shared(self) -> bool:
         return bool(self.words.is_shared())
 
     def __repr__(self, **_: object) -> str:
-        bits = self.recipe[0]
-        return f"QuantizedTensor(int{bits}, size={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"QuantizedTensor({self.kind}, size={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = self.detach().clone()
@@ -126,10 +148,16 @@ class QuantizedTensor(Tensor):
         if not self.is_whole:
             return self.dequantize().__reduce_ex__(protocol)
         place = torch.empty(0, dtype=self.dtype, device=self.device)
-        return rebuild, (_VERSION, *self.stored.taken_apart(), place, isinstance(self, torch.nn.Parameter))
+        return rebuild, (
+            _VERSION,
+            *self.stored.taken_apart(),
+            place,
+            isinstance(self, torch.nn.Parameter),
+            self.is_turned,
+        )
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["words", "scales"], (self.layout_text, self.whole, self.dtype, self.storage_offset())
+        return ["words", "tables"], (self.layout_text, self.is_turned, self.dtype, self.storage_offset())
 
     def _stable_hash_for_caching(self) -> str:
         """For the caches of `torch.compile`."""
@@ -137,8 +165,8 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], facts: Any, shape: Any, strides: Any) -> Self:
-        layout, whole, dtype, offset = facts
-        return cls._make(Stored(inner["words"], inner["scales"], layout), whole, dtype, shape, strides, offset)
+        layout, is_turned, dtype, offset = facts
+        return cls._make(Stored(inner["words"], inner["tables"], layout), is_turned, dtype, shape, strides, offset)
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Sequence[Any] = (), options: Any = None) -> Any:
@@ -162,12 +190,18 @@ def plain(x: Tensor) -> Tensor:
     return x.dequantize() if isinstance(x, QuantizedTensor) else x
 
 
-def rebuild(version: int, facts: dict[str, Any], parts: dict[str, Tensor], place: Tensor, is_parameter: bool) -> Tensor:
+def rebuild(
+    version: int,
+    facts: dict[str, Any],
+    parts: dict[str, Tensor],
+    place: Tensor,
+    is_parameter: bool,
+    is_turned: bool = True,
+) -> Tensor:
     """Stored pickles name this function."""
-    if version != _VERSION:
+    if version > _VERSION:
         raise ValueError(f"this weight was saved in format {version}, by a later xetile; upgrade this one")
-    k, n = facts["shape"]
-    weight = QuantizedTensor._make(Stored.assembled(facts, parts, place.device), (n, k), place.dtype)
+    weight = QuantizedTensor._make(Stored.assembled(facts, parts, place.device), is_turned, place.dtype)
     return torch.nn.Parameter(weight, False) if is_parameter else weight
 
 
@@ -183,7 +217,9 @@ def _view(operator: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         if view.dtype != x.dtype or view.is_neg():
             _refuse_memory()
         with torch.inference_mode(x.is_inference()):  # A view shares its base's version counter.
-            return QuantizedTensor._make(x.stored, x.whole, x.dtype, view.shape, view.stride(), view.storage_offset())
+            return QuantizedTensor._make(
+                x.stored, x.is_turned, x.dtype, view.shape, view.stride(), view.storage_offset()
+            )
 
     views = operator.decompose(*args, **options)  # In inference mode, reshape and its kin arrive whole, and may copy.
     if views is not NotImplemented:
@@ -197,28 +233,30 @@ def _to_copy(x: QuantizedTensor, dtype: Any = None, device: Any = None, **_: obj
     if not (x.is_whole and dtype in (*ACTIVATIONS, torch.float64)):
         return None
     device = x.device if device is None else torch.empty(0, device=device).device
-    return QuantizedTensor._make(x.stored.copied_to(device), x.whole, dtype)
+    return QuantizedTensor._make(x.stored.copied_to(device), x.is_turned, dtype)
 
 
 def _empty_like(x: QuantizedTensor, dtype: Any = None, device: Any = None, **_: object) -> Tensor | None:
     """`Module.to_empty` names a device, and keeps a layer quantised."""
     if device is None or dtype is not None or not x.is_whole:
         return None
-    return QuantizedTensor.of(torch.zeros((), dtype=x.dtype, device=device).expand(x.shape), *x.recipe)
+    return x.like(torch.zeros((), dtype=x.dtype, device=device).expand(x.shape))
 
 
 def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
     if not (isinstance(x, QuantizedTensor) and x.is_whole):
         return None
-    if isinstance(source, QuantizedTensor) and source.is_whole and (source.whole, source.recipe) == (x.whole, x.recipe):
+    is_alike = isinstance(source, QuantizedTensor) and source.is_whole and source.is_turned == x.is_turned
+    if is_alike and (source.stored.facts == x.stored.facts or x.is_meta):
         stored = source.stored.copied_to(x.device)
     else:
         floats = plain(source).to(x.device, source.dtype if source.dtype in ACTIVATIONS else torch.float32)
-        stored = Stored.quantized(floats.expand(x.shape), *x.recipe)
+        stored = x.like(floats.expand(x.shape)).stored
     if stored.layout != x.layout_text and not x.is_meta:
-        x.stored.weights()  # It raises, since the target has changed.
+        x.stored.weights()  # It raises if the target has changed.
+        raise RuntimeError(f"this weight has a checkpoint's format, which xetile cannot make of floats; {_MEND}")
     x.words.copy_(stored.words)
-    x.scales.copy_(stored.scales)
+    x.tables.copy_(stored.tables)
     return x
 
 
@@ -226,10 +264,16 @@ def _gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1, beta: float = 1, dtype: Any = None, *more: Any
 ) -> Tensor | None:
     """A layer's product. Any other dequantises its operands first."""
-    is_layer = isinstance(b, QuantizedTensor) and b._is_transposed_whole and alpha == beta == 1 and not more
+    is_layer = isinstance(b, QuantizedTensor) and b._is_operand and b.ndim == 2 and alpha == beta == 1 and not more
     if not (is_layer and a.dtype in ACTIVATIONS and (dtype or b.dtype) == a.dtype):
         return None
     return quantized_linear(plain(a), *b.stored, c if c is None else plain(c))
+
+
+def _grouped_gemm(a: Tensor, b: Tensor, sizes: Tensor, dtype: Any = None) -> Tensor | None:
+    if isinstance(b, QuantizedTensor) and b._is_operand and a.dtype in ACTIVATIONS and (dtype or b.dtype) == a.dtype:
+        return quantized_linear(plain(a), *b.stored, None, sizes)
+    return None
 
 
 _HANDLERS: dict[Any, Any] = {  # Each gives None for arguments that it does not take.
@@ -238,6 +282,7 @@ _HANDLERS: dict[Any, Any] = {  # Each gives None for arguments that it does not 
     aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy,
     operators.gemm: _gemm,
+    operators.grouped_gemm: _grouped_gemm,
     aten.mm.default: _gemm,
     aten.addmm.default: lambda c, a, b, beta=1, alpha=1: _gemm(a, b, c, alpha, beta),
     aten.linear.default: lambda x, weight, bias=None: _gemm(x, weight.t(), bias),

@@ -124,8 +124,8 @@ class Weights:
     def _taken_apart(self) -> tuple[dict[str, Any], dict[str, Host]]:
         """Plain facts and matrices, which any device and any later release can lay out again: see docs/weights.md."""
         layout, hosts = self._format, {}
-        for part, (_, shape) in layout.plain_parts.items():
-            source = self._loader(layout.dtype) if part == WORDS else layout.table("w", part)
+        for part, (dtype, shape) in layout.plain_parts.items():
+            source = self._loader(layout.dtype) if part == WORDS else Converted(layout.table("w", part), dtype)
             host = self._device.read(
                 self._plain(Codes(source) if part == WORDS and layout.bits else source, shape, part)
             )

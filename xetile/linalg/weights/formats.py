@@ -34,6 +34,7 @@ class Format:
     floats: DType | None = None  # of the levels, unless they are integers
     scattered: int = 0  # how many groups there are, where an index gives each row's
     batch: tuple[int, ...] = ()  # the number of matrices, of 3-D weights
+    searched: bool = False  # its scales and zero points were searched for, and are held as bfloat16
     is_split: bool = False  # a float32 matrix has its bfloat16 parts beside it
 
     shape = property(lambda self: (*self.batch, self.k, self.n))
@@ -43,7 +44,9 @@ class Format:
         *batch, k, n = facts["shape"]
         floats = dtypes.as_stored(facts["floats"], "floats") if facts.get("floats") else None
         levels = facts["bits"], facts["group_size"], facts["zero"], floats, facts.get("scattered", 0)
-        return cls(target, dtypes.as_dtype(facts["dtype"], "dtype"), k, n, *levels, tuple(batch))
+        return cls(
+            target, dtypes.as_dtype(facts["dtype"], "dtype"), k, n, *levels, tuple(batch), bool(facts.get("searched"))
+        )
 
     @functools.cached_property
     def text(self) -> str:
@@ -54,6 +57,7 @@ class Format:
     def facts(self) -> dict[str, Any]:
         """All but the target, in plain values."""
         facts = {name: getattr(self, name) for name in ("shape", "bits", "group_size", "zero", "scattered")}
+        facts |= {"searched": True} if self.searched else {}
         return facts | {"dtype": self.dtype.name, "floats": None if self.floats is None else self.floats.name}
 
     @property
@@ -77,18 +81,18 @@ class Format:
         return self.scattered or (max(1, cdiv(self.k, self.group_size)) if self.group_size else 1)
 
     @property
+    def _has_powers(self) -> bool:
+        """MXFP4's scales are powers of two."""
+        return self.floats is not None and self.bits == 4
+
+    @property
     def parts(self) -> dict[str, tuple[DType, int, int]]:
         """The type of each array, and the rows and columns that it has for a matrix."""
         rows, cols = self.padded
         parts = {WORDS: (self.dtype if self.share == 1 else dtypes.int32, rows // self.share, cols)}
-        if self.bits:  # MXFP4's scales are powers of two
-            parts[SCALES] = (
-                dtypes.bfloat16 if self.floats is not None and self.bits == 4 else dtypes.float32,
-                self.groups,
-                cols,
-            )
-        if self.bits and self.zero is None:
-            parts[ZEROS] = dtypes.float32, self.groups, cols
+        table = dtypes.bfloat16 if self.searched or self._has_powers else dtypes.float32, self.groups, cols
+        if self.bits:
+            parts |= {SCALES: table} | ({ZEROS: table} if self.zero is None else {})
         if self.is_split:
             parts |= {
                 PARTS: (dtypes.bfloat16, 3 * round_up(self.k, RUN), round_up(self.n, 64)),
@@ -101,6 +105,7 @@ class Format:
         """The type and the shape of each, with no padding and no words."""
         sides = {WORDS: (self.k, self.n), INDEX: (self.k, 1)}
         types = {part: x[0] for part, x in self.parts.items() if part not in (PARTS, ODD)}
+        types |= {part: dtypes.float32 for part in types if self.searched}
         types |= {WORDS: dtypes.uint8 if self.bits else self.dtype}
         return {part: (x, self.batch + sides.get(part, (self.groups, self.n))) for part, x in types.items()}
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 from xetile.base import dtypes
+from xetile.base.checks import as_flag
 from xetile.base.dtypes import BYTES
 from xetile.core import Operands, Size, View
 from xetile.core.adoption import adopt
-from xetile.group.quantising import Levels, Ranges, greatest_level
+from xetile.group.quantising import Levels, Ranges, Searched, greatest_level
 from xetile.linalg.weights import presplit, published
 from xetile.linalg.weights.classes import PackedWeights, QuantizedWeights, padded
 from xetile.linalg.weights.formats import WORDS, ZEROS, Format
@@ -53,15 +54,16 @@ def pack(w: Any, *, precision: str | None = None) -> PackedWeights:
     return weights
 
 
-def _measured(x: published.Source, symmetric: bool, float8: bool) -> QuantizedWeights:
+def _measured(x: published.Source, symmetric: bool, float8: bool, search: bool) -> QuantizedWeights:
     if not dtypes.is_float(x.w.dtype):
         raise TypeError(f"w is {x.w.dtype}; pass floats, or pass `scales` with data that is already quantised")
     (k, n), bits, floats = x.w.shape[-2:], 8 if float8 else x.bits or 4, dtypes.float8_e4m3fn if float8 else None
-    layout = _within_limit(x.layout(k, n, bits, 0 if float8 else 2 ** (bits - 1) if symmetric else None, floats=floats))
+    zero = 0 if float8 else 2 ** (bits - 1) if symmetric else None
+    layout = _within_limit(x.layout(k, n, bits, zero, floats=floats, searched=search))
     weights, source = QuantizedWeights(layout, x.data.device, x.data.space), padded(x.w)
     for part in [*layout.parts][1:]:
-        size, greatest = Size(layout.group_size or k), greatest_level(bits, floats)
-        weights._fill(part, Ranges(source, size, Size(k), bits, symmetric, part == ZEROS, greatest), x.data.values)
+        facts = source, Size(layout.group_size or k), Size(k), bits, symmetric, part == ZEROS
+        weights._fill(part, Searched(*facts) if search else Ranges(*facts, greatest_level(bits, floats)), x.data.values)
     weights._fill(WORDS, Levels(source, weights._loader(dtypes.float32)), x.data.values)
     return weights
 
@@ -90,11 +92,14 @@ def quantize(
     zero_points: Any = None,
     format: str | None = None,
     g_idx: Any = None,
+    search: bool = False,
 ) -> QuantizedWeights:
     """K by N matrices in 4 or 8 bits, with a scale for each column and each `group_size` rows (None: for each column).
 
     Floats are rounded to the nearest level; `symmetric=False` adds a zero point to each scale, and `format="fp8"` makes
-    the levels 8-bit floats. With `scales`, `w` is already quantised, and an element is `(w - zero_points) * scales`.
+    the levels 8-bit floats. `search=True` looks for better scales than those of a group's extremes.
+
+    With `scales`, `w` is already quantised, and an element is `(w - zero_points) * scales`.
     `format` then names its packing, if it has one: "gptq" or "gptq_v2" (with `g_idx`), "awq", "mxfp4", "mxfp8" or
     "xetla". Where the shapes leave `bits` or `group_size` in doubt, it must be given.
     """
@@ -107,6 +112,8 @@ def quantize(
         )
     if not isinstance(symmetric, bool):
         raise TypeError(f"symmetric is a {type(symmetric).__name__}; use True or False")
+    if as_flag(search, "search") and (scales is not None or format is not None):
+        raise ValueError("search is for floats that become integer levels; leave out either it, or scales and format")
     if format is None and scales is not None and view.dtype in dtypes.FLOAT8:
         format = "fp8"
     _check_given(format, given := {"scales": scales, "zero_points": zero_points, "g_idx": g_idx}, symmetric)
@@ -116,7 +123,7 @@ def quantize(
     size = 0 if whole else None if group_size is _GROUP_SIZE else as_count(group_size, "group_size")
     source = published.Source(data, view, given, None if bits is _BITS else int(bits), size)
     if scales is None:
-        return _measured(source, symmetric, format == "fp8")
+        return _measured(source, symmetric, format == "fp8", bool(search))
     layout, parts = (published.levels if format is None else published.FORMATS[format][0])(source)
     weights = QuantizedWeights(_within_limit(layout), data.device, data.space)
     for part, loader in parts.items():

@@ -57,6 +57,10 @@ def _decode(call: Attention, target: Backend) -> None:
     decode(call, reader, min(wanted, call.reach // _SHORT_PART))
 
 
+def for_parts(depth: int, width: int) -> Tiling:
+    return Tiling(64, _KEYS, depth, width)
+
+
 def for_gradients(call: Attention, target: Backend) -> Tilings:
     depth = round_up(max(call.q.shape[-1], call.v.shape[-1]), 8)
     tiling = Tiling(6 * target.width, _KEYS, depth, depth)

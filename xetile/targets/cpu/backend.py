@@ -159,7 +159,7 @@ class CpuBackend(SpirvBackend):
         return attention.for_gradients(call, self)
 
     def split_attention_tiling(self, depth: int, width: int) -> Any:
-        return attention.Tiling(64, 64, depth, width)
+        return attention.for_parts(depth, width)
 
     def attention(self, call: Any) -> None:
         attention.launch(call, self)

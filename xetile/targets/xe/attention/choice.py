@@ -64,7 +64,9 @@ def for_gradients(target: Backend, call: Attention) -> Tilings:
         return Tilings(taller, tiling, _TEAM, depth > step, depth > 64)
     if on_engine:
         step = next_power_of_two(depth) if depth <= _DEEPEST else 64
-        team, keys = (min(_STAGED_TEAM, target.max_sub_groups), 32) if depth <= 64 and call.softcap is None else (_TEAM, 16)
+        team, keys = (
+            (min(_STAGED_TEAM, target.max_sub_groups), 32) if depth <= 64 and call.softcap is None else (_TEAM, 16)
+        )
         tiling = Tiling(8 * team, keys, step, min(step, 64), stages=1, is_quick=True, always_hides=not target.block_2d)
         return Tilings(tiling, tiling, team, depth > step, True)
     rows = max(1, target.register_bytes // (32 * target.lanes * sum_type(call.out).itemsize))
