@@ -14,6 +14,7 @@ import numpy as np
 import xetile as xt
 from xetile import nn, tile
 from xetile.cli.bench.written import in_tile
+from xetile.nn import gradients
 from xetile.targets.xe.devices import GPUS
 from xetile.targets.xe.offline import Report
 
@@ -42,12 +43,16 @@ def conv2d(side: int, channels: int, filters: int, taps: int = 3) -> None:
     nn.conv2d(blank(32, side, side, channels), blank(filters, taps, taps, channels), padding=taps // 2)
 
 
-def weights(bits: int) -> None:
-    xt.gemm(blank(512, 4096), xt.quantize(blank(4096, 4096), bits=bits))
+def weights(*recipe: Any, **options: Any) -> None:
+    xt.gemm(blank(512, 4096), xt.quantize(blank(4096, 4096), *recipe, **options))
 
 
 def attention(depth: int, causal: bool) -> None:
     nn.attention(*[blank(4, 16, 1024, depth)] * 3, causal=causal)
+
+
+def attention_backward(depth: int) -> None:
+    nn.attention_backward(*[blank(4, 16, 1024, depth)] * 5, causal=True)
 
 
 @tile.kernel(sub_groups=8)
@@ -106,6 +111,12 @@ CASES = {
     "attention, depth 64, causal": _case((12, 12, 24), attention, 64, True),
     "attention, depth 128": _case((12, 12, 24), attention, 128, False),
     "attention, depth 128, causal": _case((12, 12, 24), attention, 128, True),
+    "attention's gradients, depth 64": _case((12, 12, 24), attention_backward, 64),
+    "attention's gradients, depth 128": _case((12, 12, 24), attention_backward, 128),
+    "the gradient of grouped weights": _case(
+        (12, 12, 24), lambda: gradients.group_products(*[blank(4096, 4096)] * 2, blank(8, dtype="i4"))
+    ),
+    "int4 weights with searched groups of 32, M = 512": _case((12, 12, 24), weights, 4, 32, False, search=True),
     "the tutorial's product": _case((2.5, 2.5, 9), lambda: in_tile.matmul(*[blank(4096, 4096)] * 3)),
     "group.gemm": _case((2.5, 2.5, 20), lambda: in_tile.group_matmul(*[blank(4096, 4096)] * 3)),
     "the tutorial's attention": _case((None,) * 3, lambda: in_tile.attention(*[blank(4, 16, 1024, 64)] * 4)),
@@ -127,14 +138,16 @@ def measure(name: str, arch: str) -> tuple[float, int, int]:
     with xt.compiling_for(arch) as kernels:
         CASES[name].call()
     reports = [GPUS[arch].inspect(kernel.code) for kernel in kernels]
-    *_, main = (report for report in reports if report.dpas_loops)  # A product that checks the data comes before it.
-    loop = main.shortest_trip if "attention" in name else main.main_loop  # few blocks meet an edge, or a new maximum
-    return len(loop) / products(main), sum(x.spill_size + x.private_size for x in reports), len(reports)
+    mains = [report for report in reports if report.dpas_loops]
+    mains = mains if "gradients" in name else mains[-1:]  # A product that checks the data may come before it.
+    # Few of attention's blocks meet an edge, or a new maximum.
+    ratio = max(len(x.shortest_trip if "attention" in name else x.main_loop) / products(x) for x in mains)
+    return ratio, sum(x.spill_size + x.private_size for x in reports), len(reports)
 
 
 def main() -> int:
     missed = False
-    print(f"{'':40}" + "".join(f"{arch:28}" for arch in ARCHES))
+    print(f"{'':50}" + "".join(f"{arch:28}" for arch in ARCHES))
     for name, case in CASES.items():
         cells = []
         for arch, most in zip(ARCHES, case.most, strict=True):
@@ -144,7 +157,7 @@ def main() -> int:
             missed |= (bad := most is not None and (spill > 0 or ratio > most))
             notes = {f"of {most}": most, f"{kernels} kernels": kernels > 1, f"spills {spill}": spill, "MISSED": bad}
             cells.append(" ".join([f"{ratio:.1f}", *(note for note in notes if notes[note])]))
-        print(f"{name:40}" + "".join(f"{cell:28}" for cell in cells), flush=True)
+        print(f"{name:50}" + "".join(f"{cell:28}" for cell in cells), flush=True)
     return int(missed)
 
 

@@ -20,7 +20,7 @@ JOBS = bench.suite(0)
 # These launch no kernel of their own, or only move bytes to the host or to a file.
 UNTIMED = {
     "asnumpy", "benchmark", "compiling_for", "counting_traffic", "empty", "load_weights", "save_weights",
-    "tensor.estimate_workspace_size", "distributed.local_queue", "distributed.scatter",
+    "tensor.estimate_workspace_size", "distributed.local_queue", "distributed.scatter", "torch.load", "torch.summary",
 }  # fmt: skip
 
 

@@ -1,5 +1,7 @@
 """What quantised weights hold, and what `pack` and `quantize` refuse."""
 
+import pickle
+
 import numpy as np
 import pytest
 from support import Guarded, bf16, random, wide
@@ -37,6 +39,44 @@ def test_each_element_is_within_half_a_step(bits, size, symmetric, dtype, layout
     step = reach / (2 ** (bits - 1) - 1) if symmetric else (high - low) / (2**bits - 1)
     assert (np.abs(got - wide(w)) <= step * 0.5001 + 4e-7 * reach).all()
     assert not got[:, 0].any() and not got[:28, 4].any()
+
+
+def check_search(bits, symmetric, size=32, shape=(150, 37)):
+    w = (np.random.default_rng(0).standard_normal(shape) * np.logspace(-20, 20, shape[1])).astype("f4")
+    w[:, 0], w[:, 1] = 0, 2.5
+    weights = xt.quantize(xt.asarray(w), bits, size, symmetric, search=True)
+    got, extremes = values(weights), values(xt.quantize(xt.asarray(w), bits, size, symmetric))
+    errors = [np.linalg.norm((wide(x) - w)[:, 2:] / abs(w[:, 2:]).max(0)) for x in (got, extremes)]
+    assert errors[0] < errors[1] and not got[:, 0].any()
+    np.testing.assert_allclose(got[:, 1], 2.5, rtol=2**-8)
+    assert all(len(set(column)) <= 2**bits for column in got[:size].T)
+    return weights
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_a_search_finds_a_smaller_error(symmetric, tmp_path):
+    weights = check_search(4, symmetric)
+    xt.save_weights(tmp_path / "w.safetensors", {"w": weights})
+    for twin in xt.load_weights(tmp_path / "w.safetensors")["w"], pickle.loads(pickle.dumps(weights)):
+        assert twin.nbytes == weights.nbytes and (values(twin) == values(weights)).all()
+    for rows in 1, 40:
+        a = random((rows, 150), "f4")
+        got, exact = xt.asnumpy(xt.gemm(xt.asarray(a), weights)), wide(a) @ values(weights)
+        assert (abs(got - exact) <= 1e-5 * (abs(wide(a)) @ abs(values(weights)))).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "symmetric"), [("pvc", False), ("dg2", True)])
+def test_a_search_on_xe(emulate, target, symmetric):
+    emulate(target)
+    check_search(4, symmetric, shape=(40, 12))
+
+
+def test_a_search_keeps_a_nan_in_its_group():
+    w = random((64, 3), "f4")
+    w[40, 2], w[3, 1] = np.nan, np.inf
+    got = values(xt.quantize(xt.asarray(w), 4, 32, False, search=True))
+    np.testing.assert_array_equal(np.isfinite(got), by_group(np.minimum, np.isfinite(w), 32))
 
 
 def test_extreme_groups_stay_finite_and_nan_stays_in_its_group():

@@ -25,11 +25,16 @@ def check_layers(shape, dtype):
     assert_close(shares := nn.softmax(on_x), reference.softmax(x), 16)
     y = wide(xt.asnumpy(shares))
     assert_close(nn.softmax_backward(on_dy, shares), y * (dy - (y * dy).sum(1, keepdims=True)), 16)
-    assert_close(nn.rms_norm(on_x, on_weight), x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6) * weight)
+    root, slope = np.sqrt((x * x).mean(1, keepdims=True) + 1e-6), dy * weight
+    y, rstd = nn.rms_norm(on_x, on_weight, return_stats=True)
+    assert_close(y, x / root * weight)
+    wanted = (slope - x * (slope * x).mean(1, keepdims=True) / root**2) / root, (dy * x / root).sum(0)
+    for got, exact in zip(nn.rms_norm_backward(on_dy, on_x, rstd, on_weight), wanted, strict=True):
+        assert_close(got, exact, 32)
     y, mean, rstd = nn.layer_norm(on_x, on_weight, on_bias, return_stats=True)
     assert_close(y, reference.layer_norm(x, weight, bias))
 
-    normal, slope = reference.layer_norm(x), dy * weight
+    normal = reference.layer_norm(x)
     centred = slope - slope.mean(1, keepdims=True) - normal * (slope * normal).mean(1, keepdims=True)
     wanted = centred / np.sqrt(x.var(1, keepdims=True) + 1e-5), (dy * normal).sum(0), dy.sum(0)
     for got, exact in zip(nn.layer_norm_backward(on_dy, on_x, mean, rstd, on_weight), wanted, strict=True):
@@ -108,7 +113,8 @@ def test_on_xe_a_row_that_fits_is_read_once_in_block_messages(emulate, target, l
 @pytest.mark.parametrize("shape", [(1 << 16, 8), (4096, 4096), (4096, 5001), (8, 1 << 20)], ids=str)
 def test_on_xe_nothing_spills(arch, shape):
     def layers(x):
-        nn.softmax_backward(x, nn.softmax(x)), nn.rms_norm(x, x[0]), nn.reduce_rows(x)
+        nn.softmax_backward(x, nn.softmax(x)), nn.reduce_rows(x)
+        nn.rms_norm_backward(x, *nn.rms_norm(x, x[0], return_stats=True), x[0])
         nn.layer_norm_backward(x, *nn.layer_norm(x, x[0], x[0], return_stats=True), x[0])
 
     assert clean_reports(arch, lambda: layers(np.empty(shape, bf16)))

@@ -29,7 +29,7 @@ def group_products(a: Any, b: Any, group_sizes: Any) -> Any:
     )
     if out.size:
         running_totals[1](sizes, ends)
-        group_sums.group_products[sizes.size, *map(cdiv, out.shape[1:], group_sums.SHAPE)](a, b, ends, out)
+        group_sums.group_products[sizes.size, *map(cdiv, out.shape[1:], group_sums.shape_for(a))](a, b, ends, out)
     return arrays.wrap(out)
 
 

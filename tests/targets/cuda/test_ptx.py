@@ -14,6 +14,7 @@ from xetile.cli.bench.written import in_tile
 from xetile.cli.compile import LAYOUTS, schedule_for
 from xetile.cli.main import main
 from xetile.linalg.planning import repacking
+from xetile.nn import gradients
 from xetile.targets.cuda.offline import assemble
 
 
@@ -35,6 +36,22 @@ def compiled(call):
         call()
     assert kernels
     return "".join(clean(kernel.code) for kernel in kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("depth", "dtype"), [(64, bf16), (128, bf16), (64, "f4")])
+def test_attentions_gradients(depth, dtype):
+    q = blank(2, 16, 2048, depth, dtype=dtype)
+    ptx = compiled(lambda: nn.attention_backward(q, q, q, q[:, :4], q[:, :4], causal=True))
+    assert ("wgmma.mma_async" in ptx) == (dtype == bf16)
+
+
+@pytest.mark.slow
+def test_the_kernels_of_training_and_of_a_search():
+    x = blank(2048, 2048)
+    assert "wgmma.mma_async" in compiled(lambda: gradients.group_products(x, x, blank(8, dtype="i4")))
+    compiled(lambda: gradients.elementwise(x, ep.gelu_backward(x), x.dtype))
+    compiled(lambda: xt.gemm(x[:1], xt.quantize(x, 4, 32, False, search=True)))
 
 
 @pytest.mark.parametrize(("a", "b"), list(itertools.product(LAYOUTS, repeat=2)))

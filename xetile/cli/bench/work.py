@@ -97,6 +97,17 @@ def alike(formula: Formula, in_torch: Formula | None = None, *, fusable: bool = 
     return ways | ({"inductor": ways["torch"]} if fusable else {})
 
 
+def by_autograd(forward: Formula) -> Way:
+    """PyTorch's backward pass alone. The first input is the gradient by the result, and `forward` takes the others."""
+
+    def prepare(torch: Array, dy: Array, *inputs: Array) -> tuple[Array, ...]:
+        with torch.inference_mode(False):
+            leaves = [x.clone().requires_grad_() for x in inputs]
+            return forward(torch, *leaves), leaves, dy.clone()
+
+    return Way(lambda torch, y, leaves, dy: torch.autograd.grad(y, leaves, dy, retain_graph=True), prepare)
+
+
 def wide(x: Host) -> Host:
     return x.astype(np.int64 if x.dtype.kind in "biu" else complex if x.dtype.kind == "c" else float)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from xetile.cli.bench.operations.layers import softmax_of
-from xetile.cli.bench.work import Array, Host, Inputs, Judge, Sizes, Way, Work, alike, by_numpy, near, wide
+from xetile.cli.bench.work import Array, Host, Inputs, Judge, Sizes, Way, Work, alike, by_autograd, by_numpy, near, wide
 
 _MOST_SCORES = 1 << 27  # The libraries with no attention of their own store every score, so they stop here.
 _BACK_ENDS = {"cuDNN": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
@@ -116,6 +116,36 @@ def attention(
     return Work(inputs, Way(ours), peers, check, 4 * batch * heads * int(seen) * depth, streams=not causal)
 
 
+def backward(new: Inputs, shape: Sizes, shared: int | None = None, causal: bool = False) -> Work:
+    """Each library has made its own forward pass. The last head of the keys is checked, with the queries it serves."""
+    batch, heads, length, depth = shape
+    served = heads // (shared or heads)
+
+    def check(*inputs: Host) -> Judge:
+        dy, q = (wide(x[-1, -served:]) for x in inputs[:2])
+        k, v = (wide(x[-1, -1]) for x in inputs[2:])
+        hidden = np.triu(np.full((length, length), causal), 1)
+        weights = softmax_of(np, np.where(hidden, -np.inf, q @ k.T * depth**-0.5))
+        slopes = weights * (dy @ v.T - (dy * (weights @ v)).sum(-1, keepdims=True)) * depth**-0.5
+        exact = slopes[-1] @ k, (slopes.mT @ q).sum(0), (weights.mT @ dy).sum(0)
+        return near(exact, 2 * new.tolerance, lambda x: x[-1, -1])
+
+    def forward(xp: Array, dy: Array, *inputs: Array) -> tuple[Array, ...]:
+        return dy, xp.nn.attention(*inputs, causal=causal), *inputs
+
+    def in_torch(back_end: Way) -> Way:
+        def attend(xp: Array, *inputs: Array) -> Array:
+            with back_end.context(xp):
+                return _fused(xp, *inputs, causal=causal)
+
+        return by_autograd(attend)._replace(devices=back_end.devices)
+
+    peers = {name: in_torch(way) for name, way in _on_each_back_end(Way(_fused)).items()}
+    ours, cache = Way(lambda xp, *x: xp.nn.attention_backward(*x, causal=causal), forward), (heads // served, length)
+    inputs = new(*shape), new(*shape, scale=_SHARPNESS), *[new(batch, *cache, depth)] * 2
+    return Work(inputs, ours, peers, check, 10 * batch * heads * length**2 * depth / (1 + causal), streams=False)
+
+
 def operator(new: Inputs, shape: Sizes) -> Work:
     return replace(attention(new, shape), ours=Way(lambda xp, q, k, v, _: xp.torch.attention(q, k, v)))
 
@@ -195,6 +225,7 @@ def rope(new: Inputs, shape: Sizes) -> Work:
 
 OPERATIONS: dict[str, Callable[..., Work]] = {
     "nn.attention": attention,
+    "nn.attention_backward": backward,
     "nn.attention.growing": growing,
     "nn.attention.paged": paged,
     "torch.attention": operator,

@@ -8,7 +8,7 @@ import numpy as np
 
 import xetile as xt
 from xetile.cli.bench.operations import epilogues
-from xetile.cli.bench.work import Array, Formula, Inputs, Sizes, Way, Work, alike, by_numpy
+from xetile.cli.bench.work import Array, Formula, Inputs, Sizes, Way, Work, alike, by_autograd, by_numpy
 
 _EPS = 1e-5
 
@@ -94,6 +94,24 @@ def layer_norm_backward(new: Inputs, shape: Sizes) -> Work:
 
     peers = {name: way._replace(prepare=statistics) for name, way in alike(formula, in_torch).items()}
     ours = Way(lambda xp, *x: xp.nn.layer_norm_backward(*x), statistics)
+    check = by_numpy(lambda xp, *x: formula(xp, *statistics(xp, *x)), new.tolerance)
+    return Work([new(*shape), new(*shape), new(shape[-1])], ours, peers, check)
+
+
+def rms_norm_backward(new: Inputs, shape: Sizes) -> Work:
+    """PyTorch's forward pass is made beforehand, and autograd runs its backward one."""
+
+    def statistics(xp: Array, dy: Array, x: Array, weight: Array) -> tuple[Array, ...]:
+        rstd = xp.nn.rms_norm(x, None, _EPS, return_stats=True)[1] if xp is xt else (_mean(xp, x * x) + _EPS) ** -0.5
+        return dy, x, rstd, weight
+
+    def formula(xp: Array, dy: Array, x: Array, rstd: Array, weight: Array) -> Array:
+        normal, slope = x * rstd, dy * weight
+        return rstd * (slope - normal * _mean(xp, slope * normal)), xp.sum(dy * normal, axis=0)
+
+    peers = {name: way._replace(prepare=statistics) for name, way in alike(formula).items()}
+    peers["torch"] = by_autograd(lambda xp, x, weight: xp.rms_norm(x, shape[-1:], weight, _EPS))
+    ours = Way(lambda xp, *x: xp.nn.rms_norm_backward(*x), statistics)
     check = by_numpy(lambda xp, *x: formula(xp, *statistics(xp, *x)), new.tolerance)
     return Work([new(*shape), new(*shape), new(shape[-1])], ours, peers, check)
 
@@ -222,5 +240,6 @@ def conv2d(
     return Work(inputs, ours, peers, check, operations, streams=stride == 1)
 
 
-_LAYERS = softmax, softmax_backward, rms_norm, layer_norm, layer_norm_backward, reduce_rows, gemm_softmax, mlp, gru
-OPERATIONS: dict[str, Callable[..., Work]] = {f"nn.{layer.__name__}": layer for layer in (*_LAYERS, conv2d)}
+_ROWS = softmax, softmax_backward, rms_norm, rms_norm_backward, layer_norm, layer_norm_backward, reduce_rows
+_LAYERS = *_ROWS, gemm_softmax, mlp, gru, conv2d
+OPERATIONS: dict[str, Callable[..., Work]] = {f"nn.{layer.__name__}": layer for layer in _LAYERS}

@@ -53,8 +53,8 @@ def for_gradients(call: Attention) -> Tilings:
     """Both gradients by a block of keys stay in the registers, beside its scores and the gradient by those."""
     depth = round_up(max(call.q.shape[-1], call.v.shape[-1]), 32)
     if call.q.dtype not in dtypes.HALVES:
-        tiling = Tiling(64, 32, 32, min(depth, 256 // call.q.itemsize), group.Layout((8, 1)), 1)
-        return Tilings(tiling, tiling, 8, is_in_steps=True, are_apart=True)
+        tiling = Tiling(32, 32, 32, min(depth, 256 // call.q.itemsize), group.Layout((8, 1)), 1)
+        return Tilings(tiling, tiling._replace(queries=64, keys=16), 8, is_in_steps=True, are_apart=True)
     width, is_deep = round_up(cdiv(depth, cdiv(depth, 128)), 32), depth > _DEEPEST
     rows = 128 if depth <= 128 else 64
     tiling = Tiling(rows, 64, 64 if is_deep else depth, width, group.Layout((rows // 16, 1), 16), is_quick=True)
