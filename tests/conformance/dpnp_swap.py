@@ -9,16 +9,17 @@ import zlib
 
 import pytest
 
+PRODUCTS = "(?i)matmul|einsum|dot|inner|matvec|vecmat"
 MODULES = {
-    "test_product": "TestMatmul|TestTensordot",
+    "test_product": "TestMatmul|TestTensordot|TestDot|TestInner|TestMatvec|TestMultiDot|TestVdot|TestVecdot|TestVecmat",
     "test_linalg": "TestEinsum",
     "test_manipulation": "TestTranspose",
     "third_party.cupy.math_tests.test_matmul": "",
     "third_party.cupy.linalg_tests.test_einsum": "",
-    "third_party.cupy.linalg_tests.test_product": "tensordot",
+    "third_party.cupy.linalg_tests.test_product": "(?i)dot|inner",
     "third_party.cupy.manipulation_tests.test_transpose": "test_(external_)?transpose",
-    "test_sycl_queue": "matmul|einsum|tensordot",
-    "test_usm_type": "matmul|einsum|tensordot",
+    "test_sycl_queue": PRODUCTS,
+    "test_usm_type": PRODUCTS,
 }
 EXCLUDED = {
     "TestEinsum::test_output_order": "it demands that order='K' give a result that is neither C- nor F-contiguous",
@@ -47,7 +48,7 @@ class Swap:
     def pytest_configure(self, config):
         from xetile.interop import patch
 
-        patch._STAND_INS.update({name: self.counted(name, x) for name, x in patch._STAND_INS.items()})
+        patch.STAND_INS.update({name: self.counted(name, x) for name, x in patch.STAND_INS.items()})
         config.add_cleanup(patch.patch_dpnp().undo)
 
     @pytest.fixture(autouse=True)
@@ -65,7 +66,7 @@ class Swap:
     def pytest_collection_modifyitems(self, config, items):
         def wanted(item):
             name = item.nodeid.partition("::")[2]
-            if is_of("(?i)matmul|einsum|tensordot", item) and zlib.crc32(name.encode()) % config.getoption("one_in"):
+            if is_of(PRODUCTS, item) and zlib.crc32(name.encode()) % config.getoption("one_in"):
                 return False
             module = ".".join(item.path.with_suffix("").parts)
             return any(module.endswith(f".tests.{x}") and re.search(pattern, name) for x, pattern in MODULES.items())
@@ -80,7 +81,9 @@ class Swap:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter):
-        for name in "matmul", "einsum", "tensordot", "permute":
+        from xetile.interop.products import STAND_INS
+
+        for name in *STAND_INS, "permute":
             terminalreporter.write_line(f"xetile's {name} was called {self.calls[name]} times", red=not self.calls)
 
 

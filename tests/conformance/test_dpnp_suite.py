@@ -22,4 +22,4 @@ def test_dpnp_own_tests_pass():
 @pytest.mark.slow
 def test_a_run_that_never_reaches_xetile_fails():
     result = run_suite("-k", "test_zero_dim and numpy")
-    assert result.returncode == 1 and result.stdout.count("called 0 times") == 4 and "failed" not in result.stdout
+    assert result.returncode == 1 and result.stdout.count("called 0 times") == 10 and "failed" not in result.stdout

@@ -1,7 +1,7 @@
 import dpnp
 import numpy as np
 import pytest
-from support import bf16
+from support import bf16, random
 
 import xetile as xt
 
@@ -35,6 +35,38 @@ def test_routes_and_stops_routing(launches, product, dtype):
     assert launches()
     product(dpnp.array(A), dpnp.array(A))
     assert not launches()
+
+
+VECTOR_PRODUCTS = {
+    "dot": lambda xp, x, y: xp.dot(x[0, 0], y[0, 1]),
+    "a method": lambda xp, x, y: x[0, 0].dot(y[0, :, 1]),
+    "vdot": lambda xp, x, y: xp.vdot(x, y.T),
+    "inner": lambda xp, x, y: xp.inner(x[0, 0], y[0, 0]),
+    "vecdot": lambda xp, x, y: xp.vecdot(x, y[0], axis=-2),
+    "vecdot with axes": lambda xp, x, y: xp.vecdot(x, y, axes=[1, 2]),
+    "matvec": lambda xp, x, y: xp.matvec(x, y[:, 0]),
+    "matvec with axes": lambda xp, x, y: xp.matvec(x, y[:, 0], axes=[(2, 1), 1, 0]),
+    "vecmat": lambda xp, x, y: xp.vecmat(x[0, 0], y, out=xp.zeros_like(y[:, 0])),
+    "multi_dot": lambda xp, x, y: xp.linalg.multi_dot([x[0, 0], y[0], y[1], x[1, 1]]),
+}
+
+
+@pytest.mark.parametrize("name", VECTOR_PRODUCTS)
+@pytest.mark.parametrize("dtype", ["c8", "i4"])
+def test_products_of_vectors(launches, name, dtype):
+    hosts = [random((2, 5, 5), dtype, seed) for seed in (0, 1)]
+    with xt.patch_dpnp():
+        got = VECTOR_PRODUCTS[name](dpnp, *map(dpnp.array, hosts))
+    assert launches()
+    np.testing.assert_allclose(
+        got.asnumpy(), VECTOR_PRODUCTS[name](np, *hosts), rtol=1e-4 * (dtype == "c8"), strict=True
+    )
+
+
+def test_a_vector_with_itself_has_no_imaginary_part():
+    x = dpnp.array(random(5000, "c8"))
+    with xt.patch_dpnp():
+        assert dpnp.vdot(x, x).imag == 0
 
 
 def test_dot_still_refuses_an_out_of_another_type():

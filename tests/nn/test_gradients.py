@@ -1,5 +1,7 @@
 """The kernels that only PyTorch's gradients launch."""
 
+import itertools
+
 import numpy as np
 import pytest
 from nn_support import assert_close, on_device
@@ -13,7 +15,7 @@ from xetile.nn import gradients
 
 def check(dtype, sizes=(5, 0, 37, 1)):
     a, b, ends = random((50, 21), dtype), random((50, 35), dtype, 1), np.cumsum([0, *sizes])
-    exact = np.stack([wide(a[start:end]).T @ wide(b[start:end]) for start, end in zip(ends, ends[1:], strict=False)])
+    exact = np.stack([wide(a[start:end]).T @ wide(b[start:end]) for start, end in itertools.pairwise(ends)])
     assert_close(gradients.group_products(*on_device(a, b, np.int32(sizes))), exact)
     on_b, bias = on_device(b, b[0])
     assert_close(gradients.elementwise(on_b, ep.bias(bias), np.dtype(dtype)), wide(b) + wide(b[0]))

@@ -7,8 +7,8 @@ from support import wide
 
 import xetile as xt
 from xetile import tile
+from xetile.linalg.pointwise import operators
 from xetile.tensor import Operator
-from xetile.tensor.kernels import operators
 
 NAMES = [*UNARY, *BINARY]
 SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 1e-6, -1e-6, 30, -30, 80, -80]

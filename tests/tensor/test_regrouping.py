@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from xetile.core import View
 from xetile.linalg import traversal
+from xetile.linalg.pointwise.modes import Labelled
 from xetile.runtime.devices import default_device
 from xetile.targets.xe.devices import GPUS
 from xetile.tensor.kernels.contraction import Contraction
-from xetile.tensor.modes import Labelled
 
 F8 = np.dtype("f8")
 

@@ -29,9 +29,11 @@ class Habits(NamedTuple):
     reduced_columns: int  # that it reduces down, in local memory
     least_side: int  # of a product that repays a place of its own in a batch
     row_block: int  # elements that it takes of a layer that works on rows; 1 for a single tile
+    lane_words: int  # of 32 bits, that a lane may hold of a tiny product's matrices
     streams_from: float = float("inf")  # bytes from which a result is written past the caches
     window_bytes: int = 0  # of a pixel's channels, that a copy engine fetches at once for a convolution
     broadcasts: bool = False  # a multiply-add can take one element from memory for all its lanes
+    transposes: bool = False  # registers are transposed faster than their elements are gathered
     long_pieces: bool = False  # memory is walked several registers at a time, and is prefetched
     loads_runs: bool = False  # the emitter has `load_runs` and `store_runs`
     cuts_anywhere: bool = False  # no block message or run of a staged loop could cross the edge of a slice of K

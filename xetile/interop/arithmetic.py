@@ -10,7 +10,7 @@ from xetile.base.dtypes import DType
 from xetile.core import Device, Launcher, Operands, View
 from xetile.core.tensor import is_array
 from xetile.interop.conversions import convert, is_narrow
-from xetile.tensor.kernels import elementwise
+from xetile.linalg.pointwise import elementwise
 
 _Operator = enum.Enum("_Operator", "add sub mul div")
 _NAMES = "the left operand", "the right operand"

@@ -1,7 +1,8 @@
 """`matmul`, with dpnp's signature and exceptions."""
 
 import functools
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.exceptions import AxisError
@@ -20,6 +21,7 @@ from xetile.linalg.problem import Problem, as_precision, result_shape
 from xetile.linalg.steps import Steps
 from xetile.linalg.weights.classes import add_operands
 
+Cores = tuple[int, int]  # how many core axes each operand has
 _CASTINGS = "no", "equiv", "safe", "same_kind", "unsafe"
 
 
@@ -90,62 +92,89 @@ def check_casting_and_order(casting: Any, order: Any) -> None:
         raise (ValueError if isinstance(order, str) else TypeError)(f"order is {order!r}; use 'C', 'F', 'A' or 'K'")
 
 
-def _check_options(casting: Any, order: Any, subok: Any, signature: Any, axes: Any, axis: Any) -> None:
-    if not as_flag(subok, "subok") or signature is not None:
-        raise NotImplementedError("subok and signature take only their defaults, as in dpnp; leave them out")
-    if axis is not None:
-        raise TypeError("axis needs a single core axis, and matmul has three; use axes")
-    check_casting_and_order(casting, order)
-    if axes is not None and not isinstance(axes, list):
-        raise TypeError(f"axes is a {type(axes).__name__}; use a list of three tuples")
-    if axes is not None and len(axes) != 3:
-        raise ValueError(f"axes has {len(axes)} items; give three tuples, for x1, x2 and the result")
+class Options(NamedTuple):
+    """Those of dpnp's generalised ufuncs."""
+
+    casting: Any = "same_kind"
+    order: Any = "K"
+    dtype: Any = None
+    subok: Any = True
+    signature: Any = None
+    axes: Any = None
+    axis: Any = None
+
+    def core_axes(self, cores: Cores | None) -> list[Any] | None:
+        """`axes`, with an item for each of the three arrays. It checks all the options but `dtype`."""
+        if not as_flag(self.subok, "subok") or self.signature is not None:
+            raise NotImplementedError("subok and signature take only their defaults, as in dpnp; leave them out")
+        axes = self.axes
+        if self.axis is not None:
+            if cores != (1, 1) or axes is not None:
+                raise TypeError("axis is only for vecdot, whose operands share their one core axis; use axes alone")
+            axes = [operator.index(self.axis)] * 2
+        check_casting_and_order(self.casting, self.order)
+        if axes is not None and not isinstance(axes, list):
+            raise TypeError(f"axes is a {type(axes).__name__}; use a list of three tuples")
+        axes = [*axes, ()] if axes is not None and len(axes) == 2 and cores == (1, 1) else axes
+        if axes is not None and len(axes) != 3:
+            raise ValueError(f"axes has {len(axes)} items; give three tuples, for x1, x2 and the result")
+        return axes
 
 
-def _describe(
-    x1: Any,
-    x2: Any,
-    out: Any,
-    casting: Any,
-    order: Any,
-    dtype: Any,
-    subok: Any,
-    signature: Any,
-    axes: Any,
-    axis: Any,
-    precision: str,
+def _as_matrices(a: View, b: View, cores: Cores) -> tuple[View, View]:
+    """For operands that are batches of vectors. As in NumPy, vectors on the left are conjugated."""
+    if cores[0] == 1:
+        a = a.take([*range(len(a.shape) - 1), None, -1])._replace(conjugate=a.dtype.kind == "c" and not a.conjugate)
+    return a, b.take([*range(len(b.shape)), None]) if cores[1] == 1 else b
+
+
+def describe(
+    x1: Any, x2: Any, out: Any, options: Options, precision: str, fixed: Cores | None = None
 ) -> execution.Call:
-    data, order = Operands(), "K" if order is None else order
+    """`fixed` has the operands' counts of core axes, for `vecdot`, `matvec` and `vecmat`."""
+    data, options = Operands(), options._replace(order="K") if options.order is None else options
+    casting, order = options.casting, options.order
     x1, x2 = adopt_factor(x1, "x1", marks_for(casting)), adopt_factor(x2, "x2", marks_for(casting))
     a, b, weights, promoted = add_operands(data, ("x1", "x2"), x1, x2)
     given = None if out is None else data.add_output("out", out, None)
-    _check_options(casting, order, subok, signature, axes, axis)
-    cores = [min(2, len(x.shape)) for x in (a, b)]
+    axes, cores = options.core_axes(fixed), fixed or (min(2, len(a.shape)), min(2, len(b.shape)))
+    for x, count in zip((a, b), cores, strict=True):
+        if len(x.shape) < count:
+            raise ValueError(f"{x.name} has {len(x.shape)} axes, and this product needs {count} or more; use matmul")
     if axes is not None and all(cores):
         a, b = (x.take(_core_axes(axes[place], place, cores[place], len(x.shape))) for place, x in enumerate((a, b)))
         if weights and _core_axes(axes[1], 1, 2, len(b.shape)) != list(range(len(b.shape))):
             raise ValueError("axes cannot transpose packed or quantised weights; pack the transpose instead")
-    shape = result_shape(a, b)
+    is_dot, added = len(a.shape) == len(b.shape) == 1, [count == 1 for count in fixed or ()]
+    if fixed:
+        a, b = _as_matrices(a, b, fixed)
+        a, b, added = (a.take([-1]), b.take([0]), []) if is_dot else (a, b, added)
+    whole = result_shape(a, b)
+    is_added = [False] * (len(whole) - len(added)) + added  # for each axis of the product: the result lacks it
+    shape = tuple(size for size, is_lacking in zip(whole, is_added, strict=True) if not is_lacking)
     moved = list(range(len(shape))) if axes is None else _core_axes(axes[2], 2, sum(cores) - 2, len(shape))
     wanted = tuple(shape[moved.index(axis)] for axis in range(len(shape)))
-    if given is not None and given.shape != wanted and cores != [1, 1]:
+    if given is not None and given.shape != wanted and not is_dot:
         raise ValueError(f"out has shape {given.shape}, but the result has shape {wanted}; pass an array of that shape")
-    asked = None if dtype is None else dtypes.as_dtype(dtype, "dtype")
+    asked = None if options.dtype is None else dtypes.as_dtype(options.dtype, "dtype")
     compute, result = _types(a.dtype, promoted if weights else b.dtype, promoted, asked, given and given.dtype, casting)
     if asked is not None and _needs_rounding(promoted, asked, compute):
         a = a._replace(rounded=dtypes.real_part(asked))
         b = b if weights else b._replace(rounded=a.rounded)
     data.device.check_type(result, "dtype")
     if given is None:
-        fortran = order in "Ff" or (order in "Aa" and all(x.is_column_major for x in data.arrays.values()))
+        follows = "AaKk" if fixed == (1, 1) else "Aa"
+        fortran = order in "Ff" or (order in follows and all(x.is_column_major for x in data.arrays.values()))
         given = View.dense("out", result, wanted, "F" if fortran else "C")
-    steps = Steps(data, shape, compute, accumulator(compute))
+    steps = Steps(data, whole, compute, accumulator(compute))
     steps.scale(sign_of(x1, x2), None, 0)
-    view = given if axes is None or cores == [1, 1] else given.take(moved)
+    own = iter(moved)
+    is_reshaped = (axes is not None or any(added)) and not is_dot
+    view = given.take([None if is_lacking else next(own) for is_lacking in is_added]) if is_reshaped else given
     cast = _rank(result) < _rank(compute) or (result.kind == "c" and compute.kind != "c")
     types = compute, accumulator(compute)
     problem = Problem(a, b, view, tuple(steps.steps), *types, weights=weights, cast=cast, precision=precision)
-    if out is None and axes is not None:  # the problem's view of the result has other axes
+    if out is None and is_reshaped:
         execution.prepare(problem, {}, data.device)
         data.allocate(given)
     return problem, {}, data
@@ -171,5 +200,5 @@ def matmul(
 
     `precision` is as in `gemm`, but has no "tf32".
     """
-    options = casting, order, dtype, subok, signature, axes, axis, as_precision(precision)
-    return execution.product(_describe(x1, x2, out, *options), out)
+    options = Options(casting, order, dtype, subok, signature, axes, axis)
+    return execution.product(describe(x1, x2, out, options, as_precision(precision)), out)

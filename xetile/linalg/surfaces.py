@@ -7,6 +7,7 @@ from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.core import COL_MAJOR, ROW_MAJOR, Buffer, Stride, View, layout_of, round_up
 from xetile.core.views import matrix_strides
+from xetile.epilogue.operation import Broadcast
 from xetile.group.complex import Pairs
 from xetile.group.operands import Matrix
 from xetile.tile.surfaces.mapped import Mapped
@@ -30,6 +31,12 @@ def matrix(view: View, blocks: bool = False, whole_words: bool = False) -> Any:
         return Mapped.of(base, view.mapping, view.operation, view.hints)
     plain = Matrix(base, batch_strides(view), *matrix_strides(view), hints=view.hints, promotion=view.promotion)
     return replace(plain, blocks=blocks, whole_words=whole_words)
+
+
+def broadcast(view: View, blocks: bool = False) -> Broadcast:
+    """For a view that repeats a row or a column."""
+    row_stride, col_stride = (stride if stride in (0, 1) else Stride(stride) for stride in view.strides[-2:])
+    return Broadcast(Buffer(view.name, view.dtype), batch_strides(view), row_stride, col_stride, blocks=blocks)
 
 
 def any_matrix(view: View, dtype: DType) -> Any:

@@ -4,45 +4,9 @@ from enum import Enum, IntEnum
 from typing import Any, TypeVar
 
 from xetile.hardware.enums import as_member
+from xetile.linalg.pointwise.operators import Operator
 
 _E = TypeVar("_E", bound=Enum)
-
-
-class Operator(IntEnum):
-    """ADD, MUL, MAX and MIN are binary, and the others unary."""
-
-    IDENTITY = 1
-    SQRT = 2
-    ADD = 3
-    MUL = 5
-    MAX = 6
-    MIN = 7
-    RELU = 8
-    CONJ = 9
-    RCP = 10
-    SIGMOID = 11
-    TANH = 12
-    EXP = 22
-    LOG = 23
-    ABS = 24
-    NEG = 25
-    SIN = 26
-    COS = 27
-    TAN = 28
-    SINH = 29
-    COSH = 30
-    ASIN = 31
-    ACOS = 32
-    ATAN = 33
-    ASINH = 34
-    ACOSH = 35
-    ATANH = 36
-    CEIL = 37
-    FLOOR = 38
-    MISH = 39
-    SWISH = 40
-    SOFT_PLUS = 41
-    SOFT_SIGN = 42
 
 
 BINARY = Operator.ADD, Operator.MUL, Operator.MAX, Operator.MIN

@@ -1,6 +1,7 @@
 """A linear layer's product, for calls that nothing in PyTorch follows."""
 
 import json
+from typing import Any
 
 from torch import Tensor
 

@@ -50,7 +50,7 @@ _TINY = 1 << 13
 _TINY_MIXED = 1 << 17  # among many pairs of types, where a kernel for each would not repay its compiling
 
 
-def _is_universal(problem: Problem, target: Backend) -> bool:
+def is_universal(problem: Problem, target: Backend) -> bool:
     """A tiny product on the CPU uses one kernel for all types and layouts."""
     mixed = len({problem.a.dtype, problem.b.dtype, problem.out.dtype}) > 1 and problem.out.dtype != problem.acc
     size = math.prod(max(4, size) for size in problem.sizes) * math.prod(problem.batch)
@@ -88,7 +88,7 @@ def workload(problem: Problem, target: Backend) -> Workload:
     aligned = all(target.takes_blocks(*x) for x in cut) and not problem.filtered and problem.a.rounded is None
     operands = [None if problem.loads_pairs or x[0].dtype.kind == "c" else x for x in cut]
     blocks, runs = [bool(x and target.takes_blocks(*x)) for x in operands], [x and target.runs(*x) for x in operands]
-    universal, twice = _is_universal(problem, target), 2 if problem.is_complex else 1
+    universal, twice = is_universal(problem, target), 2 if problem.is_complex else 1
     if problem.tf32 or problem.dtype == dtypes.bool_:
         types = problem.dtype, problem.dtype
     if problem.is_complex:

@@ -6,9 +6,9 @@ from typing import Any
 
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
-from xetile.core import STRIDED, Backend, Buffer, Cuts, Stride, View, Workload
+from xetile.core import STRIDED, Backend, Cuts, Stride, View, Workload
 from xetile.core.views import ANYWHERE
-from xetile.epilogue.operation import Broadcast, Counting, Fused, Sink, Step
+from xetile.epilogue.operation import Counting, Fused, Sink, Step
 from xetile.epilogue.scaling import ALPHA, TRUTH
 from xetile.group.complex import Conjugated, Rotated
 from xetile.group.operands import Converted, Loader, NonNegative, Tf32
@@ -105,11 +105,7 @@ class Loaders:
         if self.problem.is_complex or view.mapping is not None or (row_stride and col_stride):
             loader = self._plain(view, self.m, self.n, view.dtype if view.dtype.kind != "c" else self.work.acc)
             return Conjugated(loader) if view.conjugate else loader
-        row_stride, col_stride = (stride if stride in (0, 1) else Stride(stride) for stride in (row_stride, col_stride))
-        pairs = self.target.copies_boxes and self.target.takes_blocks(view, self.m, self.n)
-        return Broadcast(
-            Buffer(view.name, view.dtype), surfaces.batch_strides(view), row_stride, col_stride, blocks=pairs
-        )
+        return surfaces.broadcast(view, self.target.copies_boxes and self.target.takes_blocks(view, self.m, self.n))
 
     def writer(self, read_back: bool = False) -> Fused:
         """One that is `read_back` in the same launch stores by the sub-group's own means."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from xetile.base import dtypes
 from xetile.core import Launch, Machine
-from xetile.linalg.planning import kernels
+from xetile.linalg.planning import kernels, pointwise
 from xetile.linalg.planning.keys import honour
 from xetile.linalg.planning.repacking import Copy, repacked
 from xetile.linalg.planning.splitting.assembly import Split, native_launch
@@ -16,6 +16,8 @@ from xetile.tuning import store
 from xetile.tuning.config import KEYS, Config, turned
 from xetile.tuning.keys import normalize
 from xetile.tuning.optimizers import optimize
+
+_NO_LOOP = "none"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Schedule:
     @property
     def tune(self) -> dict[str, Any]:
         """The configuration as the caller sees the product."""
+        if self.config.loop == _NO_LOOP:
+            return {}
         return turned(self.config.tune()) if self.flipped else self.config.tune()
 
     def _accesses(self) -> dict[str, str]:
@@ -163,4 +167,9 @@ def _configure(problem: Problem, tune: dict[str, Any], machine: Machine) -> Sche
 
 
 def schedule(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None = None) -> Schedule:
-    return _configure(settle(problem, tune, machine, trial), tune, machine)
+    """A product with no main loop has nothing to tune, so any tune key asks for one."""
+    problem = settle(problem, tune, machine, trial)
+    if not tune and (found := pointwise.planned(problem, machine)):
+        config = Config(_NO_LOOP, False, (1, 1), 1, (1, 1), "fpu", 0, reason=found.reason)
+        return Schedule(problem, machine, config, found.launch)
+    return _configure(problem, tune, machine)

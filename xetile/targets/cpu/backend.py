@@ -79,10 +79,9 @@ class CpuBackend(SpirvBackend):
     is_cpu, sub_group_limit = True, 64  # as many as any GPU has
     habits = Habits(
         counter=dtypes.int64, band=0, groups_per_core=4, copy_block=1 << 16, box_block=1 << 16, reduced_block=1 << 16,
-        gate_block=1 << 13, reduced_columns=2048, least_side=192, row_block=1 << 16,
+        gate_block=1 << 13, reduced_columns=2048, least_side=192, row_block=1 << 16, lane_words=256,
         streams_from=16 << 20, long_pieces=True, loads_runs=True, cuts_anywhere=True,
-        shares_tiny=True,
-        broadcasts=True,
+        shares_tiny=True, broadcasts=True, transposes=True,
         leaner_tunes=tuple({"wg_tile_shape": block, "wg_tile_k": depth} for block, depth in _SMALLER_BLOCKS),
     )  # fmt: skip
 

@@ -27,6 +27,7 @@ _REASONS = {
     "blocked": "the operands are packed for the caches",
 }
 _SMALL = 32  # no side of a small matrix is longer
+_ONE_TILE = 16  # sides of a result that no length of K makes worth packing
 _SHORT = 64  # rows of A
 _LEANER = 0.9  # of the padded rows, for a shorter tile to be worth its further loads
 _PADDED = 1.04  # of the padded columns, for a wider tile to be worth its fewer loads
@@ -65,7 +66,9 @@ def register_tile(wanted: tuple[int, int], work: Workload, target: "CpuBackend")
 
 
 def _loop_for(work: Workload, target: "CpuBackend") -> str:
-    if work.universal or work.no_scratch or (max(work.m, work.n, work.k) <= _SMALL and not work.packed):
+    is_one_tile = work.m > 1 and max(work.m, work.n) <= _ONE_TILE and work.layouts[:2] == (COL_MAJOR, ROW_MAJOR)
+    is_small = max(work.m, work.n, work.k) <= _SMALL or (is_one_tile and work.types[0] == work.acc)
+    if work.universal or work.no_scratch or (is_small and not work.packed):
         return "direct"
     repays_packing = work.layouts[1] == COL_MAJOR or panel_types(work, target, "blocked")[0] in BYTES
     return "thin" if not work.packed and work.m <= (4 if repays_packing else 8) else "blocked"

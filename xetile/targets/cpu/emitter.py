@@ -18,7 +18,7 @@ from xetile.compiler.hints import Hints
 from xetile.compiler.values import Register, Tile
 from xetile.compiler.windows import Window
 from xetile.compiler.work_group import WorkGroup
-from xetile.core import Backend, Parameters
+from xetile.core import Backend, Parameters, round_up
 from xetile.hardware.enums import atomic_op, cache_hint
 from xetile.targets.cpu import edges, large_tiles, scattered, x86
 from xetile.targets.cpu.large_tiles import Address, addressing
@@ -160,7 +160,8 @@ class Cpu(Emitter):
         code, surface, (height, width) = self.code, window.surface, window.shape
         if surface.row_major and surface.rows is None and surface.cols is None:
             return addressing(code, self._address(window), self.wide(surface.row_stride)), lambda: None
-        private = code.private(stored_type(window.dtype), -(-height * width // edges.CHUNK) * edges.CHUNK)
+        room = round_up(height * width, edges.CHUNK) + edges.SLACK // window.dtype.itemsize
+        private = code.private(stored_type(window.dtype), room)
         extents = [_UNBOUNDED if extent is None else extent for extent in (surface.rows, surface.cols)]
         sizes = window.row, window.col, height, width, *extents, surface.row_stride, surface.col_stride
         geometry = [self.wide(size) for size in sizes]
@@ -172,7 +173,12 @@ class Cpu(Emitter):
         def copy() -> None:
             with code.if_then(edge, likely=False):
                 elements = self.elements(surface.base)
-                edges.copy(code, elements, private, geometry, reading=reading, dense=surface.row_major)
+                if surface.row_major and edges.can_mask(self.target, elements, width):
+                    edges.copy_masked(
+                        code, self.target, self._address(window), private, geometry, window.shape, reading
+                    )
+                else:
+                    edges.copy(code, elements, private, geometry, reading=reading, dense=surface.row_major)
 
         if not surface.row_major:
             return addressing(code, private, I64(width)), copy

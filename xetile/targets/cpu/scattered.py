@@ -1,5 +1,6 @@
 """The CPU's accesses with an address for each element, or for each row."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -79,19 +80,36 @@ def scatter(cpu: Emitter, base: Pointer, offsets: Tile, mask: Tile, x: Tile) -> 
             code.write(_or_spare(code, code.part(mask(*cell), lane), address, spare), code.part(values, lane))
 
 
+def _pieces(count: int) -> list[range]:
+    """Of a row, each with a length that is a power of two, the longest first."""
+    lengths = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+    return [
+        range(start, start + length)
+        for start, length in zip(itertools.accumulate([0, *lengths]), lengths, strict=False)
+    ]
+
+
 def read_run(cpu: Emitter, first: Register, count: int) -> Register:
-    """Up to a register of neighbouring elements."""
+    """Up to a register of neighbouring elements. The last one is repeated."""
     code, width = cpu.code, cpu.target.width
     if count >= width:
         return code.read(first, width)
-    return _filled(code, [code.read(code.at(first, col)) for col in range(count)], width)
+    register = None
+    for piece in _pieces(count):
+        x = code.read(code.at(first, piece.start), len(piece))
+        order = [min(max(lane - piece.start, 0), len(piece) - 1) for lane in range(width)]
+        x = code.shuffle(x, order) if len(piece) > 1 else code.broadcast(x, width)
+        joined = (lane + width * (lane >= piece.start) for lane in range(width))
+        register = x if register is None else code.shuffle(register, joined, x)
+    return register
 
 
 def write_run(cpu: Emitter, first: Register, register: Register, count: int, streaming: bool) -> None:
     code = cpu.code
     if count < cpu.target.width:
-        for col in range(count):
-            code.write(code.at(first, col), code.part(register, col))
+        for piece in _pieces(count):
+            x = code.shuffle(register, piece) if len(piece) > 1 else code.part(register, piece.start)
+            code.write(code.at(first, piece.start), x)
     elif streaming and first.type.pointee in (I32, F32):
         x86.stream(code, first, register)
     else:

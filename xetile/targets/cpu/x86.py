@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
-from xetile.compiler.code import I8, I64, VOID, Code
+from xetile.compiler.code import I8, I32, I64, VOID, Code, Vector
 
 EXTENSION = "SPV_INTEL_inline_assembly"
 
@@ -36,6 +36,39 @@ def stream(code: Code, address: Any, vector: Any) -> None:
             code.asm(kind, "vmovntps $1, ($0)", "r,v,~{memory}", [to, vector], True)
         with otherwise:
             code.write(address, vector)
+
+
+def byte_mask(code: Code, size: int, first: Any, last: Any, has_masks: bool) -> Any:
+    """For the bytes from `first` up to `last` of a register. Without AVX-512's masks, those must bound whole words."""
+    first, last = (code.least(code.greatest(x, I64(0)), I64(size)) for x in (first, last))
+    if has_masks:
+        below = [
+            code.select(code.icmp_signed("<", x, I64(64)), code.sub(code.shl(I64(1), x), I64(1)), I64(-1))
+            for x in (first, last)
+        ]
+        return code.and_(code.not_(below[0]), below[1])
+    starts = Vector(I32, size // 4)(list(range(0, size, 4)))
+    first, last = (code.broadcast(code.trunc(x, I32), size // 4) for x in (first, last))
+    is_inside = code.and_(code.icmp_signed(">=", starts, first), code.icmp_signed("<", starts, last))
+    return code.select(is_inside, starts.type([-1] * (size // 4)), starts.type(None))
+
+
+def masked_load(code: Code, address: Any, size: int, mask: Any) -> Any:
+    """`size` bytes as words, with zeros for those that the mask leaves out. Their memory need not exist."""
+    kind = ir.FunctionType(Vector(I32, size // 4), [address.type, mask.type])
+    if mask.type == I64:
+        return code.asm(
+            kind, "kmovq $2, %k7; vmovdqu8 ($1), $0 {%k7}{z}", "=v,r,r,~{k7},~{memory}", [address, mask], True
+        )
+    return code.asm(kind, "vmaskmovps ($1), $2, $0", "=x,r,x,~{memory}", [address, mask], True)
+
+
+def masked_store(code: Code, address: Any, words: Any, mask: Any) -> None:
+    kind, given = ir.FunctionType(VOID, [address.type, words.type, mask.type]), [address, words, mask]
+    if mask.type == I64:
+        code.asm(kind, "kmovq $2, %k7; vmovdqu8 $1, ($0) {%k7}", "r,v,r,~{k7},~{memory}", given, True)
+    else:
+        code.asm(kind, "vmaskmovps $1, $2, ($0)", "r,x,x,~{memory}", given, True)
 
 
 def opaque(code: Code) -> None:

@@ -86,7 +86,7 @@ def _spread_over(config: Config, work: Workload, members: int | None) -> Config:
 class GpuBackend(LlvmBackend):
     habits = Habits(
         counter=dtypes.int32, band=8, groups_per_core=64, copy_block=1 << 10, box_block=1 << 9, reduced_block=1 << 14,
-        gate_block=1, reduced_columns=64, least_side=32, row_block=1,
+        gate_block=1, reduced_columns=64, least_side=32, row_block=1, lane_words=48,
     )  # fmt: skip
 
     @abstractmethod

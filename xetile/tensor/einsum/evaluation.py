@@ -10,8 +10,8 @@ from xetile.base.dtypes import DType, partial_type
 from xetile.core import Operands, View
 from xetile.core.tensor import sign_of
 from xetile.linalg.matmul import can_cast
+from xetile.linalg.pointwise.modes import Labelled, Mode
 from xetile.tensor.einsum import launches
-from xetile.tensor.modes import Labelled, Mode
 
 Path = Sequence[Sequence[int]]
 _MOST_SEARCHED = 8  # operands, beyond which trying every order would take minutes, and soon for ever

@@ -15,10 +15,10 @@ from xetile.core import Operands, View
 from xetile.core.adoption import adopt_factor
 from xetile.core.public import planned
 from xetile.linalg.matmul import can_cast, check_casting_and_order, marks_for
+from xetile.linalg.pointwise.modes import Labelled, Mode
 from xetile.linalg.problem import as_precision
 from xetile.tensor.einsum import subscripts
 from xetile.tensor.einsum.evaluation import evaluate, strategy_of
-from xetile.tensor.modes import Labelled, Mode
 
 
 def _without_broadcasts(view: View, labels: Sequence[Mode], extents: dict[Mode, int]) -> Labelled:

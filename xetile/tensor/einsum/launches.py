@@ -7,12 +7,12 @@ from xetile.base.dtypes import DType, accumulator
 from xetile.core import Device, Launcher, Operands, View
 from xetile.core.home import tuning_stamp
 from xetile.linalg import copies, execution
+from xetile.linalg.pointwise import elementwise
+from xetile.linalg.pointwise.modes import Labelled, extents_of
+from xetile.linalg.pointwise.reduction import Reduction
 from xetile.linalg.steps import Steps
-from xetile.tensor.enums import Operator
-from xetile.tensor.kernels import elementwise, rearranging
+from xetile.tensor.kernels import rearranging
 from xetile.tensor.kernels.contraction import Contraction
-from xetile.tensor.kernels.reduction import Reduction
-from xetile.tensor.modes import Labelled, extents_of
 
 
 def _sum_type(dtype: DType) -> DType:
@@ -46,7 +46,7 @@ def _copy(device: Device, term: elementwise.Term, out: View, dtype: DType) -> La
 def reduce(data: Operands, a: Labelled, out: Labelled, sign: int = 1) -> None:
     """Sums `sign * a` over the modes that `out` lacks. With none, it copies."""
     dtype = _sum_type(dtypes.promote(a.view.dtype, out.view.dtype))
-    operator = Operator.CONJ if a.view.conjugate else Operator.IDENTITY
+    operator = elementwise.conjugating(a.view)
     scale = elementwise.scalar_parts(0, sign < 0, dtype)
     data.values |= {number.name: sign for number in scale}
     if set(a.by_speed()) <= set(out.modes):

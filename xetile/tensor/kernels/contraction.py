@@ -13,8 +13,8 @@ from xetile.base.dtypes import DType, accumulator
 from xetile.core import Backend, Launch, Machine, cdiv
 from xetile.epilogue.operation import Step
 from xetile.linalg.planning import schedule as planning
+from xetile.linalg.pointwise.modes import Digit, Labelled, Mode, extents_of
 from xetile.linalg.problem import NATIVE, NOTHING, VIEWS, Problem
-from xetile.tensor.modes import Digit, Labelled, Mode, extents_of
 
 _RUNS = 32, 16, 8  # lengths that the fastest mode is cut into, where it must share a block with another
 _GATHERS_PER_SCATTER = 3  # that cost as much

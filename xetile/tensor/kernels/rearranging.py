@@ -10,9 +10,9 @@ from xetile.core import STRIDED, Backend, Launch, Machine, View, layout_of, roun
 from xetile.linalg import copies
 from xetile.linalg.planning import repacking
 from xetile.linalg.planning import schedule as planning
+from xetile.linalg.pointwise.modes import Digit, Labelled, Mode
 from xetile.linalg.problem import NATIVE, NOTHING, Problem
 from xetile.tensor.kernels.contraction import Contraction, Grouping, peeled
-from xetile.tensor.modes import Digit, Labelled, Mode
 
 _LEAST, _MOST = 1 << 16, 2 << 30  # elements of the largest tensor, and bytes of the copies
 _JUDGED = 6  # of the groupings that copy the least

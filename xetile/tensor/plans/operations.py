@@ -11,9 +11,9 @@ from xetile.base import dtypes
 from xetile.base.checks import as_integer
 from xetile.base.dtypes import DType
 from xetile.layout.transforms import integers
-from xetile.tensor.enums import BINARY, UNARY, Compute, Operator, member
-from xetile.tensor.kernels.operators import REAL_ONLY
-from xetile.tensor.modes import Mode
+from xetile.linalg.pointwise.modes import Mode
+from xetile.linalg.pointwise.operators import REAL_ONLY, Operator
+from xetile.tensor.enums import BINARY, UNARY, Compute, member
 from xetile.tensor.plans import sparse_tables
 from xetile.tensor.plans.descriptors import BlockSparseTensorDescriptor, TensorDescriptor
 

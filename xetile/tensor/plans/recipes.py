@@ -10,12 +10,13 @@ from xetile.base.dtypes import DType
 from xetile.core import Launch, Machine, Number, View, round_up
 from xetile.epilogue.operation import Step
 from xetile.epilogue.scaling import ALPHA, BETA
-from xetile.tensor.enums import Compute, Operator
-from xetile.tensor.kernels import elementwise
+from xetile.linalg.pointwise import elementwise
+from xetile.linalg.pointwise.elementwise import Term
+from xetile.linalg.pointwise.modes import Labelled, extents_of
+from xetile.linalg.pointwise.operators import Operator
+from xetile.linalg.pointwise.reduction import Reduction
+from xetile.tensor.enums import Compute
 from xetile.tensor.kernels.contraction import Contraction
-from xetile.tensor.kernels.elementwise import Term
-from xetile.tensor.kernels.reduction import Reduction
-from xetile.tensor.modes import Labelled, extents_of
 from xetile.tensor.plans.operations import Operand, OperationDescriptor
 
 ALIGNMENT = 256  # of what lies in a workspace

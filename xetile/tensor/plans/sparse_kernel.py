@@ -14,7 +14,7 @@ from xetile.epilogue.scaling import times
 from xetile.group.complex import Rotated
 from xetile.group.operands import Batch
 from xetile.group.work import Arena, MainLoop, Work, Workers
-from xetile.tensor.kernels.elementwise import scalar_parts
+from xetile.linalg.pointwise.elementwise import scalar_parts
 from xetile.tensor.plans.sparse_tables import Column, Forms, Tables
 from xetile.tile import Index, Shape, Tile
 

@@ -13,7 +13,7 @@ import numpy as np
 from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, STRIDED, Buffer, Stride, View, flatten, substitute, type_of
 from xetile.group.operands import Matrix
-from xetile.tensor.modes import Digit, Labelled, Mode
+from xetile.linalg.pointwise.modes import Digit, Labelled, Mode
 from xetile.tensor.plans.descriptors import BlockSparseTensorDescriptor
 from xetile.tile.surfaces.mapped import Mapped
 

@@ -24,6 +24,7 @@ COVERING = {
     "group/test_dispatch.py::test_on_the_emulated_gpus": "pvc",
     "linalg/test_splitting.py": "pvc or bmg",
     "linalg/test_gram.py": "",
+    "linalg/test_pointwise.py::test_on_xe": "pvc or dg2",
     "nn/test_split_attention.py": "",
     "nn/test_attention_backward.py::test_on_xe": "",
     "nn/test_gradients.py::test_on_xe": "",

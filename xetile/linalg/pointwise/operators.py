@@ -3,15 +3,53 @@
 import math
 import operator
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any
 
 from xetile import tile
 from xetile.base.dtypes import DType
 from xetile.epilogue import complex_math, formulas
+from xetile.epilogue.scaling import times
 from xetile.group.complex import from_parts, is_imaginary, parts
 from xetile.hardware.enums import reduce_op
-from xetile.tensor.enums import Operator
 from xetile.tile import Shape, Tile, shaping
+
+
+class Operator(IntEnum):
+    """ADD, MUL, MAX and MIN are binary, and the others unary."""
+
+    IDENTITY = 1
+    SQRT = 2
+    ADD = 3
+    MUL = 5
+    MAX = 6
+    MIN = 7
+    RELU = 8
+    CONJ = 9
+    RCP = 10
+    SIGMOID = 11
+    TANH = 12
+    EXP = 22
+    LOG = 23
+    ABS = 24
+    NEG = 25
+    SIN = 26
+    COS = 27
+    TAN = 28
+    SINH = 29
+    COSH = 30
+    ASIN = 31
+    ACOS = 32
+    ATAN = 33
+    ASINH = 34
+    ACOSH = 35
+    ATANH = 36
+    CEIL = 37
+    FLOOR = 38
+    MISH = 39
+    SWISH = 40
+    SOFT_PLUS = 41
+    SOFT_SIGN = 42
 
 
 def _soft_plus(x: Tile) -> Any:
@@ -53,6 +91,8 @@ def apply(op: Operator, is_complex: bool, x: Tile, *more: Tile) -> Tile:
         return result
     if not is_complex or op in (Operator.ADD, Operator.NEG):
         result = _REAL[op.name.lower()](x, *more)
+    elif op is Operator.MUL:
+        result = times(more[0], *parts(x))
     else:
         result = from_parts(x, *complex_math.FUNCTIONS[op.name.lower()](*map(parts, (x, *more))))
     return result

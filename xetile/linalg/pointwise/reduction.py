@@ -6,24 +6,28 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile.base.dtypes import DType
-from xetile.core import SIZE_LIMIT, Launch, Machine, Size, View, cdiv, round_up
+from xetile.core import SIZE_LIMIT, Backend, Launch, Machine, Size, View, cdiv, round_up
+from xetile.kernels.sums import RUN
+from xetile.linalg.pointwise import reducing
+from xetile.linalg.pointwise.elementwise import Combined, Term, conjugating, surface
+from xetile.linalg.pointwise.modes import Digit, Labelled, Mode, extents_of
+from xetile.linalg.pointwise.operators import Operator
 from xetile.linalg.traversal import TINY
-from xetile.tensor.enums import Operator
-from xetile.tensor.kernels import reducing
-from xetile.tensor.kernels.elementwise import Term, surface
-from xetile.tensor.modes import Digit, Labelled, Mode, extents_of
 from xetile.tile import Shape
 
 PARTIALS = "partials"
 _LEAST_PART = 1 << 14  # elements that repay a work-group
 _LONGEST_PART = 1 << 20  # beyond it, rounding errors would gather in one sum
-_AHEAD = 256  # columns, between a prefetch and its load in a long row
+_AHEAD = 1024  # elements of all its rows, between a prefetch and its load in a long row
 _SHORT = 16  # reduced elements, that are too few to fill registers
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """`out = alpha * op-reduction(operator(a)) + addend`, in `dtype`. The addend's view has the modes of `out`."""
+    """`out = alpha * op-reduction(operator(a) * factor) + addend`, in `dtype`.
+
+    The addend's view has the modes of `out`, and the factor has those of `a`.
+    """
 
     a: Labelled
     out: Labelled
@@ -32,6 +36,7 @@ class Reduction:
     op: Operator = Operator.ADD
     alpha: tuple[Any, ...] = ()
     addend: Term | None = None
+    factor: Labelled | None = None
 
     @functools.cached_property
     def _modes(self) -> tuple[list[Mode], list[Mode]]:
@@ -50,28 +55,39 @@ class Reduction:
         return kept, reduced
 
     @property
+    def _is_tiny(self) -> bool:
+        """Tiny products have a kernel of their own, and do not come here."""
+        return math.prod(self._counts) <= TINY and self.factor is None
+
+    @property
     def _is_along(self) -> bool:
         kept, reduced = self._counts
         fastest = self.a.by_speed()[:1]
-        return kept * reduced > TINY and reduced >= _SHORT and (fastest[0] in self._modes[1] or kept == 1)
+        return not self._is_tiny and reduced >= _SHORT and (fastest[0] in self._modes[1] or kept == 1)
 
     @property
     def _reals(self) -> int:
         """In an element."""
         return 2 if self.dtype.kind == "c" else 1
 
+    def _piece(self, target: Backend) -> Shape:
+        (kept, reduced), is_along = self._counts, self._is_along
+        columns = (reduced if is_along else kept) * self._reals
+        height = (4 if kept >= 4 else 1) if is_along else (1 if self._is_tiny else 8)
+        if not target.habits.long_pieces or self._is_tiny:
+            return height, target.width
+        if columns < 4 * _SHORT:  # More rows share the cost of an edge.
+            is_narrow = kept >= 8 if is_along else columns <= target.width
+            return height * (1 if not is_narrow else 2 if is_along else 4), target.width
+        registers = (4 if height == 1 else 2) * 4 // max(4, self.dtype.itemsize // self._reals)
+        return height, target.width * registers
+
     def _geometry(self, machine: Machine) -> tuple[Shape, int]:
         """The piece, and the kept elements of a work-group."""
         target, (kept, reduced) = machine.target, self._counts
-        height = (4 if kept >= 4 else 1) if self._is_along else (8 if kept * reduced > TINY else 1)
-        long = (
-            target.habits.long_pieces
-            and self.dtype.itemsize <= 4
-            and (reduced if self._is_along else kept) >= 4 * _SHORT
-        )
-        piece = height, target.width * (1 if not long else 4 if self._is_along and height == 1 else 2)
+        piece = self._piece(target)
         if self._is_along:
-            return piece, round_up(cdiv(target.habits.reduced_block, reduced), height)
+            return piece, round_up(cdiv(target.habits.reduced_block, reduced), piece[0])
         blocks = cdiv(kept * self._reals, target.habits.reduced_columns)
         return piece, round_up(cdiv(kept, blocks), piece[1])
 
@@ -99,17 +115,20 @@ class Reduction:
         def matrix(x: Labelled, others: list[Digit], *batch: list[Digit]) -> Any:
             sides = (kept_digits, others) if along else (others, kept_digits)
             return surface(
-                x.grouped([*batch, *sides], extents), self.dtype, target.habits.shares_tiny and kept * reduced <= TINY
+                x.grouped([*batch, *sides], extents), self.dtype, target.habits.shares_tiny and self._is_tiny
             )
 
         addend, share = self.addend, round_up(cdiv(reduced, parts), 64)
         if addend is not None:
             addend = replace(addend, source=matrix(self.out._replace(view=addend.source), []))
         per_kept, per_reduced = (1, self._reals) if along else (self._reals, 1)
-        long_rows = along and min(reduced, share) * per_reduced >= 2 * _AHEAD
-        ahead = (0, _AHEAD) if long_rows else (piece[0] * (2 if along else 1), 0)
+        long_rows = along and min(reduced, share) * per_reduced >= 2 * _AHEAD // piece[0]
+        ahead = (0, _AHEAD // piece[0]) if long_rows else (piece[0] * (2 if along else 1), 0)
+        terms = [Term(matrix(self.a, reduced_digits), self.operator)]
+        if self.factor is not None:
+            terms.append(Term(matrix(self.factor, reduced_digits), conjugating(self.factor.view)))
         job = reducing.Job(
-            term=Term(matrix(self.a, reduced_digits), self.operator),
+            source=Combined(tuple(terms), (Operator.MUL,) * (len(terms) - 1), self.dtype),
             op=self.op,
             dtype=self.dtype,
             alpha=self.alpha,
@@ -121,6 +140,7 @@ class Reduction:
             share=Size(share * per_reduced),
             piece=piece,
             ahead=(Size(ahead[0]), Size(ahead[1])),
+            is_long=min(reduced, share) * per_reduced > RUN * piece[1],
         )
         groups = cdiv(kept, block) * parts
         if along:
@@ -132,6 +152,6 @@ class Reduction:
         if (parts := self._parts(machine, limit)) == 1:
             return [self._launch(machine, self.out, 1)], None
         partials = self._partials(parts)
-        second = replace(self, a=partials, operator=Operator.IDENTITY)
+        second = replace(self, a=partials, operator=Operator.IDENTITY, factor=None)
         first = replace(self, alpha=(), addend=None)
         return [first._launch(machine, partials, parts), second._launch(machine, self.out, 1)], partials.view

@@ -12,14 +12,19 @@ from xetile.core import Backend, Launch, Number, View
 from xetile.epilogue.scaling import times
 from xetile.group.operands import Batch
 from xetile.linalg import surfaces, traversal
-from xetile.tensor.enums import Operator
-from xetile.tensor.kernels import operators
+from xetile.linalg.pointwise import operators
+from xetile.linalg.pointwise.operators import Operator
 from xetile.tile import Index, Shape, Tile
 
 
 def scalar_parts(number: int, count: int, dtype: DType) -> tuple[Number, ...]:
     """The first `count` of the real and the imaginary part of an execution's scalar."""
     return tuple(Number(f"scalar {number} {part}", dtypes.real_part(dtype)) for part in range(count))
+
+
+def conjugating(view: View) -> Operator:
+    """The operator that gives the values which the view stands for."""
+    return Operator.CONJ if view.conjugate else Operator.IDENTITY
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Term:
         if self.source is None:
             x = operators.identity(Operator.MUL if self.scale else Operator.ADD, is_complex, shape, real)
         else:
-            x = operators.apply(self.operator, is_complex, self.source.load(row, col, shape).astype(real))
+            x = operators.apply(self.operator, is_complex, tile.full(shape, self.source.load(row, col, shape), real))
         return times(x, *self.scale) if self.scale else x
 
 
@@ -73,7 +78,10 @@ def surface(view: View, dtype: DType, tiny: bool) -> Any:
     seen = dtypes.real_part(dtype) if tiny and view.operation == "set" else None
     if dtype.kind == "c":
         return surfaces.pairs(view, seen)
-    return surfaces.matrix(view) if seen is None else surfaces.any_matrix(view, seen)
+    if seen is not None:
+        return surfaces.any_matrix(view, seen)
+    repeats_a_column = view.mapping is None and view.shape[-1] > 1 and not view.strides[-1]
+    return surfaces.broadcast(view) if repeats_a_column else surfaces.matrix(view)
 
 
 def launch_of(terms: Sequence[Term], binaries: Sequence[Operator], out: View, dtype: DType, target: Backend) -> Launch:

@@ -10,18 +10,18 @@ from xetile.base.dtypes import DType
 from xetile.core import cdiv
 from xetile.epilogue.scaling import times
 from xetile.kernels.sums import RUN, Total, add_to
-from xetile.tensor.enums import Operator
-from xetile.tensor.kernels import operators
-from xetile.tensor.kernels.elementwise import Term
+from xetile.linalg.pointwise import operators
+from xetile.linalg.pointwise.elementwise import Combined, Term
+from xetile.linalg.pointwise.operators import Operator
 from xetile.tile import Index, Shape, Tile
-from xetile.tile.shaping import exchange_columns
+from xetile.tile.shaping import exchange_columns, in_pairs
 
 
 @dataclass(frozen=True)
 class Job:
     """A work-group takes `block` kept elements, and `share` reduced ones. Counts of columns are of real numbers."""
 
-    term: Term
+    source: Combined
     op: Operator
     dtype: DType
     alpha: tuple[Any, ...]
@@ -33,6 +33,7 @@ class Job:
     share: Index
     piece: Shape
     ahead: tuple[Index, Index]  # from a load to its prefetch
+    is_long: bool  # a row's sum needs more than one run
 
     def combine(self, x: Tile, y: Tile) -> Tile:
         return operators.apply(self.op, self.dtype.kind == "c", x, y)
@@ -59,11 +60,11 @@ class Job:
 
 
 @tile.function
-def _run_along(job: Job, term: Term, row: Index, begin: Index, end: Index) -> Tile:
+def _run_along(job: Job, source: Combined, row: Index, begin: Index, end: Index) -> Tile:
     acc = job.start(job.piece)
     for col in range(begin, end, job.piece[1]):
-        term.source.prefetch(row + job.ahead[0], col + job.ahead[1], job.piece)
-        x = term.value(row, col, job.piece, job.dtype)
+        source.prefetch(row + job.ahead[0], col + job.ahead[1], job.piece)
+        x = source.load(row, col, job.piece)
         if end - col < job.piece[1]:
             x = tile.where(tile.indices(job.piece)[1] < end - col, x, job.start(job.piece))
         acc = job.combine(acc, x)
@@ -74,15 +75,15 @@ def _run_along(job: Job, term: Term, row: Index, begin: Index, end: Index) -> Ti
 def along(job: Job) -> None:
     """The reduced elements are the columns: each row's are combined in registers."""
     (part, first, last, begin, end), lanes, parts = job.place(), tile.target().width, 1 + (job.dtype.kind == "c")
-    term, (height, width) = job.term.at((0, 0), job.kept, job.reduced), job.piece
+    source, (height, width) = job.source.at((0, 0), job.kept, job.reduced), job.piece
     for row in range(first, last, height):
-        if job.adds_floats:
+        if job.adds_floats and job.is_long:
             sums = Total.zeros(job.piece, dtypes.real_part(job.dtype))
             for col in range(begin, end, RUN * width):
-                sums = sums.plus(_run_along(job, term, row, col, tile.minimum(col + RUN * width, end)))
+                sums = sums.plus(_run_along(job, source, row, col, tile.minimum(col + RUN * width, end)))
             acc = sums.value
         else:
-            acc = _run_along(job, term, row, begin, end)
+            acc = _run_along(job, source, row, begin, end)
         total = functools.reduce(job.combine, [acc[:, left : left + lanes] for left in range(0, width, lanes)])
         for bit in range(parts - 1, lanes.bit_length() - 1):
             total = job.combine(total, exchange_columns(total, 1 << bit))
@@ -93,17 +94,17 @@ def along(job: Job) -> None:
 def down(job: Job, room: int) -> None:
     """The reduced elements are the rows: a few at a time join a long row of results in local memory."""
     (part, first, last, begin, end), (height, width) = job.place(), job.piece
-    term = job.term.at((0, 0), job.reduced, job.kept)
+    source = job.source.at((0, 0), job.reduced, job.kept)
     totals = tile.Descriptor(tile.local_memory(2 * room, dtypes.real_part(job.dtype)), None, None, room)
     for col in range(0, last - first, width):
         tile.store(totals, 0, col, job.start((2, width)))
     for row in range(begin, end, height):
         for col in range(0, last - first, width):
-            term.source.prefetch(row + job.ahead[0], first + col + job.ahead[1], job.piece)
-            x = term.value(row, first + col, job.piece, job.dtype)
+            source.prefetch(row + job.ahead[0], first + col + job.ahead[1], job.piece)
+            x = source.load(row, first + col, job.piece)
             rows = [tile.where(row + i < end, x[i], job.start((1, width))) for i in range(height)]
             if job.adds_floats:
-                add_to(totals, col, functools.reduce(job.combine, rows))
+                add_to(totals, col, in_pairs(job.combine, rows))
             else:
                 tile.store(totals, 0, col, functools.reduce(job.combine, rows, tile.load(totals, 0, col, (1, width))))
     for col in range(0, last - first, width):

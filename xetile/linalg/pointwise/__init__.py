@@ -1,0 +1,1 @@
+"""Work that uses each element once: element-wise operations and reductions, for products and for tensor plans."""
