@@ -50,6 +50,7 @@ nav:
       - llama.md
   - Guides:
       - gemm.md
+      - precision.md
       - arrays.md
       - epilogues.md
       - weights.md

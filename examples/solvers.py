@@ -1,4 +1,4 @@
-"""Two ordinary dpnp programs, timed as they are and under `xetile.patch_dpnp()`: `python examples/solvers.py [SIZE]`."""
+"""Two ordinary dpnp programs, timed with and without `xetile.patch_dpnp()`: `python examples/solvers.py [SIZE]`."""
 
 import contextlib
 import sys

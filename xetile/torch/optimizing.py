@@ -157,7 +157,8 @@ def _leave_fused_paths(module: Module) -> None:
 
 
 def convert(layer: Any, kind: Any) -> None:
-    layer.__class__ = type(layer) if isinstance(layer, Layer) else with_forward(kind, type(layer))
+    if not isinstance(layer, Layer):
+        layer.__class__ = with_forward(kind, layer.__class__)
     for parameter in layer.parameters(recurse=False):
         _align(parameter)
 

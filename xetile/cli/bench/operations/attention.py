@@ -134,9 +134,9 @@ def backward(new: Inputs, shape: Sizes, shared: int | None = None, causal: bool 
         return dy, xp.nn.attention(*inputs, causal=causal), *inputs
 
     def in_torch(back_end: Way) -> Way:
-        def attend(xp: Array, *inputs: Array) -> Array:
+        def attend(xp: Array, q: Array, k: Array, v: Array) -> Array:
             with back_end.context(xp):
-                return _fused(xp, *inputs, causal=causal)
+                return _fused(xp, q, k, v, causal=causal)
 
         return by_autograd(attend)._replace(devices=back_end.devices)
 
