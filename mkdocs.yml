@@ -78,5 +78,6 @@ nav:
       - commands.md
       - performance.md
       - architecture.md
+      - developing.md
       - glossary.md
       - api.md

@@ -69,6 +69,13 @@ def test_what_format_1_saved_opens_on_any_target(emulate, target):
     assert descriptor == chain()
 
 
+def test_what_format_2_saved_opens():
+    saved = pickle.loads((Path(__file__).parents[1] / "data/saved_v2.pickle").read_bytes())
+    assert len(saved) == 6
+    for x, expected in saved.values():
+        np.testing.assert_allclose(xt.asnumpy(x).astype("f4"), expected, 1e-6)
+
+
 def test_a_later_format_is_refused():
     weights = WEIGHTS["int4"](W)
     with pytest.raises(ValueError, match="format 3, by a later xetile"):

@@ -13,6 +13,7 @@ from xetile.cli.bench.contenders import INTERFACES, LIBRARIES, Bench
 from xetile.cli.bench.plot import plot, require_plottable
 from xetile.cli.bench.report import ISA_VARIABLE, as_json, describe_machine, table
 from xetile.cli.bench.runner import build_ahead, measure, suited
+from xetile.cli.bench.timing import PAUSE
 from xetile.cli.type_names import DTYPES, HELP, SPELLINGS
 
 ISAS = ("AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI", "AVX512_CORE_BF16")
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--interfaces", nargs="+", choices=INTERFACES, help="only the suite's cases that give xetile such arrays")
     add("--peers", nargs="*", choices=LIBRARIES, help="libraries to race (default: those installed that suit the case)")
     add("--repeats", type=int, default=3, metavar="N", help="turns for each contender (default: 3)")
+    add("--pause", type=float, default=PAUSE, metavar="S", help=f"a CPU's rest between libraries (default: {PAUSE})")
     add("--seed", type=int, metavar="N", help="the seed of the group 'random' (default: a new one)")
     add("--budget", type=float, default=math.inf, metavar="S", help="start no case after so many seconds of timing")
     add("--jobs", type=int, default=1, metavar="N", help="first compile the kernels in so many processes")
@@ -68,6 +70,8 @@ def _from_suite(args: argparse.Namespace, seed: int) -> list[Job]:
 def run(args: argparse.Namespace) -> int:
     if not args.budget > 0 or args.jobs < 1:
         raise ValueError(f"--budget is {args.budget:g} and --jobs is {args.jobs}; make both positive")
+    if not 0 <= args.pause <= 60:
+        raise ValueError(f"--pause is {args.pause:g}; use 0 to 60 seconds")
     if args.json:
         require_writable(args.json, "--json")
     if args.plot:
@@ -101,7 +105,8 @@ def run(args: argparse.Namespace) -> int:
     if args.jobs > 1:
         build_ahead(jobs, args.peers, args.jobs)
     on_error = record if is_suite else None
-    results = measure(jobs, (), args.peers, repeats=args.repeats, progress=True, budget=args.budget, on_error=on_error)
+    pace = {"repeats": args.repeats, "pause": args.pause, "budget": args.budget}
+    results = measure(jobs, (), args.peers, progress=True, on_error=on_error, **pace)
     machine = describe_machine()
     print(table(results, machine))
     if len(results) < len(jobs):
