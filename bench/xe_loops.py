@@ -99,7 +99,7 @@ CASES = {
     "1023 × 1023 × 255": _case((12, 12, 12), lambda: xt.gemm(blank(1023, 255), blank(255, 1023))),
     "255³": _case((None,) * 3, gemm, 255),
     "4096³, off a 64-byte boundary": _case((12, 12, 20), gemm, 4096, skip=1),
-    "float32, split": _case((3.1, 3, 9), split, "f4"),
+    "float32, split": _case((3, 3, 10.5), split, "f4"),
     "float64, split": _case((3, 3, None), split, "f8"),
     "conv2d, 3 × 3, 16 channels": _case((12, 12, 20), conv2d, 56, 16, 64),
     "conv2d, 3 × 3, 64 channels": _case((12, 12, 20), conv2d, 56, 64, 64),

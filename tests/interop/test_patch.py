@@ -40,7 +40,7 @@ def test_routes_and_stops_routing(launches, product, dtype):
 VECTOR_PRODUCTS = {
     "dot": lambda xp, x, y: xp.dot(x[0, 0], y[0, 1]),
     "a method": lambda xp, x, y: x[0, 0].dot(y[0, :, 1]),
-    "vdot": lambda xp, x, y: xp.vdot(x, y.T),
+    "vdot": lambda xp, x, y: xp.vdot(x, y.transpose()),
     "inner": lambda xp, x, y: xp.inner(x[0, 0], y[0, 0]),
     "vecdot": lambda xp, x, y: xp.vecdot(x, y[0], axis=-2),
     "vecdot with axes": lambda xp, x, y: xp.vecdot(x, y, axes=[1, 2]),

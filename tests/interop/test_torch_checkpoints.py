@@ -4,13 +4,13 @@ import json
 import re
 
 import pytest
-from safetensors.torch import save_file
 from tiny_models import build, logits
 from torch_support import DEVICE, close, torch
 
 import xetile.torch as xtt
 
 pytestmark = pytest.mark.slow
+save_file = pytest.importorskip("safetensors.torch").save_file
 GROUP = 32
 
 

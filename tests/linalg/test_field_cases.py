@@ -19,7 +19,8 @@ def on(*gpus):
 def target(request, emulate, monkeypatch):
     emulate(request.param.partition(",")[0])
     if request.param == "cpu, own kernels":
-        monkeypatch.setattr("xetile.linalg.planning.kernels._is_universal", lambda *_: False)
+        for module in "kernels", "pointwise":
+            monkeypatch.setattr(f"xetile.linalg.planning.{module}.is_universal", lambda *_: False)
         for module in "linalg.execution", "tensor.einsum.launches":
             monkeypatch.setattr(f"xetile.{module}.tuning_stamp", lambda: request.param)
     return request.param

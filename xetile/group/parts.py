@@ -49,7 +49,7 @@ class Order:
         k = tile.scalar(k) if isinstance(k, int) else k
         stretch, count = k.astype(uint32) // RUN, len(self.parts)  # unsigned, for a shorter division
         sets = stretch // count
-        part = (tile.scalar(table, uint32) >> 2 * (stretch - sets * count & 7)).astype(int32) & 3 * RUN
+        part = (tile.scalar(table, uint32) >> (2 * (stretch - sets * count) & 31)).astype(int32) & 3 * RUN
         return tile.maximum(sets.astype(int32), 0) * ((max(self.parts) + 1) * RUN) + (k & RUN - 1) + part
 
 

@@ -65,10 +65,10 @@ def _gradients(arrays: Arrays, out: Any) -> tuple[Any, ...]:
     """With no mean, there is no bias either."""
     x, dy, mean, rstd, weight = arrays.given
     _check_rows(x)
-    for name, shape in ("dy", x.shape), ("rstd", (*x.shape[:-1], 1)):
-        arrays.expect(name, shape)
-    for name, shape in ("mean", rstd.shape), ("weight", x.shape[-1:]):
-        arrays.expect(name, shape, optional=True)
+    arrays.expect("dy", x.shape)
+    arrays.expect("mean", (*x.shape[:-1], 1), optional=True)
+    arrays.expect("rstd", (*x.shape[:-1], 1))
+    arrays.expect("weight", x.shape[-1:], optional=True)
     dtype = common_type(dy, x)
     kinds = [(x.shape, dtype), (x.shape[-1:], dtype), (x.shape[-1:], dy.dtype)]
     dx, *totals = arrays.results(kinds[: 2 if mean is None else 3], out)
