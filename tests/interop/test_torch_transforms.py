@@ -76,7 +76,7 @@ def test_the_other_calls_refuse_each(name, call):
         TRANSFORMS[name](call, normal(4, 4))
 
 
-def test_attention_is_traced_and_mapped_but_has_no_derivative():
+def test_attention_follows_each_transform_but_forward_mode():
     def ours(x):
         return xt.nn.attention(x, x, x, causal=True)
 
@@ -87,8 +87,9 @@ def test_attention_is_traced_and_mapped_but_has_no_derivative():
     for name in "trace", "make_fx", "export":
         close(TRANSFORMS[name](ours, x), theirs(x * 3), atol=1e-4, rtol=1e-4)
     close(func.vmap(ours)(torch.stack([x, -x])), torch.stack([theirs(x), theirs(-x)]))
-    for name in "dual", "jvp", "grad":
-        with pytest.raises(RuntimeError, match="xetile has no .+ attention"):
+    close(TRANSFORMS["grad"](ours, x), TRANSFORMS["grad"](theirs, x), atol=1e-4, rtol=1e-4)
+    for name in "dual", "jvp", "hessian":
+        with pytest.raises(RuntimeError, match="xetile has no forward-mode derivative of attention"):
             TRANSFORMS[name](ours, x)
 
 

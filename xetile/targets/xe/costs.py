@@ -86,7 +86,7 @@ def _default_tiles(work: Workload, target: Backend, engine: str, policy: str, st
         share = 2 if engine == "xmx" else 4 if work.acc.kind == "f" or target.block_2d else 8
         is_lean = work.layouts[0] == ROW_MAJOR and work.layouts[1] != STRIDED and not (work.mapped or split)
         is_wide = all(x is None or x.length >= 4 for x in work.runs)
-        is_narrow = target.block_2d or work.acc == dtypes.float32
+        is_narrow = target.block_2d or (work.acc == dtypes.float32 and target.register_bytes >= _LARGEST_SUMS)
         has_room = engine == "fpu" and is_narrow and is_lean and is_wide  # for a second set of sums
         share *= 2 if (work.run(engine == "xmx") and not has_room) or streams else 1
     elif (
