@@ -47,7 +47,7 @@ test-card:
 	$(CARD_PYTHON) tests/card/sanitize.py
 
 sweep: .venv/.dev ocloc driver
-	$(WITH_OCLOC) $(BIN)/python -m pytest tests/targets/xe -m slow --sweep -n 2 --dist worksteal
+	$(WITH_OCLOC) $(BIN)/python -m pytest -m slow --sweep -n 2 --dist worksteal
 
 conformance: .venv/.dev
 	$(BIN)/python tests/conformance/dpnp_swap.py

@@ -5,6 +5,7 @@ import os
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import xetile as xt
 
@@ -13,6 +14,9 @@ xp = importlib.import_module("cupy" if ON_CARD else "dpnp")  # makes the tests' 
 dpctl = None if ON_CARD else importlib.import_module("dpctl")
 bf16 = np.dtype(ml_dtypes.bfloat16)
 GPUS = ["pvc", "bmg", "dg2", "mtl"]
+# For a test of many cases. In the emulator bmg runs pvc's kernels, so it is left to `make sweep`.
+SLOW_GPUS = [pytest.param(x, marks=[pytest.mark.slow, *[pytest.mark.sweep] * (x == "bmg")]) for x in GPUS]
+TARGETS = ["cpu", *SLOW_GPUS]
 
 
 def random(shape, dtype, seed=0):

@@ -112,6 +112,7 @@ def test_qlinear_is_exact_in_every_layout_when_nothing_can_saturate(trans_a, tra
         (["--shapes", "9999999x9999999x9999999"], "choose a smaller one"),
         (["--repeats", "0"], "repeats: 0"),
         (["--budget", "nan"], "--budget is nan"),
+        (["--pause", "-1"], "--pause is -1"),
         (["--groups", "nothing"], "--groups: 'nothing' is unknown"),
         (["--operations", "nothing"], "--operations: 'nothing' is unknown"),
         (["--groups", "host"], "no case of the suite"),

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 from sample_kernels import clean_reports
-from support import GPUS, ON_CARD, Guarded, assert_product, bf16, random, wide
+from support import GPUS, ON_CARD, TARGETS, Guarded, assert_product, bf16, random, wide
 
 import xetile as xt
 from xetile import epilogue as ep
 
 E4M3, E5M2 = TYPES = [np.dtype(xt.float8_e4m3fn), np.dtype(xt.float8_e5m2)]
-TARGETS = ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in GPUS)]
 
 
 def assert_close(got, a, b):

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GPUS, assert_product, assert_quantised_product, bf16, random, wide
+from support import GPUS, TARGETS, assert_product, assert_quantised_product, bf16, random, wide
 
 import xetile as xt
 
@@ -18,7 +18,6 @@ DATA = Path(__file__).parents[1] / "data"
 MADE = safetensors.numpy.load_file(DATA / "published.safetensors")  # by tools/make-published, with the makers' own code
 FORMATS = ["gptq", "gptq in order", "gptq 8", "awq", "mxfp4"]
 RELATIVES = sorted({key.partition(":")[0] for key in MADE} - {*FORMATS})  # their products take the same kernels
-TARGETS = ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in GPUS)]
 W = random((3, 71, 45), "f4")
 
 

@@ -130,6 +130,7 @@ SLIDING = [  # the channels, the filters' shape, the groups, and the options
     (16, (16, 1, 7, 8), 2, {"padding": ((0, 0), (3, 3))}),
     (1000, (1000, 3, 3, 1), 1000, {"stride": (2, 2)}),
     (3, (70, 2, 19, 3), 1, {"padding": ((1, 1), (9, 9))}),
+    (3, (40, 11, 11, 3), 1, {"stride": (1, 4), "padding": ((4, 4), (2, 2))}),
 ]
 
 

@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 from nn_support import assert_close, on_device
 from sample_kernels import clean_reports
-from support import GPUS, Guarded, bf16, random, wide
+from support import GPUS, TARGETS, Guarded, bf16, random, wide
 
 import xetile as xt
 from xetile import epilogue as ep
 from xetile.runtime.devices import default_device
-
-TARGETS = ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in GPUS)]
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -97,7 +97,7 @@ def test_an_mlp_of_few_rows_and_a_gru_from_zero():
 
 
 @pytest.mark.parametrize("op", ["sum", "max"])
-@pytest.mark.parametrize("shape", [(3, 500, 37), (5, 2100)])
+@pytest.mark.parametrize("shape", [(3, 500, 37), (5, 2100), (30000, 3), (10007, 8)])
 def test_reduce_rows(shape, op):
     x = random(shape, "f4") - 1
     assert_close(nn.reduce_rows(xt.asarray(x), op), getattr(np, op)(x.astype("f8").reshape(-1, shape[-1]), 0))

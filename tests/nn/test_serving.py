@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nn_support import on_device
 from sample_kernels import clean_reports
 from serving import check, exact
-from support import GPUS, bf16, random, wide
+from support import GPUS, SLOW_GPUS, bf16, random, wide
 
 import xetile as xt
 
@@ -45,8 +45,7 @@ def test_each_option(case, dtype):
     check(*sizes, dtype, **options)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("target", SLOW_GPUS)
 @pytest.mark.parametrize("case", CASES)
 def test_on_xe(emulate, target, case):
     emulate(target)

@@ -47,6 +47,7 @@ class Launch:
     frugal: Callable[[], "Launch"] | None = field(default=None, compare=False)  # does the same work without them
     places: tuple[tuple[View, int], ...] = ()  # it takes these parts of its arrays, from so many elements on
     seconds: float = math.inf  # the cost model's guess, if it has one
+    elements: float = math.inf  # that it works on, if its time is in proportion to them
     pieces: tuple["Launch", ...] = ()  # of the same kernel, which a device runs in turn in place of this one
     compiled: Built | None = None  # where the compiler has completed its arguments and its sub-groups
 

@@ -14,7 +14,7 @@ FEW_GROUPS = 512  # up to which each block adds up the sizes itself, and so spar
 Found = tuple[Index, Index, Index, Index]  # a group, its first row of blocks, and the result's rows that bound it
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def running_totals(sizes: tile.Descriptor, totals: tile.Descriptor) -> None:
     """Where each group ends. One sub-group takes them all, which costs little beside a block for each group."""
     shape, before = (1, 4 * tile.target().width), tile.scalar(0, dtypes.int64)

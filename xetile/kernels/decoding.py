@@ -140,7 +140,7 @@ def _finish(head: Head, row: Index, col: Index, found: _Found, sums: Any, notes:
             _note(notes[own], row, found)
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def attend(call: Attention, sums: Any, notes: Any, reader: Reader) -> None:
     """A team merges its members' shares in local memory."""
     top, col, team = tile.group_id(2) * reader.queries, tile.group_id(3) * reader.width, reader.team
@@ -161,7 +161,7 @@ def attend(call: Attention, sums: Any, notes: Any, reader: Reader) -> None:
             _finish(head, top + row, col, merged, sums, notes)
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def merge(call: Attention, sums: Any, notes: Any, count: tile.Constant) -> None:
     own, lanes = (tile.group_id(0), tile.group_id(1), tile.group_id(2)), tile.target().width
     col, head = tile.group_id(3) * lanes, call.head()

@@ -7,7 +7,7 @@ from xetile import group, tile
 SIDE = 32
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def mirror(x: Any, conjugates: tile.Constant) -> None:
     """The grid has the axes of `x`. If it `conjugates`, the first of them has the real parts and the imaginary ones."""
     *batch, down, across = map(tile.group_id, range(len(x.shape)))

@@ -113,7 +113,7 @@ def _tops(rows: Index, share: Index, tiling: Tiling) -> Any:
     )
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def summarise(layer: Layer, earlier: Any, notes: Any, share: int, tiling: Tiling) -> None:
     """The notes of each part of the layer's rows or, where there are `earlier` notes, of each part of those."""
     for row in _tops(notes.shape[-2], share, tiling):
@@ -139,7 +139,7 @@ def _written(layer: Layer, block: Block, notes: Any) -> Any:
     return layer.write(block, found, *terms) or ()
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def finish(layer: Layer, notes: Any, share: int, tiling: Tiling) -> None:
     group.schedule(resident=tiling.resident)
     part = 0 if notes is None else tiling.place[1]
@@ -161,7 +161,7 @@ _COMBINED = {"sum": lambda x, y: x + y, "prod": lambda x, y: x * y, "min": tile.
 _IGNORED = {"sum": 0, "prod": 1, "min": float("inf"), "max": float("-inf")}
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def reduce_columns(jobs: list[Reduction], share: int, op: tile.Constant, tiling: Tiling) -> None:
     """The matrices have one shape."""
     dtype = sum_type(*(job.x for job in jobs))

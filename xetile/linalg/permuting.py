@@ -153,4 +153,5 @@ def launch_of(source: View, out: View, target: Backend) -> Launch:
     kept = None if first == second else _Places.of(second, box, local)
     places = _Places.of(first, box, source.strides), kept, _Places.of(second, box, out.strides)
     arguments = *(Buffer(x.name, x.dtype) for x in views), outer, Size(math.prod(box)), *places
-    return Launch(_permute, arguments, target, math.prod(x.count for x in outer), _SUB_GROUPS)
+    groups = math.prod(x.count for x in outer)
+    return Launch(_permute, arguments, target, groups, _SUB_GROUPS, elements=math.prod(out.shape))

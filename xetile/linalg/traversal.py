@@ -87,7 +87,7 @@ def copy_launch(
         raise ValueError(f"an array of shape {shape} has an axis beyond the limit of {SIZE_LIMIT:,}; take it in parts")
     grid = Grid(tuple(map(Size, batch)), (Size(m), Size(n)), (Size(block[0]), Size(block[1])))
     ahead = Size(piece[0] * (4 if width <= 64 else 2)) if widest and target.habits.long_pieces else None
-    return Launch(_copy, (source, out, Walk(grid, blocks, piece, ahead)), target, groups)
+    return Launch(_copy, (source, out, Walk(grid, blocks, piece, ahead)), target, groups, elements=math.prod(shape))
 
 
 def _widest(x: View) -> int:

@@ -35,7 +35,7 @@ def _position(positions: Any, token: Index) -> Any:
     return tile.where((position >= 0) & (position < pages.MOST_KEYS), position, -1).astype(dtypes.int32)
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def _rope(first: Any, second: Any, cos: Any, sin: Any, positions: Any, left: Any, right: Any, share: int) -> None:
     own, shape, dtype = (tile.group_id(0), tile.group_id(1)), (1, tile.target().width), sum_type(first, cos, sin)
     for token in range(*_tokens(first, share)):
@@ -92,7 +92,7 @@ def _put(x: Any, token: Index, cache: Any, row: Index, factor: Any, scales: Any)
         tile.store(cache, row, col, saturate(y, cache.dtype) if cache.dtype == dtypes.int8 else y)
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def _write(
     k: Any,
     v: Any,

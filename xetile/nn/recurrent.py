@@ -18,7 +18,7 @@ _WORTH_PACKING = 4  # steps
 _PARTS = "w_ih", "w_hh", "b_ih", "b_hh"
 
 
-@tile.kernel
+@tile.kernel(streams=True)
 def _gates(from_x: Any, from_h: Any, bias: Any, before: Any, after: Any, share: int) -> None:
     """`from_x` and `from_h` are the two products, as (3, batch, hidden). Before the first state there is only one."""
     shape = 1, 2 * tile.target().width

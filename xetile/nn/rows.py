@@ -12,6 +12,8 @@ from xetile.nn.arrays import Arrays, as_rows
 _SHORTEST_SUM, _LONGEST_SUM = 2, 128  # tiles that a work-group adds up, one after another
 _WORTH_A_LAUNCH = 1 << 23  # elements, from which the notes of a row's parts are merged once, and not for each part
 _STREAMED_ROW = 64  # elements, below which most stores fill only a part of a cache line
+_WORTH_A_CORE = 1 << 13  # elements
+_NARROW, _FOLDED = 32, 512  # columns that leave registers part empty, and the most that several such rows become
 _SUMMING_GROUPS = 4  # for each core, where each leaves a row of sums
 
 
@@ -36,7 +38,8 @@ class Plan:
         *batch, height, length = self._sides
         tiling = tiling or target.row_tiling(height, length, x.dtype, _is_turned(x), held, arrays.cores)
         shape = tiling.shape
-        tiles = cdiv(target.habits.row_block, shape[0] * max(1, min(length, shape[1])))
+        fair = max(math.prod(self._sides) // (2 * arrays.cores), _WORTH_A_CORE)
+        tiles = cdiv(min(target.habits.row_block, fair), shape[0] * max(1, min(length, shape[1])))
         if sums_columns:
             groups = cdiv((tiling.resident or _SUMMING_GROUPS) * arrays.cores, cdiv(length, shape[1]))
             tiles = min(max(tiles, cdiv(height, groups * shape[0]), _SHORTEST_SUM), _LONGEST_SUM)
@@ -76,9 +79,22 @@ def run(arrays: Arrays, layer: Layer) -> None:
     plan.finish(layer, plan.summarise(layer))
 
 
+def _side_by_side(x: Any) -> int:
+    """How many of a narrow matrix's rows are best read as one."""
+    height, length = x.shape
+    if not (isinstance(x, Tensor) and x.is_row_major and 0 < length < _NARROW and x.size > 8 * _WORTH_A_CORE):
+        return 1
+    return next(count for count in range(_FOLDED // length, 0, -1) if height % count == 0)
+
+
 def reduce_columns(arrays: Arrays, jobs: list[Reduction], op: str) -> None:
     """Each `out` is a vector. Work-groups leave a row each, and further launches reduce those."""
     (height, length), target = jobs[0].x.shape, arrays.target
+    if target.habits.long_pieces and (count := min(_side_by_side(job.x) for job in jobs)) > 1:
+        rooms = [(job, arrays.empty((count * length,), sum_type(job.x))) for job in jobs]
+        reduce_columns(arrays, [Reduction(job.x.reshape(height // count, x.size), x) for job, x in rooms], op)
+        reduce_columns(arrays, [Reduction(x.reshape(count, length), job.out) for job, x in rooms], op)
+        return
     tiling = target.column_tiling(height, length, jobs[0].x.dtype, _is_turned(jobs[0].x), arrays.cores)
     shape = tiling.shape
     groups = cdiv(_SUMMING_GROUPS * arrays.cores, cdiv(length, shape[1]))

@@ -57,11 +57,11 @@ class _Pass:
         return x if start is None else tile.where(place == start + at, x, 0)
 
     def _taps(self, row: Any, start: Index | None, col: Index, weights: Any, count: int, acc: Tile) -> Tile:
-        """Each pixel is loaded once for all the taps that meet it. Lane i's channel j is `i ^ j`."""
+        """Each pixel is loaded once, and the taps that meet it come in a row. Lane i's channel j is `i ^ j`."""
         sums, loaded = [acc[i] for i in range(self.shape[0])], dict[tuple[int, int], Tile]()
         for channel in range(self.channels):
             pixels: dict[int, Tile] = {}
-            for tap in range(count):
+            for tap in sorted(range(count), key=lambda tap: tap * self.dilation % self.stride):
                 w = tile.load(weights, tap * self.channels + channel, 0, (1, self.shape[1]))
                 for i, total in enumerate(sums):
                     if (at := i * self.stride + tap * self.dilation) not in pixels:
@@ -205,22 +205,25 @@ def suits(x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], target
 
 def _tile(pixels: int, filters: int, depth: int, in_lanes: bool, target: Backend) -> tuple[int, int]:
     """The one that takes the fewest loads and products for a line."""
-    registers = 24 if target.width == 16 and target.habits.broadcasts else 12
-    blocks = [1] if in_lanes else [n for n in (1, 2, 4) if n * target.width * depth <= _STAGED]
+    registers = 28 if target.width == 16 else 16
+    blocks = [1] if in_lanes else [1, 2, 4] if 4 * target.width * depth <= _STAGED else [1, 2]
 
     def cost(shape: tuple[int, int]) -> float:
         rows, n = shape[0], shape[1] // target.width
         return float(cdiv(pixels, rows) * cdiv(filters, shape[1]) * (max(rows * n, 8) + (rows + n) / 2))
 
-    most = 8 if in_lanes else registers
-    return min(((rows, n * target.width) for n in blocks for rows in range(2, min(most // n, 14) + 1)), key=cost)
+    def most(n: int) -> int:
+        """A row has a register for each block's sums, and one for the pixel that further taps will meet."""
+        return 8 if in_lanes else (registers - n) // (n + 1)
+
+    return min(((rows, n * target.width) for n in blocks for rows in range(2, most(n) + 1)), key=cost)
 
 
 def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, across: Slide) -> Launcher:
     machine, (filters, *_, channels), depth = device.machine, w.shape, math.prod(w.shape[1:])
     target, in_lanes, lines = machine.target, channels < x.shape[3], x.shape[0] * down.outputs
     shape = _tile(across.outputs, filters, depth, in_lanes, target)
-    room = depth, _STAGED // depth // shape[1] * shape[1] if target.habits.broadcasts else shape[1]
+    room = depth, max(1, _STAGED // depth // shape[1]) * shape[1] if target.habits.broadcasts else shape[1]
     parts = cdiv(filters, room[1])
     share = cdiv(lines, cdiv(machine.cores * (6 if target.habits.broadcasts else 64), parts))
     share = max(share, min(lines, cdiv(64, across.outputs)))  # to repay the staging

@@ -35,7 +35,7 @@ def box_launch(walk: Walk, target: Backend, storing: bool, aligned: bool) -> Lau
     """Each work-group takes a share of the rows. One kernel serves every map."""
     share = cdiv(target.habits.box_block, walk.length)
     arguments = walk.padded(), _NUMBERS, Buffer("box", dtypes.uint8), Size(share), storing, aligned
-    return Launch(_kernel, arguments, target, cdiv(walk.rows, share))
+    return Launch(_kernel, arguments, target, cdiv(walk.rows, share), elements=walk.rows * walk.length)
 
 
 def _launcher(device: Device, walk: Walk, storing: bool, aligned: bool) -> Launcher:

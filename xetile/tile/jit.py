@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Annotated, Any, overload
 
 from xetile.base import dtypes
-from xetile.base.checks import in_range
+from xetile.base.checks import as_flag, in_range
 from xetile.compiler.context import DoublesNeededError, emitter
 from xetile.compiler.facts import NATURAL
 from xetile.compiler.snapshots import Snapshot
@@ -70,7 +70,8 @@ def as_grid(grid: Any) -> Extents:
 class Kernel:
     """Made by `kernel`. `kernel[grid](*arguments)` launches it, and does not wait."""
 
-    def __init__(self, fn: Callable[..., None], sub_groups: int | None) -> None:
+    def __init__(self, fn: Callable[..., None], sub_groups: int | None, streams: bool = False) -> None:
+        self._streams = as_flag(streams, "streams")
         self._staged, self._fn, self._signature = function(fn), inspect.unwrap(fn), inspect.signature(fn)
         self._sub_groups = None if sub_groups is None else in_range(sub_groups, "sub_groups", 1, MOST_SUB_GROUPS)
         for name, x in self._signature.parameters.items():
@@ -169,19 +170,20 @@ class Kernel:
         return work
 
     def _prepare(
-        self, device: Device, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any
+        self, device: Device, described: tuple[Any, ...], grid: tuple[int, ...], sub_groups: Any, elements: float
     ) -> tuple[Launcher, frozenset[str]]:
         """With the arrays that it stores to."""
         work = _completed(self._launch(described, grid, sub_groups, device.machine.target), described)
-        launcher = device.prepare(work)
+        launcher = device.prepare(replace(work, elements=elements) if self._streams else work)
         if reports.LOG in work.parameters.arrays and not compiling.get():
             launcher = reports.Reporting(launcher, device, work.name, grid, self._sites)
         return launcher, work.built.written
 
     def _run(self, grid: tuple[int, ...], /, *args: Any, sub_groups: int | None = None, **options: Any) -> None:
         described, data = self._describe(args, options)
+        elements = self._streams and sum(x.size for x in data.arrays.values())
         try:
-            launcher, written = data.device.cached(self._prepare, described, grid, sub_groups)
+            launcher, written = data.device.cached(self._prepare, described, grid, sub_groups, elements)
         except KernelError as error:
             raise error.with_traceback(None) from None  # The message has the user's lines, and ours say nothing.
         if all(grid):
@@ -200,15 +202,17 @@ class Kernel:
 @overload
 def kernel(fn: Callable[..., None], /) -> Kernel: ...
 @overload
-def kernel(*, sub_groups: int | None = None) -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(fn: Any = None, /, *, sub_groups: int | None = None) -> Any:
+def kernel(*, sub_groups: int | None = None, streams: bool = False) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(fn: Any = None, /, *, sub_groups: int | None = None, streams: bool = False) -> Any:
     """Marks a kernel: a function that each sub-group of each work-group runs.
 
     Arrays arrive as descriptors, and numbers as run-time scalars. Parameters marked `tile.Constant`, and all other
     values, are compiled in. So are the globals that it reads, as they are at its first launch with such arguments.
-    Without `sub_groups` a work-group has one, or as many as suit its group tiles.
+    Without `sub_groups` a work-group has one, or as many as suit its group tiles. `streams` says that its time is
+    in proportion to its arrays' sizes, so that a small launch on the SYCL CPU device may run on the calling thread.
     """
-    return functools.partial(Kernel, sub_groups=sub_groups) if fn is None else Kernel(fn, sub_groups)
+    marked = functools.partial(Kernel, sub_groups=sub_groups, streams=streams)
+    return marked if fn is None else marked(fn)
 
 
 def target_of(x: Any) -> Backend:

@@ -164,6 +164,10 @@ def _stack(view: View, target: Backend, is_written: bool = False) -> Any:
     return (_Apart if step else _Shared)(apart, sides)
 
 
+def _launch(kernel: Any, shares: _Shares, arguments: tuple[Any, ...], views: Iterable[View], target: Backend) -> Launch:
+    return Launch(kernel, (shares, *arguments), target, shares.groups, elements=sum(math.prod(x.shape) for x in views))
+
+
 def in_lanes(a: View, b: View, out: View, dtype: DType, alpha: tuple[Any, ...], target: Backend) -> Launch:
     """The views are batches of matrices. The lanes run along the batch's last axis, and sum in the real `dtype`."""
     shares, stacks = (
@@ -172,7 +176,7 @@ def in_lanes(a: View, b: View, out: View, dtype: DType, alpha: tuple[Any, ...], 
     )
     sides = *a.shape[-2:], b.shape[-1], 2 if out.dtype.kind == "c" else 1
     form = sides, dtype, tuple(-1 if x.conjugate else 1 for x in (a, b))
-    return Launch(products_in_lanes, (shares, *stacks, form, alpha), target, shares.groups)
+    return _launch(products_in_lanes, shares, (*stacks, form, alpha), (a, b, out), target)
 
 
 def in_sub_groups(a: View, b: View, out: View, dtype: DType, alpha: tuple[Any, ...], target: Backend) -> Launch:
@@ -180,4 +184,4 @@ def in_sub_groups(a: View, b: View, out: View, dtype: DType, alpha: tuple[Any, .
     shares, rank = _Shares.of(a, out, 1, target), len(a.shape)
     matrices = (surfaces.matrix(x.take([*[None] * (5 - rank), *range(rank)])) for x in (a, b, out))
     form = *a.shape[-2:], b.shape[-1], dtype
-    return Launch(small_products, (shares, *matrices, form, alpha), target, shares.groups)
+    return _launch(small_products, shares, (*matrices, form, alpha), (a, b, out), target)

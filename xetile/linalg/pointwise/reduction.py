@@ -142,10 +142,9 @@ class Reduction:
             ahead=(Size(ahead[0]), Size(ahead[1])),
             is_long=min(reduced, share) * per_reduced > RUN * piece[1],
         )
-        groups = cdiv(kept, block) * parts
-        if along:
-            return Launch(reducing.along, (job,), target, groups)
-        return Launch(reducing.down, (job, target.habits.reduced_columns + 2 * piece[1]), target, groups)
+        room = target.habits.reduced_columns + 2 * piece[1]
+        kernel, arguments = (reducing.along, (job,)) if along else (reducing.down, (job, room))
+        return Launch(kernel, arguments, target, cdiv(kept, block) * parts, elements=kept * reduced)
 
     def launches(self, machine: Machine, limit: float = math.inf) -> tuple[list[Launch], View | None]:
         """And the array of partial results that they share, if any."""

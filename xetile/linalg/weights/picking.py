@@ -39,7 +39,8 @@ def _launcher(device: Device, layout: Format, kind: DType, count: int, axis: int
     if (groups := math.prod(layout.batch) * count * cdiv(sides[1 - axis], _STRETCH)) > SIZE_LIMIT:
         raise ValueError(f"indices has {count:,} elements, too many for one call; take them in parts")
     arrays = layout.loader(layout.view("w"), dtype), Buffer("indices", kind), Buffer("out", dtype)
-    return device.prepare(Launch(_pick, (*arrays, Size(count), sides, axis, (_ROWS, target.width)), target, groups))
+    arguments = *arrays, Size(count), sides, axis, (_ROWS, target.width)
+    return device.prepare(Launch(_pick, arguments, target, groups, elements=groups * _STRETCH))
 
 
 def _check_indices(extent: int, known: Known | None) -> None:

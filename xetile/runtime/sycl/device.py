@@ -27,7 +27,8 @@ from xetile.runtime.sycl.dry_run import is_dry_run
 from xetile.runtime.sycl.launching import Submission, kernel_of
 from xetile.runtime.sycl.stream import Stream
 
-_BRIEF = 1e-3  # seconds
+_BRIEF = 3e-3  # seconds
+_ELEMENTS = 5e9  # that a streaming kernel gets through in a second
 _devices: weakref.WeakValueDictionary[dpctl.SyclQueue, "SyclDevice"] = weakref.WeakValueDictionary()
 _finding = threading.RLock()
 _owner = os.getpid()
@@ -39,6 +40,10 @@ def check_process() -> None:
             "this process was forked after xetile had started, and SYCL would hang in it; "
             "use multiprocessing's 'spawn' or 'forkserver' start method"
         )
+
+
+def _seconds(launch: Launch) -> float:
+    return min(launch.seconds, launch.elements / _ELEMENTS)
 
 
 def storage_type(dtype: DType) -> DType:
@@ -121,7 +126,7 @@ class SyclDevice(Device):
 
     def _is_direct(self, launch: Launch) -> bool:
         """Whether it may run on the calling thread. An in-order queue may hold work that dpnp does not know of."""
-        return launch.seconds < _BRIEF and not self.queue.is_in_order and bool(direct.function_of(launch))
+        return _seconds(launch) < _BRIEF and not self.queue.is_in_order and bool(direct.function_of(launch))
 
     def build(self, launch: Launch) -> None:
         if not (launch.target.interpreted or self._is_direct(launch)):
@@ -165,7 +170,7 @@ class SyclDevice(Device):
     def load(self, steps: Sequence[Step], is_replay: bool) -> Executable:
         if is_replay and not self.queue.is_in_order:
             return direct.load_mixed(steps, lambda run: self._at_once(run, True), self.submitted)
-        is_brief = sum(x.launch.seconds for x in steps) < _BRIEF and all(self._is_direct(x.launch) for x in steps)
+        is_brief = sum(_seconds(x.launch) for x in steps) < _BRIEF and all(self._is_direct(x.launch) for x in steps)
         return self._at_once(steps, False) if is_brief else self.submitted(steps)
 
     def wait(self) -> None:

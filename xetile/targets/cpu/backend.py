@@ -41,6 +41,7 @@ _MOST_PRIVATE = 64 << 20  # bytes, for all of a work-group's blocks
 _SPARSE_BLOCK = 384, 512
 _SMALLER_BLOCKS = ((192, 256), 128), ((48, 64), 64), ((12, 32), 32)  # and their depths
 _LONGEST_ROW = 1 << 18  # that the caches keep between a layer's passes
+_LONG_ROW = 1 << 15  # A kernel for rows up to it has room on any thread's stack, and so needs no SYCL launch.
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,8 @@ class CpuBackend(SpirvBackend):
         elif cols < 16 * self.width:
             shape = 32, self.width * (1 if cols <= self.width else 16)
         else:
-            shape = 1, min(next_power_of_two(cols), _LONGEST_ROW) if held > 2 else _LONGEST_ROW
+            longest = _LONG_ROW if cols <= _LONG_ROW else _LONGEST_ROW
+            shape = 1, min(next_power_of_two(cols), longest) if held > 2 else longest
         return Tiling(shape, is_looped=True, runs_down=is_turned, ahead=1)
 
     def column_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, cores: int) -> Tiling:

@@ -40,7 +40,10 @@ class _Arithmetic(SpirvArithmetic):
     """The activations' functions are in line. A call would cost every register, and only SYCL could link it."""
 
     def function(self, name: str, x: Any, *more: Any) -> Any:
-        if name not in ("exp", "tanh", "erfc") or x.type != Vector(F32, emitter().target.width):
+        if name == "rsqrt":
+            ones = [1.0] * x.type.count if isinstance(x.type, ir.VectorType) else 1.0
+            return self.code.fdiv(ir.Constant(x.type, ones), self.function("sqrt", x))
+        if name not in ("exp", "log2", "tanh", "erfc") or x.type != Vector(F32, emitter().target.width):
             return super().function(name, x, *more)
         return getattr(elementary, name)(Tile((1, x.type.count), dtypes.float32, lambda *_: x))(0, 0)
 

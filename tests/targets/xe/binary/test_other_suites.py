@@ -46,7 +46,7 @@ def check(folder, *arguments):
     paths = os.pathsep.join([str(HERE), str(ROOT)])
     environment = os.environ | {"XETILE_TEST_LAUNCHES": str(noted), "PYTHONPATH": paths}
     environment.setdefault("XETILE_TEST_KERNELS", str(Path(os.environ["XETILE_HOME"], "kernels")))
-    command = [sys.executable, "-m", "pytest", "-p", "as_machine_code", "-q", "--tb=short", *arguments]
+    command = [sys.executable, "-m", "pytest", "-p", "as_machine_code", "-q", "--tb=short", "--sweep", *arguments]
     done = subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert noted.exists(), "no launch was interpreted"
