@@ -178,6 +178,10 @@ class Device(ABC):
         pointer, owner = self.allocate(view.nbytes, space)
         return Tensor(pointer, view.shape, view.strides, view.dtype, self, owner, True, space)
 
+    def owner_of(self, array: Any) -> Any:
+        """What owns the memory of an array that a call holds with no `Tensor`."""
+        return array
+
     def allocator(self, view: View, space: str, is_result: bool) -> Allocator:
         """For each run of a program."""
 

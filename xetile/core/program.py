@@ -51,7 +51,7 @@ Variable = IntVariable | FloatVariable
 
 
 class Held(NamedTuple):
-    """Keeps an array alive during a call. NumPy's and PyTorch's arrays own their memory, and stand for themselves."""
+    """Keeps an array alive during a call. An array that its runtime reads for a signature stands for itself."""
 
     tensor: Tensor
     array: Any
@@ -67,7 +67,7 @@ def bound(x: Tensor, addresses: Sequence[int], held: Sequence[Any]) -> Tensor:
     if type(slot) is not Slot:
         return x
     holder = held[slot.index]
-    owner = holder.tensor.owner if type(holder) is Held else holder
+    owner = holder.tensor.owner if type(holder) is Held else x.device.owner_of(holder)
     pointer = x.pointer + addresses[slot.index] - slot.pointer
     return Tensor(pointer, x.shape, x.strides, x.dtype, x.device, owner, x.writable, x.space, x.marks)
 

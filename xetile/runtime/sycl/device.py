@@ -17,9 +17,10 @@ import numpy as np
 
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
-from xetile.core import Device, Launch, Launcher, Machine, Tensor
+from xetile.core import ALIGNMENT, Device, Launch, Launcher, Machine, Tensor
 from xetile.core.home import environment
 from xetile.core.program import Executable, Step
+from xetile.core.signatures import Reader
 from xetile.runtime import direct
 from xetile.runtime.array import bits_type, holding
 from xetile.runtime.sycl import discovery, memory, recycling
@@ -101,6 +102,9 @@ class SyclDevice(Device):
     def wrap(self, tensor: Tensor) -> Any:
         array = dpnp.ndarray._create_from_usm_ndarray(usm_array(tensor))
         return holding(array, tensor.dtype) if tensor.dtype in dtypes.FOREIGN else array
+
+    def owner_of(self, array: Any) -> Any:
+        return array.get_array().usm_data
 
     def returned(self, out: Any) -> Any:
         return dpnp.ndarray._create_from_usm_ndarray(out) if isinstance(out, dpnp.tensor.usm_ndarray) else out
@@ -196,6 +200,19 @@ def _recent_device(queue: dpctl.SyclQueue) -> SyclDevice:
 def default_device() -> SyclDevice:
     check_process()
     return device_of(discovery.default_queue())
+
+
+def _read(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
+    """For a signature."""
+    array = x.get_array()
+    key += array.sycl_queue, array.shape, array.strides, array.dtype, array._pointer % ALIGNMENT
+    key += array.flags.writable, array.usm_type
+    addresses.append(array._pointer)
+    held.append(x)
+
+
+def reader_for(kind: type) -> Reader | None:
+    return _read if kind is dpnp.ndarray else None
 
 
 def adopt(x: Any, argument: str) -> Tensor | None:

@@ -74,13 +74,18 @@ def _loop_for(work: Workload, target: "CpuBackend") -> str:
     return "thin" if not work.packed and work.m <= (4 if repays_packing else 8) else "blocked"
 
 
+def _reads_columns(work: Workload, loop: str) -> bool:
+    """Then each cut of K breaks the streams that the hardware's prefetcher follows."""
+    return loop == "thin" and work.layouts[1] == COL_MAJOR
+
+
 def _default_tile(work: Workload, target: "CpuBackend", loop: str) -> tuple[int, int]:
     wide = target.width * 4 // work.acc.itemsize  # columns in a hardware register
     if loop == "direct":
         return 4, target.width * (2 if work.n > target.width and not work.universal else 1)
     if loop == "thin" or (work.packed and work.m <= 4):
         rows = min(target.width // 2, 1 << (work.m - 1).bit_length())
-        if loop == "thin" and work.layouts[1] == COL_MAJOR:  # each row keeps at least two dot products
+        if _reads_columns(work, loop):  # each row keeps at least two dot products
             rows = min(rows, target.register_bytes // (4 * target.width * work.acc.itemsize))
         cols = 2 * wide if rows > 4 or (work.packed and rows == 4) else min(4 * wide, 1 << (work.n - 1).bit_length())
         return register_tile((rows, max(target.width, cols)), work, target)
@@ -99,7 +104,7 @@ def _block_cost(config: Config, work: Workload, target: "CpuBackend", traffic: f
     height, width = register_tile(config.sg_tile_shape, work, target)
     size, share = _word_bytes(work, target, config.loop)
     pack_a, pack_b, write = _PACK_A[work.layouts[0]], _PACK_B[work.layouts[1]], _WRITE[work.layouts[2]]
-    if config.loop == "thin" and work.layouts[1] == COL_MAJOR:
+    if _reads_columns(work, config.loop):
         width, pack_b = 4, _PACK_B[ROW_MAJOR]
     restart = _RESTART * (config.loop == "thin" and work.layouts[1] == ROW_MAJOR and work.n > _SMALL)
     rate = 8 * target.width * share / size  # two instructions a cycle
@@ -152,7 +157,8 @@ def _base(work: Workload, target: "CpuBackend", cache: int, transposed: bool) ->
     loop = _loop_for(work, target)
     size, share = _word_bytes(work, target, loop)
     most = {"direct": 1, "thin": 4096, "blocked": (384 if cache >= 1 << 20 else 256) * 4 // size * share}[loop]
-    most = MAX_DEPTH[loop] if work.packed and work.m <= 4 else most
+    streams_columns = work.m <= 4 if work.packed else work.m == 1 and _reads_columns(work, loop)
+    most = MAX_DEPTH[loop] if streams_columns else most
     if loop == "blocked" and work.m <= _SHORT and work.layouts[1] == ROW_MAJOR and not work.packed:
         most = 256 if share == 1 else 384  # packing B is most of the work, and a shallow block reads longer rows
     depth = round_up(cdiv(max(work.k, 1), cdiv(max(work.k, 1), most)), 16 * share)
@@ -213,7 +219,8 @@ def candidates(work: Workload, tune: dict[str, Any], target: "CpuBackend", pace:
     blocks = {
         block: cost(*block) for block in ([base.wg_tile_shape] if settled else _blocks(base, work, target, cores))
     }
-    ratios = sorted({1, *(ratio for ratio in (2, cores // 2, cores) if 1 < ratio <= work.k // 256)})
+    most = 1 if _reads_columns(work, base.loop) and work.n >= _SHORT * cores else work.k // 256
+    ratios = sorted({1, *(ratio for ratio in (2, cores // 2, cores) if 1 < ratio <= most)})
     ways, options = splits(given, ratios), []
     for split in ways:
         stream, ratio = split["dispatch_policy"] == "stream_k", split.get("global_kslicing_ratio", 1)
