@@ -1,4 +1,4 @@
-"""Draws the README's plot from the first table of the card and of the CPU in docs/performance.md."""
+"""Draws the README's plot from the first table of the CPU and of the card in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -7,15 +7,22 @@ import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-PANELS = {"NVIDIA H200": "One NVIDIA H200", "CPU": "Two cores of an AMD EPYC (Zen 5)"}
+PANELS = {"CPU": "Two cores of an AMD EPYC (Zen 5)", "NVIDIA H200": "One NVIDIA H200"}
+ROWS = 14  # Of each table, those with the most cases.
 
 
 def rows(section: str) -> list[tuple[str, float, float]]:
-    """Of the section's first table: what is compared, the mean and the worst case."""
+    """What is compared, the mean and the worst case. A row's count of cases has a column, or leads its name."""
     text = (DOCS / "performance.md").read_text().partition(f"\n## {section}\n")[2]
-    lines = re.search(r"(?m)(^\|.*\n)+", text)[0].splitlines()[2:]
-    cells = [[cell.strip(" *") for cell in line.split("|")[1:]] for line in lines]
-    return [(f"{x[0]}, over {x[1]}".replace("`", ""), *(float(y.rstrip("×")) for y in x[2:4])) for x in cells]
+    lines = re.search(r"(?m)(^\|.*\n)+", text)[0].replace("`", "").splitlines()
+    headings, _, *cells = ([cell.strip() for cell in line.split("|")] for line in lines)
+    table = [dict(zip(headings, row, strict=True)) for row in cells]
+    table = [x for x in table if x["Worst"]]
+    largest = sorted(table, key=lambda x: -int(re.match(r"\d*", x.get("Cases", x["Work"]))[0] or 0))[:ROWS]
+    shown = [x for x in table if x in largest]
+    names = [f"{x['Work']}, over {'the fastest peer' if 'Cases' in x else x['Peer']}" for x in shown]
+    means, worsts = ([float(x[column].rstrip("×")) for x in shown] for column in ("Mean", "Worst"))
+    return list(zip(names, means, worsts, strict=True))
 
 
 def main() -> None:
@@ -29,7 +36,7 @@ def main() -> None:
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=title, xscale="log", ylim=(len(table) - 0.5, -0.5))
     panels[0].legend(loc="upper right", fontsize="small")
-    ticks = [0.1, 0.25, 0.5, 1, 2, 4]
+    ticks = [0.25, 0.5, 1, 2, 4, 8]
     panels[-1].set_xticks(ticks, [f"{x:g}×" for x in ticks])
     panels[-1].set_xticks([], minor=True)
     panels[-1].set_xlabel("xetile's speed over the peer's. No Intel GPU has been measured.")
