@@ -65,3 +65,16 @@ def test_copies_only_if_it_has_to(dtype):
 def test_refusals(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [("f8", "f2"), ("f2", "f4"), ("i1", "f8"), ("f4", "i2"), ("f4", "c8"), ("c8", "f4"), ("c8", "?")],
+)
+def test_a_conversion_on_the_device_is_numpys(source, dtype):
+    host = random((5, 70), source) * 9
+    host[0, :2] = 0, 1j if host.dtype.kind == "c" else 1
+    got = xt.asarray(dpnp.asarray(host, usm_type="shared")[:, :67].T, dtype)
+    assert got.usm_type == "shared"
+    np.testing.assert_array_equal(got.asnumpy(), host[:, :67].T.astype(dtype), strict=True)

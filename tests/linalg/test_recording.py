@@ -66,7 +66,7 @@ def test_what_cannot_be_replayed_is_refused():
         lambda x: x[[1, 3]],
         lambda x: x.T.reshape(-1),
         lambda x: float(x[0, 0]),
-        lambda x: xt.asarray(x.bits, "float16"),
+        lambda x: xt.asarray(x.bits, usm_type="shared"),
         lambda x: xt.asarray(np.ones(3)),
         xt.asnumpy,
     ],
@@ -84,6 +84,10 @@ def test_views_conversions_and_arithmetic_are_replayed():
     step = xt.record(lambda: xt.asarray(x.reshape(2, 8)[1:].T * 2 + xt.zeros(1, bf16), "float16"))
     x[...] = 3
     assert (xt.asnumpy(step()) == 6).all()
+    y = xt.asarray(np.ones(5))
+    step = xt.record(lambda: xt.asarray(y, "float32"))
+    y[...] = 2
+    assert (xt.asnumpy(step()) == 2).all()
 
 
 @pytest.mark.sycl

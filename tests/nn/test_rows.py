@@ -48,6 +48,7 @@ def check_layers(shape, dtype):
         ((3, 300_001), "f4"),
         pytest.param((300, 1000), bf16, marks=pytest.mark.slow),
         pytest.param((40, 5001), bf16, marks=pytest.mark.slow),
+        pytest.param((66, 40_001), "f4", marks=pytest.mark.slow),
         pytest.param((9, 1_000_000), "f4", marks=pytest.mark.slow),
     ],
     ids=str,

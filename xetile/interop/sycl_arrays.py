@@ -1,6 +1,6 @@
 """`asarray` for SYCL devices."""
 
-from typing import Any, cast
+from typing import Any
 
 import dpnp
 import dpnp.tensor
@@ -16,8 +16,8 @@ from xetile.runtime.sycl.discovery import default_queue
 from xetile.runtime.sycl.waits import turn_to_block
 
 
-def _placed(x: Any, dtype: DType | None, place: dict[str, Any]) -> Any:
-    result = dpnp.asarray(x, dtype, **place)
+def _placed(x: Any, place: dict[str, Any]) -> Any:
+    result = dpnp.asarray(x, **place)
     if dpnp.get_usm_ndarray(result)._pointer != dpnp.get_usm_ndarray(x)._pointer:
         check_not_recording("dpnp makes this copy for xt.asarray", "use xt.permute with out=, or call it before")
     return result
@@ -27,11 +27,14 @@ def to_sycl(x: Any, dtype: DType | None, place: dict[str, Any]) -> Any:
     """`x` is a NumPy array of a known type, or is on a SYCL device already."""
     check_process()
     if isinstance(x, Array):
-        moved = Array(_placed(x.bits, None, place), x.dtype)
+        moved = Array(_placed(x.bits, place), x.dtype)
         return moved if dtype is None or dtype == x.dtype else convert(moved, dtype)
     if not isinstance(x, np.ndarray):
-        held = dtype is not None and is_held(dtype)
-        return convert(_placed(x, None, place), cast(DType, dtype)) if held else _placed(x, dtype, place)
+        x = _placed(x, place)
+        if dtype is None or dtype == x.dtype:
+            return x
+        is_cut = x.dtype.kind == "c" and dtype.kind in "fiu" and not is_held(dtype)
+        return convert(x.real if is_cut else x, dtype)
     if place["device"] is None and place["sycl_queue"] is None:
         place["sycl_queue"] = default_queue()
     queue = dpnp.get_normalized_queue_device(device=place["device"], sycl_queue=place["sycl_queue"])

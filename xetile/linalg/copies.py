@@ -86,7 +86,7 @@ def convert(x: Any, dtype: DType) -> Any:
     data = Operands()
     source, array = data.add("x", x), data.arrays["x"]
     data.device.check_type(dtype, "dtype")
-    if source.dtype.kind == "c" and dtype.kind != "c":
+    if source.dtype.kind == "c" and dtype.kind not in "cb":
         raise TypeError(f"x is {source.dtype}, which has no {dtype} form; convert x.real and x.imag apart")
     view = View.dense("out", dtype, source.shape, "F" if array.is_column_major and source.mapping is None else "C")
     data.allocate(view)

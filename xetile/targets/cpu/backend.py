@@ -170,6 +170,8 @@ class CpuBackend(SpirvBackend):
             shape = 4 * self.width, min(max(16, next_power_of_two(cols)), 1024)
         elif cols < 16 * self.width:
             shape = 32, self.width * (1 if cols <= self.width else 16)
+        elif held > 2 and rows <= 64 and cols > 8192:  # In parts, one work-group sums all the rows of a column.
+            shape = 1, 2048
         else:
             longest = _LONG_ROW if cols <= _LONG_ROW else _LONGEST_ROW
             shape = 1, min(next_power_of_two(cols), longest) if held > 2 else longest

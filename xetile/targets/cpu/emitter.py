@@ -9,7 +9,7 @@ from llvmlite import ir
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.compiler import elementary
-from xetile.compiler.code import F32, GENERIC, I1, I32, I64, Vector, register_type, stored_type
+from xetile.compiler.code import F32, GENERIC, I1, I16, I32, I64, Vector, register_type, stored_type
 from xetile.compiler.context import emitter
 from xetile.compiler.descriptors import Pointer
 from xetile.compiler.elements import from_memory, to_memory
@@ -46,6 +46,11 @@ class _Arithmetic(SpirvArithmetic):
         if name not in ("exp", "log2", "tanh", "erfc") or x.type != Vector(F32, emitter().target.width):
             return super().function(name, x, *more)
         return getattr(elementary, name)(Tile((1, x.type.count), dtypes.float32, lambda *_: x))(0, 0)
+
+    def _widen(self, x: Any, source: DType) -> Any:
+        if source == dtypes.float16 and x.type == Vector(I16, emitter().target.width):
+            return x86.widen_halves(self.code, x)
+        return super()._widen(x, source)
 
 
 class Cpu(Emitter):

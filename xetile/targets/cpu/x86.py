@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
-from xetile.compiler.code import I8, I32, I64, VOID, Code, Vector
+from xetile.compiler.code import F32, I8, I32, I64, VOID, Code, Vector
 
 EXTENSION = "SPV_INTEL_inline_assembly"
 
@@ -24,6 +24,12 @@ def dot(code: Code, a_type: DType, a: Any, b: Any, acc: Any) -> Any:
         return _instruction(code, "vdpbf16ps $3, $2, $0", "=v,0,v,v", acc, a, b)
     unsigned, signed = (a, b) if a_type == dtypes.uint8 else (b, a)
     return _instruction(code, "vpdpbusd $3, $2, $0", "=v,0,v,v", acc, unsigned, signed)
+
+
+def widen_halves(code: Code, bits: Any) -> Any:
+    """float16 to float32. With `fpext`, LLVM would compare and choose among the halves, one at a time."""
+    kind = ir.FunctionType(Vector(F32, bits.type.count), [bits.type])
+    return code.asm(kind, "vcvtph2ps $1, $0", "=v,v", [bits], side_effect=False)
 
 
 def stream(code: Code, address: Any, vector: Any) -> None:
