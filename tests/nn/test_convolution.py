@@ -50,6 +50,16 @@ def test_against_float64(images, filters, options):
     check(images, filters, **options)
 
 
+@pytest.mark.parametrize(("dtype", "sums", "scale"), [(bf16, "f4", 1), (bf16, "f4", 2.0**-130), ("i1", "i4", 1)])
+def test_runs_of_narrow_channels_that_start_inside_a_word(dtype, sums, scale):
+    """Small integers sum exactly, and so do subnormal multiples of them."""
+    rng, options = np.random.default_rng(0), {"padding": ((1, 1), (1, 1))}
+    x = (rng.integers(0, 9, (2, 23, 21, 25)) * scale).astype(dtype)
+    w = (rng.integers(-3, 4, (48, 3, 3, 25)) * scale**-0.5).astype(dtype)
+    got = xt.nn.conv2d(*on_device(x, w), out=xt.empty((2, 23, 21, 48), sums), **options)
+    np.testing.assert_array_equal(xt.asnumpy(got), reference.conv2d(x, w, **options))
+
+
 @pytest.mark.parametrize(
     ("padding", "sides"), [("same", ((0, 1), (1, 1))), ("valid", ((0, 0),) * 2), ((1, 2), ((1, 1), (2, 2)))]
 )

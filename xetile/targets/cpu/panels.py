@@ -3,12 +3,13 @@
 Both operands are seen with K down the rows, so A comes transposed. A panel is `width` columns of VNNI words.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xetile import tile
 from xetile.base.dtypes import DType
 from xetile.core import round_up
-from xetile.group.operands import Loader, Transposed
+from xetile.group.operands import Changed, Loader, Transposed
 from xetile.group.work import Slots
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.products import from_vnni, per_word, to_vnni
@@ -17,9 +18,12 @@ from xetile.tile.surfaces.mapped import Mapped
 _ROWS_AT_ONCE = 8  # of words, from a source whose rows are contiguous
 
 
-def _view_in_runs(source: Loader) -> Mapped | None:
-    view = source.source if isinstance(source, Transposed) else None
-    return view if isinstance(view, Mapped) and view.has_runs else None
+def _view_in_runs(source: Loader) -> tuple[Mapped, Callable[[Tile], Tile]] | None:
+    """The view whose rows the source transposes, and what it does to their elements."""
+    view, change = source.source if isinstance(source, Transposed) else None, lambda x: x
+    if isinstance(view, Changed):
+        change, view = view.changed, view.source
+    return (view, change) if isinstance(view, Mapped) and view.has_runs else None
 
 
 @dataclass(frozen=True)
@@ -39,21 +43,42 @@ class Panels:
         strides = (1, self.pitch) if self.pitch else (self._padded_width, 1)
         return tile.Descriptor(self.memory.mine + panel * self.stride, None, None, *strides)
 
+    def _converted(self, x: Tile) -> Tile:
+        if x.dtype.itemsize == self.dtype.itemsize == 1 and x.dtype != self.dtype:
+            x = x ^ tile.scalar(0x80, x.dtype)  # the other sign, for an instruction that wants one of each
+        return x.astype(self.dtype)
+
     def _copy(
         self, source: Loader, k: Index, col: Index, shape: Shape, to: tile.Descriptor, word: Index, at: Index
     ) -> None:
-        x = source.load(k, col, shape)
-        if x.dtype.itemsize == self.dtype.itemsize == 1 and x.dtype != self.dtype:
-            x = x ^ tile.scalar(0x80, x.dtype)  # the other sign, for an instruction that wants one of each
-        tile.store(to, word, at, to_vnni(x.astype(self.dtype)))
+        tile.store(to, word, at, to_vnni(self._converted(source.load(k, col, shape))))
 
     @tile.function
-    def _follow(self, view: Mapped, k: Index, k_end: Index, words: Index, top: Index, to: tile.Descriptor) -> None:
-        """One panel of a view's rows, such as those of an im2col matrix."""
-        lanes = tile.target().width
-        view.follow_runs(top, self.width, k, k_end, lambda at, x: tile.store(to, at - k, 0, x.T.astype(self.dtype)))
-        for word in range(tile.maximum(k_end - k, 0), words, lanes):
-            tile.store(to, word, 0, tile.zeros((lanes, self.width), self.dtype))
+    def _follow(
+        self,
+        view: Mapped,
+        change: Callable[[Tile], Tile],
+        k: Index,
+        k_end: Index,
+        words: Index,
+        top: Index,
+        panel: Index,
+    ) -> None:
+        """One panel of a view's rows, such as those of an im2col matrix. A run may start inside a word."""
+        share, lanes = per_word(self.dtype), tile.target().width
+        first = self._surface(panel).base
+
+        def put(at: Index, x: Tile) -> None:
+            start = first.view(self.dtype) + at
+            if share > 1 and x.shape[1] == share * lanes:
+                tile.store(tile.Descriptor(start.view(first.dtype), None, None, self.pitch), 0, 0, to_vnni(x.T).T)
+            else:
+                tile.store(tile.Descriptor(start, None, None, self.pitch * share), 0, 0, x)
+
+        together = share if view.dtype == self.dtype else 1
+        view.follow_runs(top, self.width, k, k_end, together, lambda at, x: put(at - k, self._converted(change(x))))
+        for at in range(tile.maximum(k_end - k, 0), words * share, lanes):
+            put(at, tile.zeros((self.width, lanes), self.dtype))
 
     @tile.function
     def fill(
@@ -62,9 +87,9 @@ class Panels:
         """Copies a block to the panels from `first` on, following the source's memory, in whole steps of K."""
         share, lanes = per_word(self.dtype), tile.target().width
         words, panels = (round_up(k_end - k, step) + share - 1) // share, (col_end - col + self.width - 1) // self.width
-        if self.pitch and share == 1 and (view := _view_in_runs(source)) is not None:
+        if self.pitch and (runs := _view_in_runs(source)) is not None:
             for panel in range(panels):
-                self._follow(view, k, k_end, words, col + panel * self.width, self._surface(first + panel))
+                self._follow(*runs, k, k_end, words, col + panel * self.width, first + panel)
         elif source.column_major:
             shape = lanes * share, self.width if self.pitch else lanes
             for panel in range(panels):

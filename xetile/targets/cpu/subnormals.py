@@ -17,7 +17,7 @@ from xetile import tile
 from xetile.base.dtypes import DType, bfloat16, float32, int32, uint16, uint32
 from xetile.compiler.context import emitter
 from xetile.core import Backend, round_up
-from xetile.group.operands import Batch, Loader, Wrapped, Writer
+from xetile.group.operands import Batch, Changed, Loader, Writer
 from xetile.group.work import Span, Work
 from xetile.tile import Index, Scalar, Shape, Tile
 from xetile.tile.products import from_vnni, to_vnni
@@ -102,11 +102,11 @@ def _has_doubtful(sums: Tile) -> Scalar:
 
 
 @dataclass(frozen=True)
-class _Marked(Wrapped):
+class _Marked(Changed):
     """It works on the words that the loop wants next, as they lie in the registers."""
 
-    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        words = _words(self.source.load(row, col, shape))
+    def changed(self, x: Tile) -> Tile:
+        words = _words(x)
         words = words.T if self.column_major else words
         marked = tile.where(_is_odd(words), -1, words)
         return from_vnni(marked if self.column_major else marked.T, bfloat16).T

@@ -22,6 +22,7 @@ from xetile.core import Buffer, Runs, Size
 from xetile.layout.maps import IndexMap
 from xetile.layout.views import TensorView
 from xetile.tile.elements import atomic_scatter, gather, scatter
+from xetile.tile.products import from_vnni
 from xetile.tile.shaping import concatenate_columns, concatenate_rows
 from xetile.tile.surfaces.indexing import Program, below, program_of
 
@@ -30,6 +31,17 @@ _ATOMICS = {
     "atomic_add": {"f": "fadd", "i": "iadd", "u": "iadd"},
     "atomic_max": {"f": "fmax", "i": "smax", "u": "umax"},
 }
+
+
+@function
+def _along(starts: list[tuple[Pointer, Any]], at: Index, length: Index, share: int, visit: Any) -> None:
+    """Visits the registers of one run in each row. A lane holds `share` elements."""
+    width, dtype = target().width, starts[0][0].dtype
+    for done in range(0, length, share * width):
+        shift = minimum(done, length - share * width)
+        runs = [((start + shift).view(dtypes.int32 if share > 1 else dtype), valid) for start, valid in starts]
+        x = emitter().load_runs(runs, width)
+        visit(at + shift, from_vnni(x.T, dtype).T if share > 1 else x)
 
 
 @dataclass(frozen=True)
@@ -249,11 +261,12 @@ class Mapped:
 
     @function
     def follow_runs(
-        self, row: Index, height: int, col: Index, end: Index, visit: Callable[[Index, Tile], None]
+        self, row: Index, height: int, col: Index, end: Index, share: int, visit: Callable[[Index, Tile], None]
     ) -> None:
         """Calls `visit(col, tile)` for registers that cover the columns up to `end`. They may overlap.
 
         Addresses are worked out once for each run, and a run's last register ends with it, so few need a gather.
+        Where a run is long enough, `share` elements move in each lane, as one word.
         """
         width, across = target().width, self._axes[1]
         at, end = scalar(col, dtypes.int32), scalar(minimum(end, self._end(across)), dtypes.int32)
@@ -263,10 +276,10 @@ class Mapped:
                 length = self.program.run_length(self._slots(row + step, at), len(self.lengths) + across, length)
             if length < width:
                 visit(at, self._gather(row, at, (height, width)))
+            elif share > 1 and length >= share * width:
+                _along(starts, at, length, share, visit)
             else:
-                for done in range(0, length, width):
-                    shift = minimum(done, length - width)
-                    visit(at + shift, emitter().load_runs([(start + shift, valid) for start, valid in starts], width))
+                _along(starts, at, length, 1, visit)
             at += maximum(length, width)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
