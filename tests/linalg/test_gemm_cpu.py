@@ -149,7 +149,8 @@ def test_a_new_shape_compiles_nothing(monkeypatch):
         check_gemm(*size, batch=(2,))
 
 
-def test_scratch_is_bounded_and_reused():
+def test_scratch_is_bounded_and_reused(monkeypatch):
+    monkeypatch.setenv("XETILE_DIRECT", "0")
     huge = dpnp.empty((8192, 8192), dtype="f4")
     assert (
         0 < int(re.search(r"([\d,]+) bytes of scratch", str(xt.plan_gemm(huge, huge)))[1].replace(",", "")) <= 64 << 20

@@ -120,6 +120,7 @@ def test_scratch_is_bounded_at_8192_cubed():
 
 
 def test_scratch_is_reused(monkeypatch):
+    monkeypatch.setenv("XETILE_DIRECT", "0")  # On an idle queue, so brief a product would not use the stream.
     x, out = dpnp.ones((2, 600, 600), dtype="f4", sycl_queue=dpctl.SyclQueue())
     xt.matmul(x, x, out)
     assert sum(block.nbytes for block in device_of(x.sycl_queue).stream.workspaces.values())
