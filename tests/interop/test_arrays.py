@@ -78,3 +78,10 @@ def test_a_conversion_on_the_device_is_numpys(source, dtype):
     got = xt.asarray(dpnp.asarray(host, usm_type="shared")[:, :67].T, dtype)
     assert got.usm_type == "shared"
     np.testing.assert_array_equal(got.asnumpy(), host[:, :67].T.astype(dtype), strict=True)
+
+
+def test_a_conversion_keeps_the_order_of_the_axes_in_memory():
+    host = random((4, 6, 5), "i2")
+    got = xt.asarray(dpnp.asarray(host)[:, ::2].transpose(2, 0, 1), "f8")
+    np.testing.assert_array_equal(got.asnumpy(), host[:, ::2].transpose(2, 0, 1))
+    assert got.transpose(1, 2, 0).flags.c_contiguous

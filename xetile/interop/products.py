@@ -55,6 +55,11 @@ def _for_dpnp(function: Function) -> Function:
     return call
 
 
+_CORES = {"vecdot": (1, 1), "matvec": (2, 1), "vecmat": (1, 2)}
+_WITH_VECTORS = {name: _for_dpnp(_with_vectors(name, cores)) for name, cores in _CORES.items()}
+_product, _vecdot = _for_dpnp(_matmul), _WITH_VECTORS["vecdot"]
+
+
 def _are_vectors(a: Any, b: Any) -> bool:
     return getattr(a, "ndim", 0) == getattr(b, "ndim", 0) == 1
 
@@ -64,25 +69,24 @@ def _dot(a: Any, b: Any, out: Any = None) -> Any:
         return _dpnp_dot(a, b, out)
     if getattr(out, "shape", ()) != ():
         raise ValueError(f"out has shape {out.shape}, but the result has shape (); pass an array of that shape")
-    return dpnp.matmul(a, b) if out is None else dpnp.matmul(a, b, out, casting="no")
+    return _product(a, b) if out is None else _product(a, b, out, casting="no")
 
 
 def _vdot(a: Any, b: Any) -> Any:
     if _are_vectors(a, b):
-        return dpnp.vecdot(a, b)
-    return _dpnp_vdot(a, b) if dpnp.isscalar(a) or dpnp.isscalar(b) else dpnp.vecdot(dpnp.ravel(a), dpnp.ravel(b))
+        return _vecdot(a, b)
+    return _dpnp_vdot(a, b) if dpnp.isscalar(a) or dpnp.isscalar(b) else _vecdot(dpnp.ravel(a), dpnp.ravel(b))
 
 
 def _inner(a: Any, b: Any) -> Any:
-    return dpnp.matmul(a, b) if _are_vectors(a, b) else _dpnp_inner(a, b)
+    return _product(a, b) if _are_vectors(a, b) else _dpnp_inner(a, b)
 
 
-_CORES = {"vecdot": (1, 1), "matvec": (2, 1), "vecmat": (1, 2)}
 STAND_INS: dict[str, Function] = {
-    "matmul": _for_dpnp(_matmul),
+    "matmul": _product,
     "einsum": _for_dpnp(einsum),
     "tensordot": _for_dpnp(tensordot),
-    **{name: _for_dpnp(_with_vectors(name, cores)) for name, cores in _CORES.items()},
+    **_WITH_VECTORS,
     "dot": _dot,
     "vdot": _vdot,
     "inner": _inner,

@@ -23,6 +23,15 @@ def _placed(x: Any, place: dict[str, Any]) -> Any:
     return result
 
 
+def _converted(x: Any, dtype: DType) -> Any:
+    """As in dpnp, the axes keep their order in memory, and a real type takes the real parts."""
+    x = x.real if x.dtype.kind == "c" and dtype.kind in "fiu" and not is_held(dtype) else x
+    if x.flags.c_contiguous or is_held(dtype):
+        return convert(x, dtype)
+    axes = np.argsort([-abs(stride) for stride in x.strides], kind="stable")
+    return convert(x.transpose(axes.tolist()), dtype).transpose(np.argsort(axes).tolist())
+
+
 def to_sycl(x: Any, dtype: DType | None, place: dict[str, Any]) -> Any:
     """`x` is a NumPy array of a known type, or is on a SYCL device already."""
     check_process()
@@ -31,10 +40,7 @@ def to_sycl(x: Any, dtype: DType | None, place: dict[str, Any]) -> Any:
         return moved if dtype is None or dtype == x.dtype else convert(moved, dtype)
     if not isinstance(x, np.ndarray):
         x = _placed(x, place)
-        if dtype is None or dtype == x.dtype:
-            return x
-        is_cut = x.dtype.kind == "c" and dtype.kind in "fiu" and not is_held(dtype)
-        return convert(x.real if is_cut else x, dtype)
+        return x if dtype is None or dtype == x.dtype else _converted(x, dtype)
     if place["device"] is None and place["sycl_queue"] is None:
         place["sycl_queue"] = default_queue()
     queue = dpnp.get_normalized_queue_device(device=place["device"], sycl_queue=place["sycl_queue"])
