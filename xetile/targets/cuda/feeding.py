@@ -17,7 +17,7 @@ from xetile.core import SIZE_LIMIT
 from xetile.group.sources import ends_of, is_column_major, load_from
 from xetile.targets.cuda.boxes import Boxes, expect, turn
 from xetile.targets.cuda.feeds import COPIED, LOADED, TURNED, UNIT, Feed
-from xetile.targets.cuda.instructions import HELPERS, ROW, Counter, cuda, once, ptx, publish, wait
+from xetile.targets.cuda.instructions import ARRIVE, HELPERS, ROW, Counter, cuda, once, ptx, publish, wait
 from xetile.targets.cuda.plan import Plan, RingPlan, mapped_descriptor
 from xetile.targets.cuda.ring import Ring, Stage
 from xetile.tile import Descriptor, Index, Scalar
@@ -160,6 +160,7 @@ class Feeder(WorkGroup):
                 self._copy([x for x in fills if x.feed.way != LOADED], stage, plan)
             if is_helper:
                 self._help(fills, stage, warp - (4 - helpers))
+                self._rings[plan].announce(stage)
 
     @tile.function
     def _copy(self, fills: list[_Fill], stage: Stage, plan: RingPlan) -> None:
@@ -178,7 +179,7 @@ class Feeder(WorkGroup):
             for x, left in cuts:
                 x.clear(left)
             publish()
-            ptx(once("mbarrier.arrive.shared::cta.b64 _, [$0]"), ready)
+            ptx(once(ARRIVE), ready)
 
     def _swap_lines(self, band: int) -> None:
         """With narrower bands a warp writes lines that are another's at other steps, so the warps meet in between."""
@@ -215,5 +216,3 @@ class Feeder(WorkGroup):
             for top in range(first * UNIT, x.feed.size // ROW, helpers * UNIT):
                 turn(x.to + top * ROW, x.feed.dtype)
             before += x.feed.size // (ROW * UNIT)
-        publish()
-        ptx(once("mbarrier.arrive.shared::cta.b64 _, [$0]"), stage.full)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 ROW = 128  # bytes of a row in local memory: the span of the widest swizzle
 TURNS, HELPERS, WORKERS = 10, 14, 15  # the numbers of our own barriers; turns may take four
+ARRIVE = "mbarrier.arrive.shared::cta.b64 _, [$0]"
 _NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "int8": "s8", "uint8": "u8", "int32": "s32"}
 _NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 

@@ -13,7 +13,7 @@ from xetile.core import Backend, round_up
 from xetile.group.layouts import Blocks
 from xetile.group.sources import is_column_major
 from xetile.targets.cuda.boxes import Boxes, WindowBoxes
-from xetile.targets.cuda.feeds import LOADED, Feed
+from xetile.targets.cuda.feeds import COPIED, LOADED, Feed
 from xetile.targets.cuda.tiling import BARRIERS, SLOT, helpers_for, room_of
 from xetile.targets.cuda.wide_products import STEP
 from xetile.targets.gpu.layouts import held_bytes
@@ -86,6 +86,7 @@ class RingPlan:
     sites: list[Site] = field(default_factory=list)
     stages: int = 1
     cluster: int = 1
+    by_lanes: bool = False  # lanes both write and read its stages, so each arrives at the barriers for itself
 
     ways = property(lambda self: {feed.way for feed in self.feeds if feed})
     size = property(lambda self: sum(feed.size for feed in self.feeds if feed))
@@ -182,6 +183,11 @@ class Plan:
         if (ring := next(filter(is_free, self.rings), None)) is None:
             self.rings.append(ring := RingPlan(feeds, names))
         ring.sites.append(site)
+        is_read = any(
+            x and not (load.role and self.on_wgmma(load.role.product))
+            for x, load in zip(feeds, site.loads, strict=True)
+        )
+        ring.by_lanes |= is_read and bool(ring.ways - {COPIED})
         ring.stages = 2 if ring.is_looped else 1
         ring.cluster = max(getattr(getattr(load.source, "boxes", None), "cluster", 1) for load in site.loads)
 

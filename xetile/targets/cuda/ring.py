@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from xetile.base import dtypes
 from xetile.compiler.values import Scalar
-from xetile.targets.cuda.instructions import Counter, cuda, ptx, wait, word
+from xetile.targets.cuda.feeds import COPIED, TURNED
+from xetile.targets.cuda.instructions import ARRIVE, Counter, cuda, once, ptx, publish, wait, word
+from xetile.targets.cuda.plan import RingPlan
 
 _STARTERS = 5  # warps that set up the barriers, since the lanes of one would take turns
 
@@ -23,16 +25,16 @@ def init_barrier(address: Scalar, count: int, wanted: Any) -> None:
 
 
 class Ring:
-    """Stages of `size` bytes. A stage is full once so many `fillers` have arrived, and empty after its `readers`."""
+    """A stage is full once the copier and the helping warps have arrived, and empty after the warps that read it."""
 
-    def __init__(
-        self, start: Scalar, barriers: Scalar, stages: int, size: int, fillers: int, readers: int, cluster: int
-    ) -> None:
-        self.stages, self.cluster, self.counter = stages, cluster, Counter(2 * stages)
-        self._start, self._barriers, self._size, warp = start, barriers, size, cuda().warp
-        for first in range(0, stages, _STARTERS):
-            is_mine = warp < min(_STARTERS, stages - first)
-            for place, count in enumerate([fillers, readers * cluster, 1]):
+    def __init__(self, start: Scalar, barriers: Scalar, plan: RingPlan, helpers: int, readers: int) -> None:
+        self.stages, self.cluster, self.counter = plan.stages, plan.cluster, Counter(2 * plan.stages)
+        self._start, self._barriers, self._size, self._by_lanes = start, barriers, plan.size, plan.by_lanes
+        arrivals, warp = 32 if plan.by_lanes else 1, cuda().warp
+        fillers = helpers * arrivals * bool(plan.ways - {COPIED}) + (COPIED in plan.ways and TURNED not in plan.ways)
+        for first in range(0, plan.stages, _STARTERS):
+            is_mine = warp < min(_STARTERS, plan.stages - first)
+            for place, count in enumerate([fillers, readers * arrivals * plan.cluster, 1]):
                 init_barrier(barriers + 24 * (warp + first) + 8 * place, count, is_mine)
 
     def take(self) -> Stage:
@@ -50,6 +52,11 @@ class Ring:
         wait((stage := self.take()).full, stage.parity)
         return stage
 
+    def announce(self, stage: Stage) -> None:
+        """A helping warp has filled its part of the stage."""
+        publish()
+        ptx(f"{ARRIVE};" if self._by_lanes else once(ARRIVE), stage.full)
+
     def release(self, empty: Scalar, used: Any = True) -> None:
         """Each warp tells each work-group of the cluster that it has read a stage."""
         lane, cluster = cuda().lane, self.cluster
@@ -57,6 +64,6 @@ class Ring:
             empty = word("mapa.shared::cluster.u32 $0, $1, $2;", empty, lane % cluster)
         ptx(
             f"@$0 mbarrier.arrive.shared::{'cluster' if cluster > 1 else 'cta'}.b64 _, [$1];",
-            (lane < cluster) & used,
+            (lane < (32 if self._by_lanes else cluster)) & used,
             empty,
         )

@@ -7,8 +7,7 @@ from xetile import tile
 from xetile.base import dtypes
 from xetile.compiler.ranges import Range
 from xetile.targets.cuda.feeding import Feeder
-from xetile.targets.cuda.feeds import COPIED, TURNED
-from xetile.targets.cuda.instructions import TURNS, Cell, cuda, ptx, word
+from xetile.targets.cuda.instructions import ARRIVE, Cell, Counter, cuda, ptx, wait, word
 from xetile.targets.cuda.plan import Plan, RingPlan
 from xetile.targets.cuda.ring import Ring, init_barrier
 from xetile.targets.cuda.tiling import BARRIERS
@@ -28,8 +27,11 @@ class Relay:
     """
 
     def __init__(self, ring: Ring, place: Scalar, members: int) -> None:
-        self._ring, self._place, self._threads = ring, place, 64 * members
-        self.team, self._is_done = cuda().warp // members, Cell()
+        """Each team has 16 bytes from `place` on: a barrier, and the ring's place."""
+        self._ring, self._place, self._members = ring, place, members
+        self.team, self._is_done, self._rounds = cuda().warp // members, Cell(), Counter(2)
+        for team in 0, 1:
+            init_barrier(place + 16 * team, 32 * members, cuda().warp == 0)
 
     @tile.function
     def begin(self) -> None:
@@ -37,14 +39,14 @@ class Relay:
             self.hand_over()
 
     def take_over(self) -> None:
-        ptx(f"bar.sync $0, {self._threads};", self.team + TURNS)
-        self._ring.counter.write(word("ld.shared.b32 $0, [$1];", self._place + 4 * self.team))
+        wait(own := self._place + 16 * self.team, self._rounds.take())
+        self._ring.counter.write(word("ld.shared.b32 $0, [$1+8];", own))
 
     def hand_over(self) -> None:
-        emit, other = cuda(), self.team ^ 1
-        is_first = (emit.lane == 0) & (emit.warp % (self._threads // 64) == 0)
-        ptx("@$0 st.shared.b32 [$1], $2;", is_first, self._place + 4 * other, self._ring.counter.read())
-        ptx(f"bar.warp.sync -1; bar.arrive $0, {self._threads};", other + TURNS)
+        emit, other = cuda(), self._place + 16 * (self.team ^ 1)
+        is_first = (emit.lane == 0) & (emit.warp % self._members == 0)
+        ptx("@$0 st.shared.b32 [$1+8], $2;", is_first, other, self._ring.counter.read())
+        ptx(f"{ARRIVE};", other)
         self._is_done.write(1)
 
     @tile.function
@@ -65,8 +67,7 @@ class Roles:
         starts = [emit.local_address(ring.bytes, 1024) for ring in plan.rings]
         barriers, self.rings = emit.local_address(BARRIERS), dict[RingPlan, Ring]()
         for ring, start in zip(plan.rings, starts, strict=True):
-            fillers = plan.helpers * bool(ring.ways - {COPIED}) + (COPIED in ring.ways and TURNED not in ring.ways)
-            self.rings[ring] = Ring(start, barriers, ring.stages, ring.size, fillers, plan.sub_groups, ring.cluster)
+            self.rings[ring] = Ring(start, barriers, ring, plan.helpers, plan.sub_groups)
             barriers += 24 * ring.stages
         self._spare = barriers
         init_barrier(barriers, 1, emit.warp == 0)
@@ -84,8 +85,6 @@ class Roles:
         for number in groups:
             emit.builtins.virtual_group = number.register
             self._staging(kernel) if relay is None else relay.run(lambda: self._staging(kernel))
-        if relay is not None and (total - first + count - 1) // count & 1 == relay.team:
-            relay.take_over()
         return None
 
     def _staging(self, kernel: Callable[[], None]) -> None:

@@ -180,6 +180,14 @@ def _laid_out(w: Array, weights: str) -> Array:
     return xt.quantize(w, 8, format="fp8") if weights == "fp8" else xt.quantize(w, int(weights.removeprefix("int")))
 
 
+def _int4_of_torch(torch: Array, a: Array, b: Array) -> tuple[Array, ...]:
+    """The arguments of PyTorch's own kernel. Its speed does not depend on the codes, so they are random."""
+    (k, n), group = b.shape, 128
+    codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=b.device)
+    scales = torch.rand(k // group, n, 2, dtype=a.dtype, device=b.device)
+    return a, torch._convert_weight_to_int4pack(codes, 8), group, scales
+
+
 def weighted(new: Inputs, m: int, n: int, k: int, weights: str) -> Work:
     """A product with packed or quantised weights. The peers have the plain ones, as a linear layer stores them."""
 
@@ -189,6 +197,9 @@ def weighted(new: Inputs, m: int, n: int, k: int, weights: str) -> Work:
 
     ours = Way(lambda xp, a, b: xp.gemm(a, b), lambda xp, a, b: (a, _laid_out(b, weights)))
     peers = {name: way._replace(yardstick=weights != "packed") for name, way in alike(matmul).items()}
+    if weights == "int4" and new.name == "bf16":
+        int4 = Way(lambda xp, *x: xp._weight_int4pack_mm(*x), _int4_of_torch)
+        peers["torch int4"] = int4._replace(yardstick=True, devices=("card",))
     return Work([new(m, k), new(k, n, transposed=True)], ours, peers, check, 2 * m * n * k)
 
 
