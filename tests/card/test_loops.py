@@ -31,6 +31,28 @@ def test_streamed_weights(m, dtype, bits, size, symmetric, tune):
     np.testing.assert_allclose(out.read(), wide(a) @ wide(xt.asnumpy(weights)) + bias, atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "recipe", "tune"),
+    [
+        (bf16, {"bits": 4}, {"wg_tile_shape": (256, 128), "dispatch_policy": "default"}),
+        (bf16, {"bits": 4, "group_size": 32, "symmetric": False}, {"wg_tile_shape": (64, 192)}),
+        ("f2", {"bits": 4, "group_size": 48, "symmetric": False}, {"global_kslicing_ratio": 3}),
+        ("f2", {"bits": 8, "group_size": None}, {"wg_tile_shape": (96, 128), "dispatch_policy": "stream_k"}),
+        (bf16, {"bits": 8, "group_size": 64, "symmetric": False}, {"wg_tile_shape": (32, 128)}),
+        (bf16, {"format": "fp8"}, {"wg_tile_shape": (192, 128)}),
+    ],
+    ids=str,
+)
+def test_weights_that_are_dequantised_in_registers(dtype, recipe, tune):
+    a, bias = random((2, 301, 1432), dtype), random((300,), "f4")
+    weights = xt.quantize(xt.asarray(random((1432, 300), "f4", 1)), **recipe)
+    out, given = Guarded(random((2, 301, 300), "f4")), xt.asarray(a)
+    plan = xt.plan_gemm(given, weights, epilogue=[ep.bias(xt.asarray(bias))], out=out.array, tune=tune)
+    assert "dequantised in registers" in str(plan)
+    plan(given, weights, out=out.array)
+    np.testing.assert_allclose(out.read(), wide(a) @ wide(xt.asnumpy(weights).astype(dtype)) + bias, atol=5e-3)
+
+
 @pytest.mark.parametrize("dtype", [bf16, "i1", "f4"], ids=str)
 @pytest.mark.parametrize("layouts", ["cc", "ff", "sc"])
 def test_repacked_operands(monkeypatch, dtype, layouts):

@@ -118,7 +118,10 @@ def test_a_subclass_is_converted_only_if_it_just_multiplies(kind):
 def test_our_attention_generates_what_the_eager_one_does(kind, cache):
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     options |= {"cache_implementation": cache, "disable_compile": True}
-    models = [build(kind, attn_implementation=name) for name in ("xetile", "eager")]
+    eager = build(kind, attn_implementation="eager")
+    if not eager._supports_attention_backend:
+        pytest.skip(f"this version of transformers lets {kind} take no other attention")
+    models = build(kind, attn_implementation="xetile"), eager
     for padding in 0, 4:
         mask = torch.ones_like(TOKENS)
         mask[0, :padding] = 0

@@ -196,7 +196,8 @@ def test_blocks_keep_the_temporaries_within_the_arrays_own_size(monkeypatch, dty
     assert sum(x.view.nbytes for x in program.allocations) <= max(1 << 19, a.nbytes + b.nbytes + c.nbytes)
     assert "blocks in turn" in str(xt.plan_gemm(x, y, precision="split"))
     xt.gemm(x, y, out, 1, 2, out=out, precision="split")
-    np.testing.assert_allclose(xt.asnumpy(out), wide(a) @ wide(b) + 2 * c, atol=np.finfo(dtype).eps * k)
+    terms = k * (2 if a.dtype.kind == "c" else 1)
+    np.testing.assert_allclose(xt.asnumpy(out), wide(a) @ wide(b) + 2 * c, atol=np.finfo(dtype).eps * terms)
 
 
 @pytest.mark.parametrize("dtype", ["f4", pytest.param("f8", marks=SLOW)])

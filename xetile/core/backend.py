@@ -30,6 +30,7 @@ class Habits(NamedTuple):
     least_side: int  # of a product that repays a place of its own in a batch
     row_block: int  # elements that it takes of a layer that works on rows; 1 for a single tile
     lane_words: int  # of 32 bits, that a lane may hold of a tiny product's matrices
+    awaited_words: int = 0  # of a lane, that may be on their way at once where partial sums are added
     streams_from: float = float("inf")  # bytes from which a result is written past the caches
     window_bytes: int = 0  # of a pixel's channels, that a copy engine fetches at once for a convolution
     broadcasts: bool = False  # a multiply-add can take one element from memory for all its lanes

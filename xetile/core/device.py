@@ -5,9 +5,9 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -123,21 +123,30 @@ class Device(ABC):
             context[1].append(kernel)
         return functools.partial(self.launch, launch)
 
+    def temporaries(self, views: Iterable[View], is_optional: bool) -> dict[str, Tensor] | None:
+        """By name. If the call can do without them, there may be none: then the memory could not be had."""
+        if is_optional and (plan := planner.get()) is not None:
+            plan.has_optional = True
+        try:
+            return {view.name: self.empty(view) for view in views}
+        except NO_MEMORY:
+            if is_optional:
+                return None
+            raise
+
     def steps(self, launch: Launch, values: Mapping[str, Any]) -> list[Step]:
         """With those before and after it, and with its pieces in its place."""
-        try:
-            values = {**values, **{view.name: self.empty(view) for view in launch.temporaries}}
-        except NO_MEMORY:
-            if launch.frugal is None:
-                raise
+        temporaries = self.temporaries(launch.temporaries, launch.frugal is not None)
+        if temporaries is None and launch.frugal is not None:
             return self.steps(launch.frugal(), values)
+        values = {**values, **(temporaries or {})}
         own = dict(values)
         for x, offset in launch.places:
             own[x.name] = values[x.name].restrided(x.shape, x.strides, x.dtype, offset * x.dtype.itemsize)
         before, after = (
             [step for x in side for step in self.steps(x, values)] for side in (launch.before, launch.after)
         )
-        pieces = [replace(x, frugal=launch.frugal) if launch.frugal else x for x in launch.pieces] or [launch]
+        pieces = launch.pieces or [launch]
         return before + [Step(self, x, {name: own[name] for name in own if name in x.names}) for x in pieces] + after
 
     def launch(self, launch: Launch, values: Mapping[str, Any]) -> None:

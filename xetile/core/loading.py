@@ -60,7 +60,7 @@ class LoadedProgram:
         self._allocators = [x.device.allocator(x.view, x.space, x.is_result) for x in program.allocations]
         self._result = _getter(program, program.results)
         self._checks = program.checks
-        self._could_be_frugal = any(step.launch.frugal for step in program.steps)
+        self._could_be_frugal = program.has_optional
         self._notices = [(at, program.arguments[at].device.was_written) for at in program.written]
         spans = [[bound - x.pointer for bound in x.byte_bounds] for x in program.arguments]
         # Two arguments share bytes of their spans if the distance between them is within these limits.

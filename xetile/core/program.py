@@ -125,6 +125,7 @@ class Program:
     results: Tensor | tuple[Tensor, ...] | None
     compared: tuple[tuple[int, int, int], ...] = ()  # two arguments, and a distance between them that matters
     returned: int | str | None = None  # the place or the name of an argument that is the result, as a view may be
+    has_optional: bool = False  # the call could do without some of the allocations
 
     def __str__(self) -> str:
         lines = [f"{x.owner.name}: {x.dtype} {x.shape}, strides {x.strides}" for x in self.arguments]
@@ -141,6 +142,7 @@ class Planner:
     arguments: list[Tensor] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    has_optional: bool = False
     _temporaries: dict[Slot, Allocation] = field(default_factory=dict)
     _end: int = _FIRST_TEMPORARY
 
@@ -176,7 +178,7 @@ class Planner:
             for x, y in notes.compared
             if all(type(z.owner) is Slot and 0 <= z.owner.index < len(self.arguments) for z in (x, y))
         )
-        return Program(*parts, changed, results, compared)
+        return Program(*parts, changed, results, compared, has_optional=self.has_optional)
 
     def _temporaries_of(self, step: Step) -> Iterator[Tensor]:
         return (x for x in step.tensors() if type(x.owner) is Slot and x.owner in self._temporaries)

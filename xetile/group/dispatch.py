@@ -111,9 +111,16 @@ class Partials:
     def _total(
         self, work: Work, slots: Callable[[Index], Index], parts: Index, row: Index, col: Index, shape: Shape
     ) -> Tile:
-        total = tile.zeros(shape, self.sums.base.dtype)
-        for part in range(parts):
-            total += tile.load(self._slot(slots(part)), row - work.row, col - work.col, shape)
+        """Several parts are on their way at once, where the registers allow. One beyond the last has no rows."""
+        total, target = tile.zeros(shape, self.sums.base.dtype), tile.target()
+        words = tile.cdiv(shape[0] * shape[1] * total.dtype.itemsize, 4 * target.width)
+        count = min(max(target.habits.awaited_words // words, 1), 8)
+        for first in range(0, parts, count):
+            own = [self._slot(slots(first + at)) for at in range(count)]
+            own[1:] = [
+                x.set_shape(tile.where(first + at < parts, self.rows, 0), x.cols) for at, x in enumerate(own[1:], 1)
+            ]
+            total = sum([tile.load(x, row - work.row, col - work.col, shape) for x in own], total)
         return total
 
     @tile.function

@@ -11,19 +11,19 @@ Both operands are seen with K along their rows.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from xetile import tile
+from xetile import group, tile
 from xetile.base.dtypes import DType, float64, int32, int64
+from xetile.core import Backend
 from xetile.group.dispatch import Grid
-from xetile.group.flags import raise_if_any
 from xetile.group.operands import Batch, Loader, Matrix, Writer
 from xetile.tile import Index, Shape, Tile
 
 MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193  # pairwise coprime
 DEEPEST = 1 << 14  # of K, so that a sum of residues' products stays within 2**28
+TABLES = "the moduli", "their reciprocals", "the middle limb's weights", "the high limb's weights"
 ROWS, PER_WORD = 4, 4  # of a tile, and the bytes that are stored together
 
 _WHOLE = math.prod(MODULI)
@@ -52,10 +52,6 @@ def _weight(modulus: int) -> int:
     return _centred(others * pow(others, -1, modulus), _WHOLE)
 
 
-def reciprocal_of(modulus: int) -> int:
-    return round((1 << _POINT) / modulus)
-
-
 def leading_shift(depth: int) -> int:
     """It takes a typical integer of a row of this length to the middle of a byte's range."""
     return int(math.log2(_NORM / math.sqrt(depth) / 48))
@@ -67,36 +63,51 @@ def residue(x: Any, modulus: Any, reciprocal: Any) -> Any:
     return x - quotient.astype(int32) * modulus
 
 
-def list_moduli(moduli: tile.Pointer, reciprocals: tile.Pointer) -> None:
-    """A kernel that fills the tables for the epilogue of the residues' product."""
-    for table, values in (moduli, MODULI), (reciprocals, map(reciprocal_of, MODULI)):
-        for place, value in enumerate(values):
-            tile.store(tile.Descriptor(table, 1, len(MODULI), len(MODULI)), 0, place, tile.full((1, 1), value, int32))
+def _table(x: tile.Pointer) -> tile.Descriptor:
+    return tile.Descriptor(x, None, None, len(MODULI))
+
+
+def list_moduli(*tables: tile.Pointer) -> None:
+    """A kernel that fills the `TABLES`."""
+    for place, modulus in enumerate(MODULI):
+        weights = (_centred(1 << bits, modulus) for bits in (_SHORT, 2 * _SHORT))
+        for table, value in zip(tables, (modulus, round((1 << _POINT) / modulus), *weights), strict=True):
+            tile.store(_table(table), 0, place, tile.full((1, 1), value, int32))
+
+
+def measuring_team(target: Backend) -> int:
+    return min(8, target.max_sub_groups)
 
 
 @tile.function
-def measure(source: Loader, scales: Writer, needs: Writer, flag: Any, shift: Index, grid: Grid, blocks: Index) -> None:
-    """A kernel that gives each row its scale, and its share of what the product of leading bits must reach."""
+def measure(source: Loader, scales: Writer, needs: Writer, shift: Index, grid: Grid, blocks: Index) -> None:
+    """A kernel that gives each row its scale, and its share of what the product of leading bits must reach.
+
+    No product can reach that of a row with an element which is too large or too small.
+    """
     batch, block = divmod(tile.group_id(), blocks)
-    work, shape = grid.work(batch, block, 0, 0, 0), (ROWS, 2 * tile.target().width)
-    source = source.at(work.batch, *work.extents)
-    squares, sizes, odd = tile.zeros(shape, float64), tile.zeros(shape, float64), tile.zeros(shape, int32)
+    work, team = grid.work(batch, block, 0, 0, 0), measuring_team(tile.target())
+    source, shape = source.at(work.batch, *work.extents), (ROWS, 2 * team * tile.target().width)
+    squares = sizes = group.zeros(shape, float64, group.Layout((1, team)))
     for col in range(0, work.extents[1], shape[1]):
-        size = abs(source.load(work.row, col, shape).astype(float64))
-        odd |= (~((size == 0) | ((size >= _LEAST) & (size <= _MOST)))).astype(int32)
-        squares += size * size
-        sizes += size
-    raise_if_any(flag, odd)
-    total = tile.reduce(sizes, "sum", 1)
-    scale = _NORM / tile.sqrt(tile.where(total > 0, tile.reduce(squares, "sum", 1), 1.0))
+        size = abs(group.load(source, work.row, col, shape).astype(float64))
+        squares = tile.multiply_add(size, size, squares)
+        sizes += tile.where((size == 0) | ((size >= _LEAST) & (size <= _MOST)), size, math.inf)
+    total, square = tile.reduce(sizes, "sum", 1), tile.reduce(squares, "sum", 1)
+    scale = _NORM / tile.sqrt(tile.where((total > 0) & (total < math.inf), square, 1.0))
     scale = (scale.view(int64) & _EXPONENT).view(float64)
     unit = (tile.scalar(1, int64) << shift).astype(float64)
     need = tile.where(total > 0, total * scale * (0.5 / _TOLERANCE) / (unit * unit), -math.inf)
     for out, x in (scales, scale), (needs, need):
-        out.at(work.batch, work.extents[0], 1).store(work.row, 0, x)
+        tile.store(out.at(work.batch, work.extents[0], 1), work.row, 0, x)
 
 
-def _plane(x: Matrix, number: int, stride: Index) -> Matrix:
+def falls_short(bound: Any, down: Any, across: Any) -> Any:
+    """The needs of an empty row and of an odd column add up to NaN."""
+    return (~(bound >= down + across)).astype(int32)
+
+
+def _plane(x: Matrix, number: Index, stride: Index) -> Matrix:
     return replace(x, base=x.base + number * stride)
 
 
@@ -104,7 +115,8 @@ def _plane(x: Matrix, number: int, stride: Index) -> Matrix:
 class Residues:
     """A writer of an operand's residues and leading bits, as int32 words.
 
-    A word has one element from each quarter of a tile. That reorders K, but it does so alike for both operands.
+    A word has one element from each quarter of a tile. That reorders K, but it does so alike for both operands. The
+    rows of B's residues are dealt out in the same way, so the result's residues come in such words too.
     """
 
     planes: Matrix  # the first modulus's
@@ -112,20 +124,33 @@ class Residues:
     leading: Matrix
     scales: Loader
     shift: Index
+    tables: tuple[Any, ...]  # that `list_moduli` has filled
+    deals_rows: bool
 
     def at(self, batch: Batch, rows: Index, cols: Index) -> Self:
         planes, leading = (x.at(batch, rows, cols // PER_WORD) for x in (self.planes, self.leading))
         return replace(self, planes=planes, leading=leading, scales=self.scales.at(batch, rows, 1))
 
+    def _rows_from(self, row: Index) -> tuple[Matrix, Index]:
+        """A matrix in which a tile's rows are consecutive, and the first of them."""
+        if not self.deals_rows:
+            return self.planes, row
+        planes, width = self.planes, tile.target().width
+        quarter, place = divmod(row, width)
+        base = planes.base + quarter % PER_WORD * planes.row_stride
+        dealt = replace(planes, base=base, row_stride=PER_WORD * planes.row_stride, rows=None)
+        return dealt, quarter // PER_WORD * width + place
+
+    @tile.function
     def store(self, row: Index, col: Index, x: Tile) -> None:
         whole = tile.rint(x.astype(float64) * self.scales.load(row, 0, (x.shape[0], 1))).astype(int64)
         self.leading.store(row, col // PER_WORD, _words(tile.minimum(abs(whole) >> self.shift, 127).astype(int32)))
         low, middle = ((whole >> bits).astype(int32) & (1 << _SHORT) - 1 for bits in (0, _SHORT))
-        high = (whole >> 2 * _SHORT).astype(int32)
-        for number, modulus in enumerate(MODULI):
-            short = low + middle * _centred(1 << _SHORT, modulus) + high * _centred(1 << 2 * _SHORT, modulus)
-            words = _words(residue(short, modulus, reciprocal_of(modulus)))
-            _plane(self.planes, number, self.stride).store(row, col // PER_WORD, words)
+        high, (planes, top) = (whole >> 2 * _SHORT).astype(int32), self._rows_from(row)
+        for number in tile.at_least_once(0, tile.scalar(len(MODULI))):
+            modulus, reciprocal, once, twice = (tile.load(_table(x), 0, number, (1, 1)) for x in self.tables)
+            words = _words(residue(low + middle * once + high * twice, modulus, reciprocal))
+            _plane(planes, number, self.stride).store(top, col // PER_WORD, words)
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """Nothing is read but the scales."""
@@ -140,8 +165,17 @@ def _inverse(power: Tile) -> Any:
     return ((0x7FE << 52) - power.view(int64)).view(float64)
 
 
-def _dot(tiles: Iterable[Any], factors: Iterable[float]) -> Any:
-    return sum(x * factor for x, factor in zip(tiles, factors, strict=True))
+def _product(residues: list[Tile]) -> Any:
+    """Of the scaled operands."""
+    whole, base, limbs = _long_limbs(_WHOLE), 2.0**_LONG, [tile.zeros(residues[0].shape, float64)] * 3
+    for x, weight in zip(residues, map(_weight, MODULI), strict=True):
+        limbs = [tile.multiply_add(x, part, limb) for part, limb in zip(_long_limbs(weight), limbs, strict=True)]
+    turns = tile.rint((limbs[0] + limbs[1] * (1 / base)) * (base**2 / _WHOLE))
+    limbs = [tile.multiply_add(turns, -part, x) for x, part in zip(limbs, whole, strict=True)]
+    for place in (2, 1):
+        carry = tile.rint(limbs[place] * (1 / base))
+        limbs[place], limbs[place - 1] = limbs[place] - carry * base, limbs[place - 1] + carry
+    return limbs[0] * base**2 + (limbs[1] * base + limbs[2])
 
 
 @dataclass(frozen=True)
@@ -161,19 +195,14 @@ class Recombined:
 
     def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
         down, across = self.row_scales.at(batch, rows, 1), self.col_scales.at(batch, 1, cols)
-        return replace(self, planes=self.planes.at(batch, rows, cols), row_scales=down, col_scales=across)
+        return replace(self, planes=self.planes.at(batch, rows, None), row_scales=down, col_scales=across)
 
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        """The tile has a column for each byte of a register."""
         planes = (_plane(self.planes, number, self.stride) for number in range(len(MODULI)))
-        residues = [x.load(row, col, shape).astype(float64) for x in planes]
-        weights, whole, base = [_long_limbs(_weight(x)) for x in MODULI], _long_limbs(_WHOLE), 2.0**_LONG
-        limbs = [_dot(residues, column) for column in zip(*weights, strict=True)]
-        turns = tile.rint((limbs[0] + limbs[1] * (1 / base)) * (base**2 / _WHOLE))
-        limbs = [x - turns * part for x, part in zip(limbs, whole, strict=True)]
-        for place in (2, 1):
-            carry = tile.rint(limbs[place] * (1 / base))
-            limbs[place], limbs[place - 1] = limbs[place] - carry * base, limbs[place - 1] + carry
-        total = limbs[0] * base**2 + (limbs[1] * base + limbs[2])
+        words = [x.load(row, col // PER_WORD, (shape[0], shape[1] // PER_WORD)) for x in planes]
+        quarters = ([(x << bits >> 24).astype(float64) for x in words] for bits in (24, 16, 8, 0))
+        total = tile.concatenate_columns(list(map(_product, quarters)))
         down, across = self.row_scales.load(row, 0, (shape[0], 1)), self.col_scales.load(0, col, (1, shape[1]))
         result: Tile = total * _inverse(down) * _inverse(across)
         return result

@@ -151,15 +151,14 @@ class Quantised(Packed):
         words = self._words(row, col, shape)
         return interleave_rows(*(words >> at & 2**self.bits - 1 for at in range(0, 32, self.bits)))
 
+    def floats_of(self, codes: Any) -> Tile:
+        """The levels that are no integers."""
+        return _float4(codes) if self.bits == 4 else codes.astype(dtypes.uint8).view(self.floats).astype(dtypes.float32)
+
     def _levels(self, row: Index, col: Index, shape: Shape) -> Tile:
         """An integer comes with 2**bits added. Moving it into that float's mantissa is cheaper than converting it."""
         if self.floats is not None:
-            codes = self.codes(row, col, shape)
-            return (
-                _float4(codes)
-                if self.bits == 4
-                else codes.astype(dtypes.uint8).view(self.floats).astype(dtypes.float32)
-            )
+            return self.floats_of(self.codes(row, col, shape))
         words, bits = self._words(row, col, shape), self.bits
         top, exponent = _MANTISSA - bits, _BIAS + bits << _MANTISSA
         moved = (words << top - at if at < top else words >> at - top for at in range(0, 32, bits))

@@ -22,7 +22,7 @@ _BAND = 8  # rows of sums that move at once
 
 
 @dataclass(frozen=True)
-class _Operand:
+class Operand:
     """One matrix of a loader's batch, cut to `shape`."""
 
     checked: Any
@@ -43,7 +43,7 @@ class _Operand:
             raise AttributeError(name)
         return getattr(self.checked, name)
 
-    def unchecked(self) -> _Operand:
+    def unchecked(self) -> Operand:
         return replace(self, is_inside=True)
 
     def load(self, row: Index, col: Index, shape: Shape) -> Any:
@@ -161,15 +161,13 @@ class GroupLoop:
     def _zeros(self) -> GroupTile:
         return group.zeros(self.shape, self.dtype, self.layout)
 
-    def _pipeline(self, a: _Operand, b: _Operand, row: Index, col: Index, start: Index, stop: Index) -> Any:
+    def _pipeline(self, a: Operand, b: Operand, row: Index, col: Index, start: Index, stop: Index) -> Any:
         left = group.along(a, row, (self.shape[0], self.step), fill=False, staged=self.staged[0])
         right = group.down(b, col, (self.step, self.shape[1]), fill=False, staged=self.staged[1])
         return group.pipeline(start, stop, left, right, stages=self.stages, sync=self.sync)
 
     @tile.function
-    def _add(
-        self, a: _Operand, b: _Operand, row: Index, col: Index, start: Index, length: Index, sums: GroupTile
-    ) -> Any:
+    def _add(self, a: Operand, b: Operand, row: Index, col: Index, start: Index, length: Index, sums: GroupTile) -> Any:
         """All of the work-group has the same `length`, and so meets at the same barriers. A spare step adds zeros."""
         if self.run > self.step:
             for done in tile.at_least_once(0, length, self.run):
@@ -188,7 +186,7 @@ class GroupLoop:
         return sums
 
     @tile.function
-    def _product(self, a: _Operand, b: _Operand, work: Work, row: Index, col: Index) -> Any:
+    def _product(self, a: Operand, b: Operand, work: Work, row: Index, col: Index) -> Any:
         sums = self._zeros()
         if not any(self.unchecked):
             return self._add(a, b, row, col, work.k, work.longest, sums)
@@ -213,8 +211,8 @@ class GroupLoop:
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
         if self.schedule:
             group.schedule(*self.schedule)
-        left = _Operand.of(a, work, work.extents[0], work.k_end, self.dtype)
-        right = _Operand.of(b, work, work.k_end, work.extents[1], self.dtype)
+        left = Operand.of(a, work, work.extents[0], work.k_end, self.dtype)
+        right = Operand.of(b, work, work.k_end, work.extents[1], self.dtype)
         writer: Any = _Pieces(out, work.row_end, self.chunk) if self.chunk else out
         writer = _Slices(writer, self.members, self.slices) if self.slices > 1 else writer
 

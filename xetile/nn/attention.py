@@ -140,7 +140,7 @@ def attention(
     by `k_scale` and `v_scale`: numbers, or arrays that broadcast to their first three axes.
 
     `sinks` has a score for each head, which takes part in the softmax as a key with no value. `precision` is as in
-    `matmul`, but attention is split only where it asks for that.
+    `matmul`.
     """
     arrays, precision = Arrays(q=q), as_precision(precision)
     scales = {"block_table": block_table, "k_scale": k_scale, "v_scale": v_scale}
@@ -149,7 +149,7 @@ def attention(
         split_attention.check(call, precision)
     shape = *call.q.shape[:3], call.v.shape[-1]
     call = replace(call, out=arrays.result(shape, common_type(call.q, call.k, call.v), out))
-    if precision in TERMS and call.out.size and call.keys:
+    if call.out.size and call.keys and (precision in TERMS if precision else split_attention.is_default(call)):
         split_attention.attend(call, precision)
     elif call.out.size:
         arrays.target.attention(call)

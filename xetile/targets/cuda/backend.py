@@ -30,7 +30,7 @@ from xetile.core.views import pitch_of
 from xetile.group.weights import Paneled
 from xetile.group.work import Arena, Workers
 from xetile.targets.chain import chain
-from xetile.targets.cuda import costs, loops, offline, wide_loop
+from xetile.targets.cuda import costs, dequantising, loops, offline, wide_loop
 from xetile.targets.cuda.boxes import Banded, Boxed, BoxWriter, wanted_map
 from xetile.targets.cuda.feeds import COPIED, LOADED, Feed
 from xetile.targets.cuda.instructions import ROW
@@ -56,10 +56,12 @@ class ColumnPanel(OnePanel):
 class CudaBackend(GpuBackend):
     """Its blocks are pairs of neighbouring elements, which a lane moves at once."""
 
-    habits = GpuBackend.habits._replace(band=16, window_bytes=ROW, reciprocals=True, repacks=True, permutes=True)
+    habits = GpuBackend.habits._replace(
+        band=16, awaited_words=64, window_bytes=ROW, reciprocals=True, repacks=True, permutes=True
+    )
     suffix, inspector, toolchain = "ptx", "ptxas, NVIDIA's assembler,", ("llvmlite",)
     has_blocks = property(lambda _: True)
-    proven_splits = (dtypes.float32,)
+    proven_splits = (dtypes.float32, dtypes.float64, *dtypes.COMPLEX)
 
     def __str__(self) -> str:
         return f"{self.name} (32 lanes, wgmma, box copies)"
@@ -129,6 +131,9 @@ class CudaBackend(GpuBackend):
             tiling = tiling_of(work, config)
             shape, members, granule = tiling.shape, 4 * tiling.groups * tiling.cluster, max(tiling.depth, work.granule)
             at_once = machine.cores * tiling.resident // tiling.cluster
+        elif config.loop == dequantising.DEQUANTISING:
+            shape, members, granule = config.wg_tile_shape, math.prod(config.team), config.wg_tile_k
+            at_once = machine.cores * dequantising.resident(config)
         elif config.loop == wide_loop.WIDE:
             shape, members, granule = config.wg_tile_shape, math.prod(config.team), max(config.wg_tile_k, work.granule)
             at_once = machine.cores * wide_loop.resident(work, config)
@@ -159,6 +164,8 @@ class CudaBackend(GpuBackend):
                 not work.groups,
             )
             return streaming, OneEach(pieces, warps)
+        if config.loop == dequantising.DEQUANTISING:
+            return dequantising.loop(config), OneEach(pieces, math.prod(config.team))
         if config.loop == wide_loop.WIDE:
             return wide_loop.loop(work, config), OneEach(pieces, math.prod(config.team))
         if config.loop != costs.WGMMA:
@@ -181,6 +188,8 @@ class CudaBackend(GpuBackend):
         view, cluster = work.plain[place], 1
         if config.loop == wide_loop.WIDE and place < 2:
             feed = wide_loop.feeds(work, config)[place]
+        elif config.loop == dequantising.DEQUANTISING and not place:
+            feed = dequantising.feed(work, config)
         elif config.loop != costs.WGMMA:
             return surface
         elif place == 2:

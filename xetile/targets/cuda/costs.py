@@ -11,7 +11,7 @@ from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, View, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
-from xetile.targets.cuda import wide_loop
+from xetile.targets.cuda import dequantising, wide_loop
 from xetile.targets.cuda.feeds import LOADED, TURNED
 from xetile.targets.cuda.instructions import ROW
 from xetile.targets.cuda.tiling import Tiling, stage_types, tiling_of, widest
@@ -355,9 +355,12 @@ def candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace
     """Every configuration that honours `tune`, the likeliest first."""
     if engine_of(work, tune, target) == "fpu" or not work.k:
         return _ranked(_wide_options(work, tune, target, pace), pace)
-    streaming = _streaming_options(work, {key: x for key, x in tune.items() if key in KEYS}, pace)
+    given = {key: x for key, x in tune.items() if key in KEYS}
+    streaming = _streaming_options(work, given, pace)
     if streaming and (work.m <= 16 or "wg_tile_shape" in tune):
         return _ranked(streaming, pace)
+    if dequantised := dequantising.options(work, given, pace):
+        return _ranked(streaming | dequantised, pace)
     options = (x for transposed in _orientations(work, tune) for x in _wgmma_options(work, tune, transposed, pace))
     return _ranked(streaming | {config: cycles for cycles, config in options}, pace)
 

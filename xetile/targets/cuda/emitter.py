@@ -189,6 +189,9 @@ class Cuda(Lanes):
         if x.shape[1] == 1:
             return self._reordered([x(row, 0) for row in rows], self.place(at)[0])[0]
 
+        if x.in_fragments and at.turned:
+            return self.once(x._memo, ("other way", at.row, at.col), lambda: self._turned(x, at))[at.half]
+
         def straight() -> list[Register]:
             return self._traded(
                 [x(row, block) for row in rows],
@@ -205,6 +208,11 @@ class Cuda(Lanes):
         if at.turned:
             return self.once(x._memo, ("turned", at.row, block, at.half), turned)[part]
         return self.once(x._memo, ("straight", at.row, block), straight)[2 * part + at.half]
+
+    def _turned(self, x: Tile, at: Fragment) -> list[Register]:
+        """Both halves of a turned fragment, from those of the straight one."""
+        halves, lane = [x.fragment(Fragment(at.row, at.col, half)) for half in (0, 1)], self.lane
+        return self._traded(halves, lane >> 2 & 1, lambda i: (lane & 3) << 3 | i << 2 | lane >> 3, lane >> 2 & 1)
 
     def of_fragments(self, shape: Shape, dtype: DType, recipe: Recipe) -> Tile:
         """A tile whose rows come from its fragments."""

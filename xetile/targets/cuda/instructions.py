@@ -44,6 +44,16 @@ def word(text: str, *values: Any) -> Scalar:
     return Scalar(dtypes.int32, cuda().code.ptx(text, registers, [scalar(0).register.type])[0])
 
 
+def pure_word(text: str, *values: Any) -> Scalar:
+    """As `word`, for arithmetic that may be moved or left out."""
+    return Scalar(dtypes.int32, cuda().code.pure(text, scalar(0).register.type, *(scalar(x).register for x in values)))
+
+
+def masked(x: Scalar, mask: int, others: int) -> Scalar:
+    """`x & mask | others` in one instruction. The assembler would take two."""
+    return pure_word("lop3.b32 $0, $1, $2, $3, 0xEA;", x, mask, others)
+
+
 def once(*texts: str) -> str:
     """Instructions that one lane carries out for its warp. It is always the same lane."""
     return f"{{ .reg .pred one; elect.sync _|one, -1; {' '.join(f'@one {text};' for text in texts)} }}"

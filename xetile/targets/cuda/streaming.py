@@ -19,7 +19,7 @@ from xetile.group.operands import Writer
 from xetile.group.weights import GRANULE, Groups, Quantised
 from xetile.group.work import Visitor, Work
 from xetile.targets.cuda import wide
-from xetile.targets.cuda.instructions import cuda, ptx, type_name, type_names
+from xetile.targets.cuda.instructions import cuda, masked, ptx, pure_word, type_name, type_names
 from xetile.tile import Index, Shape
 
 Words = list[Scalar]
@@ -28,10 +28,6 @@ _MANTISSA = {dtypes.bfloat16: 7, dtypes.float16: 10}
 
 def _twice(number: float, dtype: DType) -> int:
     return int(np.full(2, number, dtype).view(np.int32)[0])
-
-
-def _pure(text: str, *values: Any) -> Scalar:
-    return Scalar(dtypes.int32, cuda().code.pure(text, I32, *(scalar(x).register for x in values)))
 
 
 def _run(surface: tile.Descriptor, row: Index, col: Index, streaming: bool = True) -> Words:
@@ -44,7 +40,7 @@ def _moved(word: Scalar, places: int) -> Any:
 
 def _nibbles(word: Scalar, at: int, dtype: DType) -> Scalar:
     """Those at this bit of each half, as two floats whose last place is 1. So each comes with a bias."""
-    return _pure("lop3.b32 $0, $1, $2, $3, 0xEA;", _moved(word, -at), 0xF000F, _twice(2 ** _MANTISSA[dtype], dtype))
+    return masked(_moved(word, -at), 0xF000F, _twice(2 ** _MANTISSA[dtype], dtype))
 
 
 def _subtrahend(level: Any, b: Quantised) -> Any:
@@ -52,7 +48,7 @@ def _subtrahend(level: Any, b: Quantised) -> Any:
     biased = level + 2 ** _MANTISSA[b.dtype] if b.bits == 4 else level
     if isinstance(biased, int):
         return _twice(biased, b.dtype)
-    return _pure(f"cvt.rn.{type_name(b.dtype)}x2.f32 $0, $1, $1;", biased)
+    return pure_word(f"cvt.rn.{type_name(b.dtype)}x2.f32 $0, $1, $1;", biased)
 
 
 def _pair(word: Scalar, index: int, b: Quantised, subtrahend: Any) -> Scalar:
@@ -62,20 +58,20 @@ def _pair(word: Scalar, index: int, b: Quantised, subtrahend: Any) -> Scalar:
         size = _moved(word, top - 1 - at) & 0x70007 << top - 1
         sign = _moved(word, 12 - at) & _twice(-0.0, b.dtype)
         unit = _twice(2.0 ** (2 ** (14 - top) - 2), b.dtype)  # an exponent of 1 stands for 1
-        return _pure(f"mul.rn.{kind} $0, $1, $2;", size | sign, unit)
-    lower = _pure(f"sub.rn.{kind} $0, $1, $2;", _nibbles(word, at, b.dtype), subtrahend)
+        return pure_word(f"mul.rn.{kind} $0, $1, $2;", size | sign, unit)
+    lower = pure_word(f"sub.rn.{kind} $0, $1, $2;", _nibbles(word, at, b.dtype), subtrahend)
     if b.bits == 4:
         return lower
     sixteen, both_biases = _twice(16, b.dtype), _twice(-17 * 2**top, b.dtype)
-    upper = _pure(f"fma.rn.{kind} $0, $1, $2, $3;", _nibbles(word, at + 4, b.dtype), sixteen, both_biases)
-    return _pure(f"add.rn.{kind} $0, $1, $2;", lower, upper)
+    upper = pure_word(f"fma.rn.{kind} $0, $1, $2, $3;", _nibbles(word, at + 4, b.dtype), sixteen, both_biases)
+    return pure_word(f"add.rn.{kind} $0, $1, $2;", lower, upper)
 
 
 def _partners(run: Words, bits: int) -> list[Words]:
     """From eight steps of K, the two words that meet each pair of `_pair`s, in the order of the weights' words."""
 
     def both(first: int, second: int) -> Scalar:
-        return _pure("prmt.b32 $0, $1, $2, $3;", run[first // 2], run[second // 2], 0x7632 if first % 2 else 0x5410)
+        return pure_word("prmt.b32 $0, $1, $2, $3;", run[first // 2], run[second // 2], 0x7632 if first % 2 else 0x5410)
 
     half = 16 // bits  # levels in half a word
     return [[both(at, at + half), both(at + 1, at + 1 + half)] for at in (0, bits // 2)]
@@ -236,7 +232,7 @@ class StreamingLoop:
                     address = Scalar(dtypes.int32, cuda().code.ptrtoint(place.register, I32))
                     ptx("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", address, *sums[half::2])
                 probe += sum(sums) * 0
-        if _pure("{ .reg .pred p; vote.sync.any.pred p, $1, -1; selp.b32 $0, 1, 0, p; }", probe != probe):
+        if pure_word("{ .reg .pred p; vote.sync.any.pred p, $1, -1; selp.b32 $0, 1, 0, p; }", probe != probe):
             self._exactly(a, b, work, slot)
         tile.barrier()
         for row in range(warp, work.row_end - work.row, self.warps):

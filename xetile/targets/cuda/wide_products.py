@@ -74,15 +74,15 @@ def _by_multiply_adds(sums: dict[Fragment, Register], a: Operand, b: Operand, st
 def _by_mma(sums: dict[Fragment, Register], a: Operand, b: Operand, start: Index, depth: int) -> None:
     """A sum has no order, so the lanes take those steps of K that keep them in different banks."""
     emit, quad = cuda(), cuda().lane & 3
-    own = start + (quad << 2 | (quad ^ quad >> 1) << 1 & 2)
+    own = start + ((quad & 1) * 3 | (quad & 2) * 6)
     left, right = (x.reader(emit.lane >> 2, own) for x in (a, b))
     operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3}"
     text = f"mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {operands};"
     corners = [at for at in sums if at.row % 16 == at.half == 0]
-    for step, pair, corner in itertools.product(range(0, depth, STEP), (0, 2), corners):
+    for step, pair, corner in itertools.product(range(0, depth, STEP), (0, 4), corners):
         places = [Fragment(corner.row + down, corner.col, half) for down in (0, 8) for half in (0, 1)]
-        factors = [left(corner.row + down, step + pair + k, (1, 2)) for k in (0, 1) for down in (0, 8)]
-        factors += [right(corner.col, step + pair + k, (1, 2)) for k in (0, 1)]
+        factors = [left(corner.row + down, step + pair + k, (1, 1)) for k in (0, 2) for down in (0, 8)]
+        factors += [right(corner.col, step + pair + k, (1, 1)) for k in (0, 2)]
         added = emit.code.ptx(text, factors, effect="readnone", tied=[sums[at] for at in places])
         sums.update(zip(places, added, strict=True))
 

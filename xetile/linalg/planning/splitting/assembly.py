@@ -4,6 +4,7 @@ Each block of the result has a flag. The launches that split its operands raise 
 The block's native product is launched too, and the flag decides which of the two does any work.
 """
 
+import operator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -53,21 +54,21 @@ class Split:
             return Copies
         return Parts if self.given.acc == dtypes.float32 else Residues
 
+    def _method(self, block: Problem, depth: int) -> Method:
+        is_gram = block.is_gram and block.out.shape == self.problem.out.shape
+        return self._kind(replace(block, is_gram=is_gram), depth, self.machine.target)
+
     def _room(self, block: Problem, depth: int) -> int:
-        return sum(x.nbytes for x in self._kind(block, depth, self.machine.target).temporaries)
+        return sum(x.nbytes for x in self._method(block, depth).temporaries)
 
     @cached_property
     def blocking(self) -> blocks.Blocking:
         return blocks.fitting(self.problem, self._room, self._kind.deepest)
 
-    def _method(self, block: Problem) -> Method:
-        is_gram = block.is_gram and block.out.shape == self.problem.out.shape
-        return self._kind(replace(block, is_gram=is_gram), self.blocking.depth, self.machine.target)
-
     @cached_property
     def first(self) -> Method:
         """That of the largest block."""
-        return self._method(blocks.first_block(self.problem, self.blocking))
+        return self._method(blocks.first_block(self.problem, self.blocking), self.blocking.depth)
 
     @property
     def room(self) -> int:
@@ -95,8 +96,12 @@ class Split:
     def launch(self, config: Config, tune: dict[str, Any]) -> Launch:
         """The first narrow product, with all the others before and after it. A smaller block is configured anew."""
         launches, products, configs = self._unpacking(), [], {self.first.problem.out.shape: config}
+        last: list[Any] = [None, None]
         for block, places in blocks.blocks(self.problem, self.blocking):
-            method = self._method(block)
+            method = self._method(block, self.blocking.depth)
+            operands = [(x, dict(places).get(x)) for x in (block.a, block.b)]
+            if len(method.spans) == 1:
+                method, last = replace(method, ready=tuple(map(operator.eq, operands, last))), operands
             own, shape = method.start(), block.out.shape
             configs[shape] = configs.get(shape) or kernels.best_configuration(method.product, tune, self.machine)
             for span in method.spans:

@@ -70,6 +70,7 @@ class Method(ABC):
     problem: Problem
     depth: int
     target: Backend
+    ready: tuple[bool, ...] = (False, False)  # whether the block before had the same part of A, and of B
 
     deepest = 1 << 31  # that it can take at a time
     launch_count = 0  # besides the product

@@ -58,18 +58,22 @@ class Copies(Method):
 
     @property
     def arrays(self) -> list[View]:
-        """A copy lies in its operand's own order, unless 2D block messages would rather have rows."""
+        """A copy lies in its operand's own order, unless 2D block messages would rather have rows.
+
+        One copy serves as both operands of a real Gram matrix, if they lie as each other's transposes.
+        """
         problem, found = self.problem, []
         (m, n, _), depth = real_sizes(problem), self.depth * self._count
         for x, shape in [(problem.a, (m, depth)), (problem.b, (depth, n))][: 1 if problem.weights else 2]:
             by_rows = self.target.block_2d or problem.is_complex or layout_of(x) != COL_MAJOR
             found.append(copy_of(View(x.name, self._dtype, x.shape, x.strides), shape, by_rows, _LINE).out)
-        return found
+        is_shared = problem.is_gram and found[1].mT._replace(name=found[0].name) == found[0]
+        return found[:1] if is_shared and not problem.is_complex else found
 
     @property
     def product(self) -> Problem:
         problem = self.problem
-        a, b = self.arrays + ([problem.weights.parts_of(problem.b)] if problem.weights else [])
+        a, b, *_ = *self.arrays, problem.weights.parts_of(problem.b) if problem.weights else self.arrays[0].mT
         return replace(problem, a=a, b=b, precision="", weights=None, is_rotated=problem.is_complex)
 
     def moved(self) -> int:

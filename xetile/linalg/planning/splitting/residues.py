@@ -28,10 +28,11 @@ from xetile.linalg.planning.splitting.method import (
 from xetile.linalg.problem import Problem
 from xetile.tuning.config import Config
 
-_LINE = 128  # bytes, to which the rows of the result's residues are padded
+_LINE = 128  # columns, to which B and the result's residues are padded
 _REDUCED = Formula("residue", residues.residue, exact=True)
-_FALLS_SHORT = Formula("falls short", lambda x, down, across: (x < down + across).astype(int32))
-_TABLES = [View.dense(name, int32, (len(MODULI), 1, 1)) for name in ("the moduli", "their reciprocals")]
+_FALLS_SHORT = Formula("falls short", residues.falls_short)
+_TABLES = [View.dense(name, int32, (len(MODULI), 1, 1)) for name in residues.TABLES]
+_TABLE_WORDS = tuple(Buffer(x.name, x.dtype) for x in _TABLES)
 
 
 class _Side(NamedTuple):
@@ -43,13 +44,14 @@ class _Side(NamedTuple):
     needs: View
 
 
-def _first_plane(x: View) -> View:
-    return x.take([*range(len(x.shape) - 3), -2, -1])
-
-
 def _words(x: View) -> Any:
     strides = *(stride // PER_WORD for stride in x.strides[:-1]), 1
     return surfaces.matrix(View(x.name, int32, (*x.shape[:-1], x.shape[-1] // PER_WORD), strides))
+
+
+def _in_words(planes: View) -> tuple[Any, Stride]:
+    """The first modulus's matrices, and the words from there to the next one's."""
+    return _words(planes.take([*range(len(planes.shape) - 3), -2, -1])), Stride(planes.strides[-3] // PER_WORD)
 
 
 def _narrow(a: View, b: View, out: View, formula: Formula, *arguments: View) -> Problem:
@@ -64,8 +66,13 @@ class Residues(Method):
     def way(self) -> str:
         return f"{len(MODULI)} products of int8 residues"
 
+    @property
+    def _sides(self) -> tuple[int, int]:
+        m, n, _ = real_sizes(self.problem)
+        return m, round_up(n, _LINE)
+
     def _side(self, place: int) -> _Side:
-        x, rows = (self.problem.a, self.problem.b)[place], real_sizes(self.problem)[place]
+        x, rows = (self.problem.a, self.problem.b)[place], self._sides[place]
 
         def array(what: str, dtype: Any, *sides: int) -> View:
             dense = View.dense(f"{x.name}, {what}", dtype, (*own_batch(x), *sides))
@@ -79,8 +86,7 @@ class Residues(Method):
         )
 
     def _results(self, name: str, *planes: int) -> View:
-        (m, n, _), batch = real_sizes(self.problem), self.problem.batch + planes
-        return View.dense(name, int8, (*batch, m, round_up(n, _LINE)))._replace(shape=(*batch, m, n))
+        return View.dense(name, int8, (*self.problem.batch, *planes, *self._sides))
 
     _planes = property(lambda self: self._results("the result's residues", len(MODULI)))
     _verdicts = property(lambda self: self._results("the elements in doubt"))
@@ -91,7 +97,7 @@ class Residues(Method):
 
     @property
     def product(self) -> Problem:
-        return _narrow(self._side(0).planes, self._side(1).planes, self._planes, _REDUCED, *_TABLES)
+        return _narrow(self._side(0).planes, self._side(1).planes, self._planes, _REDUCED, *_TABLES[:2])
 
     def moved(self) -> int:
         """The operands are read twice."""
@@ -99,42 +105,46 @@ class Residues(Method):
         return int(operands * (2 * 8 + len(MODULI) + 3) + self._verdicts.nbytes * (len(MODULI) + 2 + 8))
 
     def start(self) -> list[Launch]:
-        tables = tuple(Buffer(x.name, x.dtype) for x in _TABLES)
-        return [Launch(set_flag, (FLAG_WORD,), self.target, 1), Launch(residues.list_moduli, tables, self.target, 1)]
+        return [
+            Launch(set_flag, (FLAG_WORD,), self.target, 1),
+            Launch(residues.list_moduli, _TABLE_WORDS, self.target, 1),
+        ]
 
     def _operand(self, place: int, span: range) -> list[Launch]:
         """B turned is the rotation of its own conjugate."""
         problem, side, target = self.problem, self._side(place), self.target
         source = elements(problem.b.mT if place else problem.a, problem.is_complex)
         source = Rotated(Conjugated(source)) if place and problem.is_complex else source
-        batch, rows = own_batch(side.leading), real_sizes(problem)[place]
-        source, shift = stretch_of(source, rows, span, 1), Size(residues.leading_shift(len(span)))
+        source = stretch_of(source, real_sizes(problem)[place], span, 1)
+        batch, rows, shift = own_batch(side.leading), self._sides[place], Size(residues.leading_shift(len(span)))
         scales, blocks = surfaces.matrix(side.scales), cdiv(rows, ROWS)
         grid = Grid(tuple(map(Size, (1, 1)[len(batch) :] + batch)), (Size(rows), Size(len(span))), (ROWS, 1))
-        arguments = source, scales, surfaces.matrix(side.needs), FLAG_WORD, shift, grid, Size(blocks)
-        stride = Stride(side.planes.strides[-3] // PER_WORD)
-        writer = residues.Residues(_words(_first_plane(side.planes)), stride, _words(side.leading), scales, shift)
+        arguments = source, scales, surfaces.matrix(side.needs), shift, grid, Size(blocks)
+        writer = residues.Residues(
+            *_in_words(side.planes), _words(side.leading), scales, shift, _TABLE_WORDS, place == 1
+        )
         return [
-            Launch(residues.measure, arguments, target, math.prod(batch) * blocks),
+            Launch(residues.measure, arguments, target, math.prod(batch) * blocks, residues.measuring_team(target)),
             traversal.copy_launch(source, writer, (*batch, rows, self.depth), target, (ROWS, PER_WORD * target.width)),
         ]
 
     def _check(self, machine: Machine) -> list[Launch]:
         (left, right), verdicts, target = map(self._side, (0, 1)), self._verdicts, self.target
         bound = _narrow(left.leading, right.leading, verdicts, _FALLS_SHORT, left.needs, right.needs.mT)
-        piece = 8, 2 * target.width
+        words, piece = (*verdicts.shape[:-1], verdicts.shape[-1] // PER_WORD), (8, target.width)
         return [
             kernels.launch_of(bound, kernels.best_configuration(bound, {}, machine), machine),
-            traversal.copy_launch(surfaces.matrix(verdicts), Raising(FLAG_WORD), verdicts.shape, target, piece),
+            traversal.copy_launch(_words(verdicts), Raising(FLAG_WORD), words, target, piece),
         ]
 
     def _recombination(self) -> Launch:
-        planes, target = self._planes, self.target
+        shape, target = self.problem.batch + real_sizes(self.problem)[:2], self.target
         scales = map(surfaces.matrix, (self._side(0).scales, self._side(1).scales.mT))
-        source = residues.Recombined(surfaces.matrix(_first_plane(planes)), Stride(planes.strides[-3]), *scales)
+        source = residues.Recombined(*_in_words(self._planes), *scales)
         writer = UnlessFlag(plain_writer(replace(self.problem, precision=""), target), FLAG_WORD)
-        return traversal.copy_launch(source, writer, self._verdicts.shape, target, (2, target.width))
+        return traversal.copy_launch(source, writer, shape, target, (1, PER_WORD * target.width))
 
     def stretch(self, span: range, config: Config, machine: Machine) -> Stretch:
-        before = [*self._operand(0, span), *self._operand(1, span), *self._check(machine)]
+        before = [x for place in (0, 1) if not self.ready[place] for x in self._operand(place, span)]
+        before += self._check(machine)
         return Stretch(before, kernels.launch_of(self.product, config, machine), [self._recombination()])
