@@ -1,4 +1,4 @@
-"""Whole models, as they decode: `python bench/model.py [smollm] [gpt2]`, or `python bench/model.py card`."""
+"""Whole models, as they decode: `python bench/model.py [smollm] [gpt2]`."""
 
 import operator
 import sys
@@ -12,16 +12,12 @@ import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from checkpoints import Files  # noqa: E402
 from llama_model import STORES, Batch, Llama  # noqa: E402
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: E402
 
 import xetile as xt  # noqa: E402
 from xetile.cli.bench import race  # noqa: E402
 
 MODEL, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M", "The three laws of motion are", 32
-SHAPES = {
-    "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
-    "num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True,
-}  # fmt: skip
 
 
 def _files(model: LlamaForCausalLM) -> Files:
@@ -80,28 +76,8 @@ def gpt2() -> None:
         print(f"distilgpt2, {name}: {len(tokens) / seconds[name]:.1f} tokens/s, error {error:.2g}, same top {same:.0%}")
 
 
-def card() -> None:
-    """SmolLM2-135M's shapes with random weights, on an NVIDIA card. A step ends with the token on the host."""
-    for size in 1, 8:
-        torch.manual_seed(0)
-        model = LlamaForCausalLM(LlamaConfig(**SHAPES)).eval().requires_grad_(False)
-        files, prompts = _files(model), np.random.default_rng(0).integers(0, 49152, (size, 40))
-        exact = model.cuda()(torch.tensor(prompts, device="cuda")).logits[:, -1].cpu().numpy()
-        logits = Batch(Llama(files, "int8"), size, 40).feed(prompts)  # 4 bits leave too little of random weights.
-        np.testing.assert_allclose(logits, exact, atol=0.1 * np.abs(exact).max())
-        batch, token = Batch(Llama(files, "int4"), size, 256), torch.ones((size, 1), dtype=torch.long, device="cuda")
-        batch.feed(prompts)
-        cache = model.bfloat16()(torch.tensor(prompts, device="cuda")).past_key_values
-        steps = {
-            "ours": lambda: batch.feed([[1]] * size).argmax(1),
-            "theirs": lambda: model(token, past_key_values=cache).logits.argmax(-1).tolist(),
-        }
-        seconds = race(steps, 31, pause=0, burst=0)
-        print(f"The example in int4, a batch of {size}: {seconds['theirs'] / seconds['ours']:.1f}× eager bfloat16")
-
-
 if __name__ == "__main__":
-    RUNS = {"smollm": smollm, "gpt2": gpt2, "card": card}
+    RUNS = {"smollm": smollm, "gpt2": gpt2}
     if not RUNS.keys() >= set(sys.argv[1:]):
         sys.exit(__doc__)
     for name in sys.argv[1:] or ["smollm", "gpt2"]:

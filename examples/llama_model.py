@@ -1,9 +1,10 @@
 """A model of the Llama family on xetile, for a batch of requests, with its keys and values in pages.
 
 A step's shapes never change: the tokens, their positions and the requests' lengths are data on the device. So each of
-the two kinds of step is recorded once and then replayed, and no token waits for Python or for the compiler.
+the short steps is recorded once and then replayed, and no token waits for Python or for the compiler.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,13 +16,14 @@ import xetile as xt
 from xetile import epilogue as ep
 from xetile import nn
 
-PAGE, CHUNK = 16, 32  # keys in a page, and tokens of a prompt in a step
+PAGE, CHUNK = 16, 32  # keys in a page, and tokens of a prompt in a short step
+LONG_STEPS = 256, 2048  # tokens. The device outlasts Python in these, and a recording would keep all their arrays.
 STORES: dict[str, Callable[[Any], Any]] = {
     "float32": lambda w: xt.pack(xt.asarray(w, "float32")),
     "bfloat16": lambda w: xt.pack(xt.asarray(w, xt.bfloat16)),
     "fp8": lambda w: xt.quantize(w, format="fp8"),
     "int8": lambda w: xt.quantize(w, bits=8),
-    "int4": lambda w: xt.quantize(w, bits=4, group_size=32, symmetric=False),
+    "int4": lambda w: xt.quantize(w, bits=4, group_size=32, symmetric=False, search=True),
 }
 _PUBLISHED = {"w": "qweight", "scales": "scales", "zero_points": "qzeros"}
 _ROPES = {  # and the settings that each needs
@@ -156,7 +158,7 @@ class Llama:
 
 
 class Batch:
-    """The caches of `size` requests of up to `room` tokens each. Making it compiles and records all that it runs."""
+    """The caches of `size` requests of up to `room` tokens each. Making it compiles all that it runs."""
 
     def __init__(self, model: Llama, size: int, room: int) -> None:
         if room > (most := model.config["max_position_embeddings"]):
@@ -168,10 +170,13 @@ class Batch:
         shape, angles = (size * pages, model.shared, PAGE, model.depth), _angles(model.config, model.depth, room)
         self._caches = [[xt.zeros(shape, model.dtype) for _ in "kv"] for _ in model.layers]
         self._turns = [xt.asarray(function(angles), "float32") for function in (np.cos, np.sin)]
-        self._inputs = {count: xt.asarray(np.full((3, size, count), -1, np.int32)) for count in (CHUNK, 1)}
-        self._steps = {
-            count: xt.record(lambda x=x: self._forward(x[0], x[1], x[2, :, 0])) for count, x in self._inputs.items()
-        }
+        counts = [1, CHUNK, *(count for count in LONG_STEPS if count <= room)]
+        self._inputs = {count: xt.asarray(np.full((3, size, count), -1, np.int32)) for count in counts}
+        self._steps: dict[int, Callable[[], Any]] = {}
+        for count, x in self._inputs.items():
+            step = functools.partial(self._forward, x[0], x[1], x[2, :, 0])
+            self._steps[count] = xt.record(step) if count <= CHUNK else step
+            self._steps[count]()
         self.lengths = np.zeros(size, np.int32)
 
     def _attend(self, qkv: Any, caches: list[Any], positions: Any, lengths: Any) -> Any:
@@ -202,13 +207,15 @@ class Batch:
         counts = np.array([len(row) for row in tokens])
         if len(tokens) != self.size or not counts.all() or (self.lengths + counts > self.room).any():
             raise InputError(f"give each of {self.size} requests at least one token, and at most {self.room} in all")
-        if not all(0 <= token < self.model.config["vocab_size"] for row in tokens for token in row):
+        if min(map(min, tokens)) < 0 or max(map(max, tokens)) >= self.model.config["vocab_size"]:
             raise InputError("a token is outside the model's vocabulary")
         step = 1 if counts.max() == 1 else CHUNK
         inputs = np.full((3, self.size, -(-counts.max() // step) * step), -1, np.int32)
         for request, (row, start) in enumerate(zip(tokens, self.lengths, strict=True)):
             inputs[:2, request, -len(row) :] = row, range(start, start + len(row))
-        for part in np.split(inputs, inputs.shape[2] // step, 2):
+        while inputs.size:
+            step = max(count for count in self._steps if count <= inputs.shape[2])
+            part, inputs = np.split(inputs, [step], 2)
             part[2] = part[1, :, -1:] + 1
             self._inputs[step][...] = xt.asarray(np.ascontiguousarray(part))
             logits = self._steps[step]()

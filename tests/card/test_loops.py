@@ -36,9 +36,10 @@ def test_streamed_weights(m, dtype, bits, size, symmetric, tune):
     [
         (bf16, {"bits": 4}, {"wg_tile_shape": (256, 128), "dispatch_policy": "default"}),
         (bf16, {"bits": 4, "group_size": 32, "symmetric": False}, {"wg_tile_shape": (64, 192)}),
+        (bf16, {"group_size": 32, "symmetric": False, "search": True}, {"global_kslicing_ratio": 6}),
         ("f2", {"bits": 4, "group_size": 48, "symmetric": False}, {"global_kslicing_ratio": 3}),
         ("f2", {"bits": 8, "group_size": None}, {"wg_tile_shape": (96, 128), "dispatch_policy": "stream_k"}),
-        (bf16, {"bits": 8, "group_size": 64, "symmetric": False}, {"wg_tile_shape": (32, 128)}),
+        (bf16, {"bits": 8, "group_size": 64, "symmetric": False}, {"wg_tile_shape": (32, 192)}),
         (bf16, {"format": "fp8"}, {"wg_tile_shape": (192, 128)}),
     ],
     ids=str,
@@ -50,7 +51,9 @@ def test_weights_that_are_dequantised_in_registers(dtype, recipe, tune):
     plan = xt.plan_gemm(given, weights, epilogue=[ep.bias(xt.asarray(bias))], out=out.array, tune=tune)
     assert "dequantised in registers" in str(plan)
     plan(given, weights, out=out.array)
-    np.testing.assert_allclose(out.read(), wide(a) @ wide(xt.asnumpy(weights).astype(dtype)) + bias, atol=5e-3)
+    exact = xt.asnumpy(weights)
+    errors = [x - (wide(a) @ wide(exact) + bias) for x in (out.read(), wide(a) @ wide(exact.astype(dtype)) + bias)]
+    assert abs(errors[0]).max() <= 1.5 * abs(errors[1]).max()  # of rounding each weight once
 
 
 @pytest.mark.parametrize("dtype", [bf16, "i1", "f4"], ids=str)

@@ -98,6 +98,13 @@ def test_a_batch_of_uneven_prompts_matches_numpy_and_no_token_waits_for_the_comp
 
 
 @pytest.mark.slow
+def test_long_steps_take_what_they_can_of_a_prompt(tmp_path, monkeypatch):
+    monkeypatch.setattr("llama_model.CHUNK", 4)
+    monkeypatch.setattr("llama_model.LONG_STEPS", (8, 16, 64))
+    assert errors(batch_of(write(tmp_path)), TINY, random_tensors()).max() < 1e-4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.02), ("int8", 0.05), ("fp8", 0.2), ("int4", 0.5)])
 def test_each_precision_stays_within_its_bound(tmp_path, precision, bound):
     error = errors(batch_of(write(tmp_path), precision), TINY, random_tensors())

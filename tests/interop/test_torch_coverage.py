@@ -1,15 +1,17 @@
 """What `optimize` converts in real architectures, and our attention under transformers."""
 
 import copy
+import inspect
 import io
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from tiny_models import CONFIGS, TOKENS, build, logits
 from torch_support import DEVICE, close, normal, torch
 
-from xetile.torch import optimize, summary
+from xetile.torch import layers, optimize, summary
 
 pytestmark = pytest.mark.slow
 nn = torch.nn
@@ -25,7 +27,8 @@ def test_every_product_of_a_model_is_converted(kind):
     close(logits(model), logits(plain), atol=1e-4, rtol=1e-4)
     left = [name for name, weights in kinds(optimize(model, 4, mixed=False)).items() if weights != "int4"]
     assert all(
-        name.endswith(("wte", "wpe", "embed_tokens", "embeddings", "lm_head", "gate", "router")) for name in left
+        name.endswith(("wte", "wpe", "embed_tokens", "embeddings", "lm_head", "gate", "router", "norm"))
+        for name in left
     )
     torch.save(model, file := io.BytesIO())
     plain.load_state_dict(model.state_dict())
@@ -42,6 +45,26 @@ def test_their_gradients(kind, bits):
         each(TOKENS, labels=TOKENS).loss.backward()
     pairs = [(x.grad, y.grad) for x, y in zip(model.parameters(), plain.parameters(), strict=True) if x.requires_grad]
     close(*zip(*pairs, strict=True), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_rms_norm_is_our_kernel_unless_pytorch_follows_it(dtype, monkeypatch):
+    plain = build("llama").model.norm.to(dtype)
+    plain.weight.data.normal_()
+    ours, x = optimize(copy.deepcopy(plain)), torch.randn(3, 5, 64, device=DEVICE, dtype=dtype)
+    monkeypatch.setattr(layers, "rms_norm", kernel := mock.Mock(wraps=layers.rms_norm))
+    with torch.no_grad():
+        close(ours(x), plain(x), atol=0, rtol=2 * torch.finfo(dtype).eps)
+        assert kinds(ours) == {"": "plain"}
+        assert ours(x.double()).dtype == torch.float64 and ours(x[..., :1]).shape == x.shape
+    for each in plain, ours:
+        each(x).sum().backward()
+    assert torch.equal(ours.weight.grad, plain.weight.grad) and kernel.call_count == 1
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_another_kind_of_norm_is_left_alone(kind):
+    assert "model.norm" not in kinds(optimize(build(kind)))
 
 
 def test_lora_trains_over_int4_weights():
@@ -119,8 +142,8 @@ def test_our_attention_generates_what_the_eager_one_does(kind, cache):
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     options |= {"cache_implementation": cache, "disable_compile": True}
     eager = build(kind, attn_implementation="eager")
-    if not eager._supports_attention_backend:
-        pytest.skip(f"this version of transformers lets {kind} take no other attention")
+    if hasattr(inspect.getmodule(eager), "FALCON_ATTENTION_CLASSES"):
+        pytest.skip("this version of transformers lets Falcon take no other attention")
     models = build(kind, attn_implementation="xetile"), eager
     for padding in 0, 4:
         mask = torch.ones_like(TOKENS)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_product, random
+from support import Guarded, assert_product, random, wide
 
 import xetile as xt
 from xetile.cli.compile import schedule_for
@@ -120,19 +120,51 @@ def test_without_memory_for_its_temporaries_a_product_goes_native(tried, monkeyp
         xt.gemm(*arrays, out=out, precision="split")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("target", "dtype"), [("pvc", "c16"), ("dg2", "c8")])
-def test_a_large_complex_product_on_a_gpu_multiplies_real_copies(emulate, monkeypatch, target, dtype):
-    emulate(target)
-    monkeypatch.setattr(choice, "_LEAST", 0)
+@pytest.fixture
+def copying(monkeypatch):
+    """Any target makes real copies, of however small a complex product."""
+    monkeypatch.setattr(choice, "_LEAST_COPIED", 0)
     monkeypatch.setattr(choice, "_PAIRS", 100)
+    kind = type(default_device().machine.target)
+    monkeypatch.setattr(kind, "habits", kind.habits._replace(repacks=True))
     forget()
-    hosts = random((70, 65), dtype), random((64, 65), dtype, 1).T
-    hosts[0][3, 3] = np.inf
-    a, b = map(xt.asarray, hosts)
-    assert "bytes of real copies" in str(xt.plan_gemm(a, b))
-    got, gram = xt.asnumpy(xt.gemm(a, b)), xt.asnumpy(xt.matmul(b.T, b))
+    yield
     forget()
-    assert np.isinf(got[3]).all() and (gram == gram.T).all()
-    assert_product(np.delete(got, 3, 0), np.delete(hosts[0], 3, 0), hosts[1])
-    assert_product(gram, hosts[1].T, hosts[1])
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "m", "layouts", "way"),
+    [
+        ("cpu", "c8", 5, "CCC", "real and imaginary parts"),
+        ("cpu", "c16", 5, "CFC", "a real copy"),
+        pytest.param("cpu", "c16", 1, "sCF", "real and imaginary parts", marks=pytest.mark.slow),
+        pytest.param("cpu", "c8", 300, "CsF", "a real copy", marks=pytest.mark.slow),
+        pytest.param("cpu", "c8", 70, "ssC", "real copies", marks=pytest.mark.slow),
+        pytest.param("pvc", "c16", 70, "CFC", "a real copy", marks=pytest.mark.slow),
+        pytest.param("dg2", "c8", 9, "FCC", "real and imaginary parts", marks=pytest.mark.slow),
+    ],
+)
+def test_a_complex_product_on_a_gpu_copies_as_little_as_it_can(emulate, copying, target, dtype, m, layouts, way):
+    emulate(target)
+    hosts = random((m, 65), dtype), random((65, 67), dtype, 1), random((m, 67), dtype, 2)
+    hosts[1][3, -1] = np.inf
+    a, b, out = map(Guarded, hosts, layouts)
+    assert way in str(xt.plan_gemm(a.array, b.array, out=out.array))
+    xt.gemm(a.array, b.array, out.array, 1j, 2, out=out.array)
+    got, exact = out.read(), 1j * wide(hosts[0]) @ wide(hosts[1][:, :-1]) + 2 * hosts[2][:, :-1]
+    assert not np.isfinite(got[:, -1]).any()
+    np.testing.assert_allclose(got[:, :-1], exact, atol=300 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("order", ["C", pytest.param("F", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("conjugates", [(True, False), (False, True), (True, True)], ids=str)
+def test_real_copies_of_conjugates_and_of_gram_matrices(copying, order, conjugates):
+    torch = pytest.importorskip("torch")
+    place = "cpu" if default_device().machine.target.is_cpu else "cuda"
+    big, small = (torch.from_numpy(random(shape, "c8")).to(place) for shape in ((2, 90, 70), (2, 90, 3)))
+    big = big if order == "C" else big.mT.contiguous().mT
+    for pair in (big, small), (small, big), (big[0], big[0]):
+        a, b = (x.conj() if is_conjugated else x for x, is_conjugated in zip(pair, conjugates, strict=True))
+        got = xt.gemm(a.mT, b).cpu().numpy()
+        assert_product(got, *(x.resolve_conj().cpu().numpy() for x in (a.mT, b)))
+    np.testing.assert_array_equal(got, got.T if all(conjugates) else got.conj().T)

@@ -55,6 +55,7 @@ class LaunchShape(NamedTuple):
     step: int  # of K, under stream-K
     local_groups: bool = False  # local slices of K are work-groups, and not sub-groups of one
     blocks: bool = False  # partial sums move by block messages
+    adds_apart: bool = False  # under k-slicing, a second launch adds them
 
 
 @dataclass(frozen=True, repr=False)

@@ -115,7 +115,7 @@ class Device(ABC):
 
     def prepare(self, launch: Launch) -> Launcher:
         """Builds the kernel. Inside `compiling_for` it is only compiled."""
-        for other in launch.before + launch.after:
+        for other in launch.before + launch.after + tuple(x for x in launch.pieces if x.kernel is not launch.kernel):
             self.prepare(other)
         if (context := compiling.get()) is None:
             self.build(launch)

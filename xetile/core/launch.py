@@ -14,7 +14,7 @@ from xetile.core.backend import Backend
 from xetile.core.views import View
 
 ENTRY = "xetile_kernel"
-SCRATCH = "scratch"  # names a workspace whose contents last for one launch
+SCRATCH = "scratch"  # names a workspace whose contents last for one launch, or for its pieces on an NVIDIA card
 COUNTERS = "counters"  # names a workspace that every kernel finds zero and leaves zero
 KEPT = "kept alive"  # names a list of the further tensors that a launch reaches, by address
 _PACKAGE = f"{Path(__file__).parents[1]}/"
@@ -48,7 +48,7 @@ class Launch:
     places: tuple[tuple[View, int], ...] = ()  # it takes these parts of its arrays, from so many elements on
     seconds: float = math.inf  # the cost model's guess, if it has one
     elements: float = math.inf  # that it works on, if its time is in proportion to them
-    pieces: tuple["Launch", ...] = ()  # of the same kernel, which a device runs in turn in place of this one
+    pieces: tuple["Launch", ...] = ()  # which a device runs in turn in place of this one, with its arrays
     compiled: Built | None = None  # where the compiler has completed its arguments and its sub-groups
 
     @property

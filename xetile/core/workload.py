@@ -16,6 +16,7 @@ class Coding(NamedTuple):
     bits: int
     floats: DType | None  # of the levels, unless they are integers
     group: int  # from each multiple of this, so many rows share their scales; 0 for all
+    matrices: int = 1
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ A and the result are read as real matrices whose columns alternate real and imag
 the row itself, and the row times i.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from xetile import tile
 from xetile.compiler.values import Value
-from xetile.group.operands import Batch, Strided, Wrapped
+from xetile.group.operands import Batch, Loader, Strided, Wrapped
 from xetile.tile import Index, Shape, Tile
 from xetile.tile.shaping import exchange_columns, interleave_rows
 
@@ -85,3 +85,19 @@ class Rotated(Wrapped):
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         self.source.prefetch(row // 2, col, (-(-shape[0] // 2), shape[1]))
+
+
+@dataclass(frozen=True)
+class Joined(Wrapped):
+    """A loader of `source + i * other`, or of the difference."""
+
+    other: Loader
+    subtracts: bool
+
+    def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
+        return replace(super().at(batch, rows, cols), other=self.other.at(batch, rows, cols))
+
+    def load(self, row: Index, col: Index, shape: Shape) -> Tile:
+        x, y = self.source.load(row, col, shape), times_i(self.other.load(row, col, shape))
+        result: Tile = x - y if self.subtracts else x + y
+        return result

@@ -1,7 +1,7 @@
 """Dispatch policies: which work each work-group gets, and how the parts of a split K come together.
 
 No work-group waits for another. Each stores its partial sums, and the last to arrive adds them all in the order of K,
-so the bits do not depend on who that was.
+so the bits do not depend on who that was. Where that would take long, a second launch adds them.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from xetile import tile
+from xetile.compiler.context import emitter
 from xetile.group.operands import Batch, Loader, Writer
 from xetile.group.work import MainLoop, Slots, Span, Work, Workers
 from xetile.tile import Index, Shape, Tile
@@ -100,27 +101,27 @@ class Partials:
     sums: Slots
     rows: Index
     pitch: Index
-    counters: Slots
+    counters: Slots | None  # None where a second launch adds the parts
     blocks: bool
+    most_awaited: int = 8  # parts
 
     def _slot(self, slot: Index) -> tile.Descriptor:
-        rows, cols = (self.rows, self.pitch) if self.blocks else (None, None)
+        rows, cols = (self.rows, self.pitch) if self.blocks and tile.target().block_2d else (None, None)
+        cols = self.pitch if self.counters is None else cols
         return tile.Descriptor(self.sums[slot], rows, cols, self.pitch, blocks=self.blocks)
 
     @tile.function
-    def _total(
+    def total(
         self, work: Work, slots: Callable[[Index], Index], parts: Index, row: Index, col: Index, shape: Shape
     ) -> Tile:
-        """Several parts are on their way at once, where the registers allow. One beyond the last has no rows."""
+        """Several parts are on their way at once, where the registers allow."""
         total, target = tile.zeros(shape, self.sums.base.dtype), tile.target()
         words = tile.cdiv(shape[0] * shape[1] * total.dtype.itemsize, 4 * target.width)
-        count = min(max(target.habits.awaited_words // words, 1), 8)
+        count = min(max(target.habits.awaited_words // words, 1), self.most_awaited)
         for first in range(0, parts, count):
-            own = [self._slot(slots(first + at)) for at in range(count)]
-            own[1:] = [
-                x.set_shape(tile.where(first + at < parts, self.rows, 0), x.cols) for at, x in enumerate(own[1:], 1)
-            ]
-            total = sum([tile.load(x, row - work.row, col - work.col, shape) for x in own], total)
+            own = [self._slot(slots(tile.minimum(first + at, parts - 1) if at else first)) for at in range(count)]
+            loaded = [emitter().settle(tile.load(x, row - work.row, col - work.col, shape)) for x in own]
+            total = sum([tile.where(first + at < parts, x, 0) if at else x for at, x in enumerate(loaded)], total)
         return total
 
     @tile.function
@@ -137,14 +138,14 @@ class Partials:
         """Computes one of a block's parts, each of which has the slot `slots(part)`."""
         out, member = product.writer(work), product.loop.member()
         product.multiply(work, _Share(self._slot(slots(part)), work, whole, out))
-        if (parts > 1) & (member < product.loop.members):
+        if self.counters is not None and (parts > 1) & (member < product.loop.members):
             counter = self.counters[block] + member
             tile.fence()
             if tile.atomic("iadd", counter, 1) == parts - 1:
                 tile.atomic("store", counter, 0)
                 tile.fence()
                 product.loop.sweep(
-                    work, lambda row, col, shape: out.store(row, col, self._total(work, slots, parts, row, col, shape))
+                    work, lambda row, col, shape: out.store(row, col, self.total(work, slots, parts, row, col, shape))
                 )
 
 
@@ -160,11 +161,15 @@ class BlockDispatch:
     partials: Partials | None
     local_groups: bool  # local slices are work-groups too
 
+    def place(self, block: Index) -> tuple[Index, Index, Index]:
+        """In the batch, and down and across the grid."""
+        batch, index = divmod(block, self.padded[0] * self.padded[1])
+        return batch, *self.swizzle.tile(index, self.padded[1])
+
     @tile.function
     def run(self, group: Index, product: Product) -> None:
         block, part = divmod(group, self.parts)
-        batch, index = divmod(block, self.padded[0] * self.padded[1])
-        i, j = self.swizzle.tile(index, self.padded[1])
+        batch, i, j = self.place(block)
         if self.local_groups:
             work = self.grid.work(batch, i, j, *self.slicing.bounds(*divmod(part, self.slicing.local_ratio)))
         else:
@@ -176,6 +181,24 @@ class BlockDispatch:
                 product.multiply(work, product.writer(work))
             else:
                 self.partials.contribute(product, work, block, lambda p: group - part + p, part, self.parts, False)
+
+
+@dataclass(frozen=True)
+class AddingParts:
+    """The second launch of k-slicing. Each work-group takes a `piece` of a block."""
+
+    first: BlockDispatch
+    piece: Shape
+    counts: tuple[Index, Index]  # of the pieces, down and across a block
+
+    @tile.function
+    def run(self, group: Index, out: Writer) -> None:
+        first, (block, index) = self.first, divmod(group, self.counts[0] * self.counts[1])
+        work, (i, j) = first.grid.work(*first.place(block), 0, 0), divmod(index, self.counts[1])
+        row, col = work.row + i * self.piece[0], work.col + j * self.piece[1]
+        if first.partials is not None and (row < work.row_end) & (col < work.col_end):
+            x = first.partials.total(work, lambda part: block * first.parts + part, first.parts, row, col, self.piece)
+            out.at(work.batch, work.row_end, work.col_end).store(row, col, x)
 
 
 @dataclass(frozen=True)
@@ -220,6 +243,11 @@ class FromGroup:
 
     def run(self, group: Index, product: Product) -> None:
         self.dispatch.run(self.first + group, product)
+
+
+def add_parts(dispatch: Any, out: Writer) -> None:
+    """A kernel, for `AddingParts`."""
+    dispatch.run(tile.group_id(), out)
 
 
 def gemm(product: Product, dispatch: Any, workers: Workers) -> None:

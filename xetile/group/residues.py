@@ -15,15 +15,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from xetile import group, tile
-from xetile.base.dtypes import DType, float64, int32, int64
+from xetile.base.dtypes import DType, float32, float64, int32, int64
 from xetile.core import Backend
 from xetile.group.dispatch import Grid
 from xetile.group.operands import Batch, Loader, Matrix, Writer
 from xetile.tile import Index, Shape, Tile
+from xetile.tile.shaping import in_rows
 
 MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193  # pairwise coprime
 DEEPEST = 1 << 14  # of K, so that a sum of residues' products stays within 2**28
-TABLES = "the moduli", "their reciprocals", "the middle limb's weights", "the high limb's weights"
+TABLES = "the moduli", "their reciprocals", *(f"the weights of limb {limb}" for limb in (1, 2, 3))
 ROWS, PER_WORD = 4, 4  # of a tile, and the bytes that are stored together
 
 _WHOLE = math.prod(MODULI)
@@ -32,7 +33,8 @@ _LEAST, _MOST = 2.0**-400, 2.0**400  # Between these sizes, no square or product
 _TOLERANCE = 0.99 * 2.0**-53
 _EXPONENT = 0x7FF << 52
 _POINT = 38  # of a modulus's reciprocal
-_SHORT, _LONG = 21, 42  # bits of the three limbs of an operand, and of a result
+_SHORT, _LONG = 16, 42  # bits of the four limbs of an operand, and of the three of a result
+_ROUNDING = 1.5 * 2**23  # a float32 that is added to it becomes an integer, in the lowest bits
 
 
 def _centred(x: int, modulus: int) -> int:
@@ -70,7 +72,7 @@ def _table(x: tile.Pointer) -> tile.Descriptor:
 def list_moduli(*tables: tile.Pointer) -> None:
     """A kernel that fills the `TABLES`."""
     for place, modulus in enumerate(MODULI):
-        weights = (_centred(1 << bits, modulus) for bits in (_SHORT, 2 * _SHORT))
+        weights = (_centred(1 << limb * _SHORT, modulus) for limb in (1, 2, 3))
         for table, value in zip(tables, (modulus, round((1 << _POINT) / modulus), *weights), strict=True):
             tile.store(_table(table), 0, place, tile.full((1, 1), value, int32))
 
@@ -143,17 +145,32 @@ class Residues:
 
     @tile.function
     def store(self, row: Index, col: Index, x: Tile) -> None:
-        whole = tile.rint(x.astype(float64) * self.scales.load(row, 0, (x.shape[0], 1))).astype(int64)
+        whole = tile.rint(in_rows(x).astype(float64) * self.scales.load(row, 0, (x.shape[0], 1))).astype(int64)
         self.leading.store(row, col // PER_WORD, _words(tile.minimum(abs(whole) >> self.shift, 127).astype(int32)))
-        low, middle = ((whole >> bits).astype(int32) & (1 << _SHORT) - 1 for bits in (0, _SHORT))
-        high, (planes, top) = (whole >> 2 * _SHORT).astype(int32), self._rows_from(row)
+        limbs, (planes, top) = _short_limbs(whole), self._rows_from(row)
         for number in tile.at_least_once(0, tile.scalar(len(MODULI))):
-            modulus, reciprocal, once, twice = (tile.load(_table(x), 0, number, (1, 1)) for x in self.tables)
-            words = _words(residue(low + middle * once + high * twice, modulus, reciprocal))
-            _plane(planes, number, self.stride).store(top, col // PER_WORD, words)
+            facts = [tile.load(_table(x), 0, number, (1, 1)).astype(float32) for x in self.tables]
+            _plane(planes, number, self.stride).store(top, col // PER_WORD, _words(_low_bytes(limbs, *facts)))
 
     def prefetch(self, row: Index, col: Index, shape: Shape) -> None:
         """Nothing is read but the scales."""
+
+
+def _short_limbs(x: Tile) -> list[Any]:
+    """The lowest first, and each as near to zero as it can be."""
+    half = 1 << _SHORT - 1
+    x += sum(half << limb * _SHORT for limb in range(3))
+    limbs = [((x >> limb * _SHORT).astype(int32) & 2 * half - 1) - half for limb in range(3)]
+    return [limb.astype(float32) for limb in (*limbs, (x >> 3 * _SHORT).astype(int32))]
+
+
+def _low_bytes(limbs: list[Any], modulus: Any, reciprocal: Any, *weights: Any) -> Any:
+    """Words whose lowest bytes are residues. All is exact in float32, which a GPU multiplies faster than integers."""
+    x = limbs[0]
+    for limb, weight in zip(limbs[1:], weights, strict=True):
+        x = tile.multiply_add(limb, weight, x)
+    quotient = tile.multiply_add(x, reciprocal * 2.0**-_POINT, _ROUNDING) - _ROUNDING
+    return (tile.multiply_add(quotient, -modulus, x) + _ROUNDING).view(int32)
 
 
 def _words(x: Tile) -> Any:

@@ -72,8 +72,12 @@ class Packed:
     def _matrix(self, index: Index) -> Self:
         return replace(self, words=self.words.matrix(index))
 
+    def index(self, batch: Batch) -> Index:
+        """Of the matrix at this place in a product's batch."""
+        return sum(map(operator.mul, batch, self.steps or ()))
+
     def at(self, batch: Batch, rows: Index | None, cols: Index | None) -> Self:
-        own = self if self.steps is None else self._matrix(sum(map(operator.mul, batch, self.steps)))
+        own = self if self.steps is None else self._matrix(self.index(batch))
         return replace(own, words=own.words.cut(None if rows is None else (rows + self.share - 1) // self.share))
 
     def _words(self, row: Index, col: Index, shape: Shape) -> Tile:

@@ -91,13 +91,12 @@ def by_queries(call: Attention, dy: Any, dq: Any, notes: Any, tilings: Tilings) 
 
 
 @tile.function
-def _weights(walk: Walk, head: Head, products: Any, notes: Any, row: Index) -> Any:
+def _weights(walk: Walk, head: Head, products: Any, origins: Any, levels: Any, row: Index) -> Any:
     """With a key in each row."""
     key, (keys, queries) = walk.row, products.shape
     x = head.scores(products, row, key, walk.tiling.is_quick)
     if walk.tiling.always_hides or ~head.sees_all((row, row + queries), (key, key + keys)):
         x = head.hidden(x, row, key)
-    origins, levels = (group.load(notes, place, row, (1, queries), lasting=True) for place in (0, 1))
     powers = head.powers()
     return tile.exp2(tile.multiply_add(x - origins, powers.unit, levels), powers.flush)
 
@@ -116,16 +115,23 @@ def by_keys(call: Attention, dy: Any, notes: Any, dk: Any, dv: Any, tilings: Til
     start = tile.minimum(start, tile.maximum(call.q.rows - 1, 0) // tiling.keys * tiling.keys)  # inside the notes
     for own in tile.at_least_once(shared * served, (shared + 1) * served):
         head, slopes = replace(call.head(own), is_turned=True), dy[request, own]
-        noted = notes[request, own].set_shape(None, None)
+        noted = notes[request, own] if tiling.overlaps else notes[request, own].set_shape(None, None)
         for row in tile.at_least_once(start, stop, tiling.keys):
+            known = [
+                group.load(noted, place, row // tiling.keys * tiling.keys, (1, tiling.keys), lasting=True)
+                for place in range(3)
+            ]
+            origins, levels, dots = map(group.hold, known) if tiling.overlaps else known
             products = keys.times(head.q, row)
             by_weights = None if values is None else values.times(slopes, row)
-            weights = _weights(walk, head, products, noted, row)
+            weights = _weights(walk, head, products, origins, levels, row)
+            if dk is not None:
+                by_scores = head.through_cap(weights * (by_weights - dots), products, tiling.is_quick)
+                if tiling.overlaps:  # so that their two products begin together
+                    weights, by_scores = (group.hold(x.astype(slopes.dtype)) for x in (weights, by_scores))
             if dv is not None:
                 value_sums = _added(walk, value_sums, weights, slopes, row)
             if dk is not None:
-                dots = group.load(noted, 2, row, (1, tiling.keys), lasting=True)
-                by_scores = head.through_cap(weights * (by_weights - dots), products, tiling.is_quick)
                 key_sums = _added(walk, key_sums, by_scores, head.q, row)
     if dk is not None:
         tile.store(dk[request, shared], key, walk.col, key_sums * call.scale)

@@ -9,7 +9,7 @@ from xetile import layout
 from xetile.base import dtypes
 from xetile.base.checks import in_range
 from xetile.base.dtypes import accumulator
-from xetile.core import SIZE_LIMIT, Backend, Tensor, round_up
+from xetile.core import SIZE_LIMIT, Backend, Operands, Tensor, round_up
 from xetile.core.adoption import adopt
 from xetile.core.public import planned
 from xetile.epilogue.operation import Operand, Operation, Position
@@ -29,7 +29,7 @@ from xetile.nn import sliding
 from xetile.nn.arrays import Arrays
 
 _FULL_RUN = 16  # channels that fill registers by themselves
-_RUN_BYTES = 16
+_RUN_BYTES, _MOST_UNFOLDED = 16, 256 << 20
 _MOST_REACH, _MOST_STRIDE = 127, 8  # pixels, in an im2col tensor map
 
 
@@ -196,6 +196,23 @@ def _with_whole_runs(x: Any, arrays: Arrays) -> Any:
     return out
 
 
+def _is_worth_unfolding(x: Any, w: Any, across: Slide, target: Backend) -> bool:
+    """A copy engine fetches a whole window for each tap, however few its channels are."""
+    on_engine = x.dtype == w.dtype and target.uses_engine(x.dtype, w.dtype, accumulator(x.dtype), "xmx")
+    size = math.prod(x.shape[:2]) * across.outputs * across.taps * x.shape[3] * x.itemsize
+    is_narrow = 4 * x.shape[3] * x.itemsize <= target.habits.window_bytes
+    return on_engine and is_narrow and across.taps > 1 and size <= _MOST_UNFOLDED
+
+
+def _unfolded(x: Any, across: Slide, arrays: Arrays) -> Any:
+    """A copy in which a pixel's channels are those of a whole row of taps."""
+    rows = derived_view(x, _im2col, Slide(x.shape[1], 1, 1, (0, 0), 1), across, 1)
+    out = arrays.empty((*rows.shape[:2], round_up(rows.shape[2], _RUN_BYTES // x.itemsize)), x.dtype)
+    source = (data := Operands()).add("x", rows)
+    x.device.cached(copies.padding_launcher, source, out.view("out"))(data.values | {"out": out})
+    return out.reshape(*x.shape[:2], across.outputs, out.shape[-1])
+
+
 def _multiply(
     x: Any, w: Any, out: Any, slides: list[Slide], groups: int, chain: Any, arrays: Arrays, precision: str
 ) -> None:
@@ -203,6 +220,9 @@ def _multiply(
     if precision in ("", NATIVE) and sliding.suits(x, w, out, (down, across), arrays.target):
         chain = tuple(_regrouped(index, operation, shape, 1) for index, operation in enumerate(chain))
         return sliding.slide(x, w, out.reshape(1, math.prod(shape[:3]), shape[3]), (down, across), chain)
+    if groups == 1 and _is_worth_unfolding(x, w, across, arrays.target):
+        x, w = _unfolded(x, across, arrays), _unfolded(w, Slide(across.taps, across.taps, 1, (0, 0), 1), arrays)
+        slides = [down, across := Slide(across.outputs, 1, 1, (0, 0), 1)]
     if groups == 1 and _is_worth_padding(x, w, arrays.target):
         x, w = (_with_whole_runs(y, arrays) for y in (x, w))
     depth = _window_depth(x, w, slides, arrays.target) if groups == 1 else 0

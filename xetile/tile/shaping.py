@@ -68,6 +68,11 @@ def _joined(tiles: Sequence[Tile], starts: list[int], axis: int, recipe: Callabl
     return Tile(shape, tiles[0].dtype, recipe, fragment).following(*tiles)
 
 
+def in_rows(x: Tile) -> Tile:
+    """The same tile with a column in each lane, even if it came in fragments, which a few rows would leave half empty."""
+    return Tile(x.shape, x.dtype, x)
+
+
 def interleave_rows(*tiles: Tile) -> Tile:
     """Row 0 of each tile, then row 1 of each, and so on."""
     (rows, cols), count = tiles[0].shape, len(tiles)

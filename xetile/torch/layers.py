@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from xetile.core.device import Tape, check_not_recording, recording
 from xetile.core.torch_state import is_followed
+from xetile.nn.norms import rms_norm
 from xetile.torch import operators
 from xetile.torch.linear import linear
 from xetile.torch.quantized import ACTIVATIONS, QuantizedTensor
@@ -143,6 +144,27 @@ class Conv1D(Layer):
 
     def __repr__(self) -> str:
         return f"Conv1D(nf={self.nf}, nx={self.nx}, {self.extra_repr()})"
+
+
+class RmsNorm(Layer):
+    """For those of transformers, which take seven launches. A call that PyTorch follows keeps the module's own way."""
+
+    @staticmethod
+    def weights_of(module: Module) -> tuple[str, ...]:
+        return ()
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x, weight = hidden_states, self.weight
+        if not torch.compiler.is_compiling() and type(x) is Tensor and not is_followed(torch, (x, weight)):
+            is_alike = x.dtype == weight.dtype and x.shape[-1:] == weight.shape
+            if is_alike and x.dtype in ACTIVATIONS and not x.is_meta:
+                if (tape := recording.get()) is not None:
+                    self._guard(tape)
+                return rms_norm(x, weight, self.variance_epsilon)
+        return super().forward(x)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.weight.shape)}, eps={self.variance_epsilon}, xetile's kernel"
 
 
 class Experts(Layer):

@@ -168,7 +168,7 @@ def optimize(
     symmetric: bool | None = None, search: bool | None = None, format: str | None = None, mixed: bool = True,
     skip: Any = (),
 ) -> Module:  # fmt: skip
-    """Makes the model's linear layers and fused experts use xetile's products, and returns the model.
+    """Makes the model's linear layers, fused experts and Llama's kind of RMS norm use xetile's kernels, and returns the model.
 
     With `bits` of 4 or 8, a quantised weight replaces each layer's own, unless another kind of module shares it.
     `group_size`, `symmetric`, `search` and `format` are those of `xetile.quantize`. At 4 bits they default to searched
@@ -214,13 +214,13 @@ class Summary(list[Row]):
 
 
 def summary(model: Module) -> Summary:
-    """A row for each module that has matrices of its own: what `optimize` has made of it and, if not all, why."""
+    """A row for each module that is ours or has matrices: what `optimize` has made of it and, if not all, why."""
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
     rows = Summary()
     for name, module in model.named_modules():
         matrices = [x for x in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(x) and x.ndim > 1]
-        if not (matrices or isinstance(module, torch.nn.Linear)):
+        if not (matrices or isinstance(module, torch.nn.Linear | Layer)):
             continue
         parts = (part for x in matrices for part in (x.stored[:2] if isinstance(x, QuantizedTensor) else [x]))
         kind, is_ours = layer_for(module), isinstance(module, Layer)

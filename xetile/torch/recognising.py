@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from xetile.torch.layers import Conv1D, Experts, Layer, Linear
+from xetile.torch.layers import Conv1D, Experts, Layer, Linear, RmsNorm
 
 # A forward that names nothing else depends on no state that a trace could miss.
 _NAMES = {"weight", "bias", "T", "mT", "t", "linear", "matmul", "torch", "nn", "functional", "F", "super", "forward"}
@@ -21,6 +21,9 @@ _FORMS: dict[Any, str] = {
     "t": "{}.T",
     "output": "{}",
 }
+_NORM_NAMES = {"dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "variance_epsilon", "weight"}
+_WIDE = "to(x, torch.float32)"
+_NORM = f"output(mul(weight, to(mul({_WIDE}, rsqrt(add(mean(pow({_WIDE}, 2), -1, keepdim=True), {{}}))), getattr(x, dtype))))"
 
 
 def _formula(node: Any) -> str:
@@ -34,6 +37,15 @@ def _formula(node: Any) -> str:
     return _FORMS.get(node.target, "?").format(*parts)
 
 
+def _traced(module: Module) -> Any:
+    """The node of its result, or None if it branches on its input."""
+    try:
+        *_, output = torch.fx.Tracer().trace(module).nodes
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return output
+
+
 def _only_multiplies(module: torch.nn.Linear) -> bool:
     kinds = type(module).__mro__
     forwards = [vars(kind)["forward"] for kind in kinds[: kinds.index(torch.nn.Linear)] if "forward" in vars(kind)]
@@ -45,13 +57,23 @@ def _only_multiplies(module: torch.nn.Linear) -> bool:
             or set(code.co_freevars) - {"__class__"}
         ):
             return False
-    if not forwards:
-        return True
-    try:
-        *_, output = torch.fx.Tracer().trace(module).nodes
-    except (TypeError, ValueError, RuntimeError):  # It branches on its input.
+    return not forwards or _formula(_traced(module)) == "x @ weight.T" + " + bias" * (module.bias is not None)
+
+
+def _calls(node: Any) -> str:
+    if not isinstance(node, torch.fx.Node) or node.op in ("placeholder", "get_attr"):
+        return _formula(node)
+    parts = [*map(_calls, node.args), *(f"{name}={_calls(x)}" for name, x in node.kwargs.items())]
+    return f"{getattr(node.target, '__name__', node.target)}({', '.join(parts)})"
+
+
+def _is_rms_norm(module: Module) -> bool:
+    """As Llama's is, and its many copies."""
+    code, eps = getattr(type(module).forward, "__code__", None), vars(module).get("variance_epsilon")
+    is_plain = type(module._parameters.get("weight")) is torch.nn.Parameter and isinstance(eps, float) and eps >= 0
+    if not (is_plain and code and code.co_varnames[: code.co_argcount] == ("self", "hidden_states")):
         return False
-    return _formula(output) == "x @ weight.T" + " + bias" * (module.bias is not None)
+    return set(code.co_names) == _NORM_NAMES and not code.co_freevars and _calls(_traced(module)) == _NORM.format(eps)
 
 
 def _has_experts(module: Module) -> bool:
@@ -76,4 +98,4 @@ def layer_for(module: Module) -> type[Layer] | str:
         return Conv1D
     if _has_experts(module):
         return "its experts are shared among processes" if getattr(module, "_is_expert_parallel", False) else Experts
-    return "it is not a linear layer"
+    return RmsNorm if _is_rms_norm(module) else "it is not a linear layer"

@@ -26,10 +26,21 @@ from xetile.core import (
     Workload,
     cdiv,
     layout_of,
+    next_power_of_two,
 )
 from xetile.core.views import ANYWHERE
 from xetile.epilogue.scaling import ALPHA
-from xetile.group.dispatch import BlockDispatch, Grid, LowerGrid, Partials, Product, StreamKDispatch, gemm
+from xetile.group.dispatch import (
+    AddingParts,
+    BlockDispatch,
+    Grid,
+    LowerGrid,
+    Partials,
+    Product,
+    StreamKDispatch,
+    add_parts,
+    gemm,
+)
 from xetile.group.flags import IfFlag
 from xetile.group.groups import GroupedGrid
 from xetile.group.pairs import PairDispatch
@@ -170,6 +181,8 @@ def configurations(problem: Problem, tune: dict[str, Any], machine: Machine) -> 
 
 def _partials(work: Workload, shape: LaunchShape, arena: Arena, slots: int, blocks: int) -> Partials:
     sums = arena.take(SCRATCH, work.acc, math.prod(shape.sums), slots)
+    if shape.adds_apart:
+        return Partials(sums, *_sizes(*shape.sums), None, shape.blocks, min(next_power_of_two(slots // blocks), 32))
     return Partials(sums, *_sizes(*shape.sums), arena.take(COUNTERS, dtypes.int32, shape.members, blocks), shape.blocks)
 
 
@@ -225,6 +238,20 @@ def _grid(problem: Problem, work: Workload, config: Config, width: int) -> Grid:
     )
 
 
+def _if_flag(dispatch: Any, problem: Problem) -> Any:
+    return dispatch if problem.flag is None else IfFlag(dispatch, Buffer(FLAG.name, FLAG.dtype), problem.flag)
+
+
+def _with_adding(launch: Launch, dispatch: Any, blocks: int, loaders: Loaders) -> Launch:
+    """The more parts there are, the smaller is a work-group's piece."""
+    target, partials = launch.target, dispatch.partials
+    piece = min(8, target.habits.awaited_words * 4 // (loaders.work.acc.itemsize * partials.most_awaited)), target.width
+    counts = _sizes(*map(cdiv, loaders.config.wg_tile_shape, piece))
+    arguments = _if_flag(AddingParts(dispatch, piece, counts), loaders.problem), loaders.writer(read_back=True)
+    adding = Launch(add_parts, arguments, target, blocks * math.prod(counts), workspaces=launch.workspaces)
+    return replace(launch, pieces=(launch, adding))
+
+
 def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
     target, arena = machine.target, Arena()
     work = workload(problem, target)
@@ -241,17 +268,17 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
         first = Loaders(problem.first, own := workload(problem.first, target), config, target)
         b_first = target.operand(first.b()[0], 1, own, config)
         dispatch = PairDispatch(dispatch, Size(pieces // turns), b_first, first.writer(read_back=True))
-    if problem.flag is not None:
-        dispatch = IfFlag(dispatch, Buffer(FLAG.name, FLAG.dtype), problem.flag)
     loop, workers = target.main_loop(work, config, machine, arena, pieces // turns, (a_blocks, b_blocks))
     product = Product(target.operand(a, 0, work, config), target.operand(b, 1, work, config), loaders.writer(), loop)
     launch = Launch(
         gemm,
-        (product, dispatch, workers),
+        (product, _if_flag(dispatch, problem), workers),
         target,
         workers.groups,
         workers.sub_groups,
         arena.sizes,
         seconds=turns * config.seconds,
     )
+    if shape.adds_apart:
+        return _with_adding(launch, dispatch, pieces // sharers, loaders)
     return in_pieces(launch, shape.at_once * sharers, first_together)

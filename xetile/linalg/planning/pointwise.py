@@ -35,13 +35,11 @@ def _is_bare(problem: Problem) -> bool:
     is_changed = any(x.rounded is not None or x.tf32 or x.operation != "set" for x in views)
     factors = [x.dtype for x in _alpha(problem)]
     has_epilogue = len(problem.steps) != len(factors) or factors not in ([], [problem.acc])
-    is_special = (
-        problem.tf32 or problem.filtered or problem.precision or problem.has_triangle or not problem.is_turnable
-    )
+    is_special = problem.tf32 or problem.filtered or problem.precision or problem.is_copied or problem.has_triangle
     is_alike = all((x.dtype.kind == "c") == problem.is_complex for x in views) and problem.dtype.kind != "b"
     largest = max(math.prod(problem.out.shape), problem.sizes[2])
     is_within = all(problem.a.shape + problem.b.shape) and largest <= SIZE_LIMIT // 2
-    return is_alike and is_within and not (is_changed or has_epilogue or is_special)
+    return is_alike and is_within and problem.is_turnable and not (is_changed or has_epilogue or is_special)
 
 
 def _sum_type(problem: Problem) -> DType:
@@ -118,7 +116,7 @@ def planned(problem: Problem, machine: Machine) -> Pointwise | None:
     if k == n == 1:
         return (m > 1 and _in_lanes(problem, machine)) or _elementwise(problem, machine)
     if m == n == 1:
-        return (k < _SHORT and _in_lanes(problem, machine)) or _reduction(problem, machine)
+        return (k < _SHORT + (machine.target.lanes > 1) and _in_lanes(problem, machine)) or _reduction(problem, machine)
     if problem.is_complex and n == 1 and k >= _SHORT and problem.a.strides[-1] == 1:
         return _reduction(problem, machine)
     if machine.target.habits.broadcasts and k > 1:  # That is cheaper than transposing the matrices into lanes.

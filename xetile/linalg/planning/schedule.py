@@ -58,7 +58,8 @@ class Schedule:
             lines["splitting"] = f"{split.first.way}, as {problem.why}; native where the data needs that"
         if problem.precision or problem.is_copied:
             turns = f", for {split.stretches} blocks in turn" * (split.stretches > 1)
-            lines["temporaries"] = f"{split.room:,} bytes{' of real copies' * (not problem.precision)}{turns}"
+            way = f" for {split.first.way}" * (not problem.precision)
+            lines["temporaries"] = f"{split.room:,} bytes{way}{turns}"
         return lines
 
     def summary(self, keys: dict[str, Any]) -> str:

@@ -87,7 +87,8 @@ class Reduction:
         target, (kept, reduced) = machine.target, self._counts
         piece = self._piece(target)
         if self._is_along:
-            return piece, round_up(cdiv(target.habits.reduced_block, reduced), piece[0])
+            fair = max(kept * reduced // (machine.cores * target.habits.groups_per_core), target.habits.copy_block)
+            return piece, round_up(cdiv(min(target.habits.reduced_block, fair), reduced), piece[0])
         blocks = cdiv(kept * self._reals, target.habits.reduced_columns)
         return piece, round_up(cdiv(kept, blocks), piece[1])
 
@@ -95,9 +96,8 @@ class Reduction:
         """Into how many the reduced elements are cut, with at most `limit` bytes of partial results."""
         (kept, reduced), block = self._counts, self._geometry(machine)[1]
         wanted = cdiv(machine.cores * machine.target.habits.groups_per_core, cdiv(kept, block))
-        wanted = min(
-            max(wanted, reduced // _LONGEST_PART), reduced * min(kept, block) // _LEAST_PART, reduced // _SHORT
-        )
+        least = min(_LEAST_PART, 4 * machine.target.habits.copy_block)
+        wanted = min(max(wanted, reduced // _LONGEST_PART), reduced * min(kept, block) // least, reduced // _SHORT)
         parts = max(1, int(min(wanted, limit / (kept * self.dtype.itemsize))))
         return int(cdiv(reduced, round_up(cdiv(reduced, parts), 64)))
 

@@ -62,7 +62,8 @@ class Format:
 
     @property
     def coding(self) -> Coding | None:
-        return Coding(self.bits, self.floats, 1 if self.scattered else self.group_size) if self.bits else None
+        group = 1 if self.scattered else self.group_size
+        return Coding(self.bits, self.floats, group, *self.batch) if self.bits else None
 
     @property
     def share(self) -> int:

@@ -30,7 +30,7 @@ from xetile.core.views import pitch_of
 from xetile.group.weights import Paneled
 from xetile.group.work import Arena, Workers
 from xetile.targets.chain import chain
-from xetile.targets.cuda import costs, dequantising, loops, offline, wide_loop
+from xetile.targets.cuda import costs, dequantising, loops, offline, slices, wide_loop
 from xetile.targets.cuda.boxes import Banded, Boxed, BoxWriter, wanted_map
 from xetile.targets.cuda.feeds import COPIED, LOADED, Feed
 from xetile.targets.cuda.instructions import ROW
@@ -57,7 +57,7 @@ class CudaBackend(GpuBackend):
     """Its blocks are pairs of neighbouring elements, which a lane moves at once."""
 
     habits = GpuBackend.habits._replace(
-        band=16, awaited_words=64, window_bytes=ROW, reciprocals=True, repacks=True, permutes=True
+        band=16, awaited_words=slices.AWAITED, window_bytes=ROW, reciprocals=True, repacks=True, permutes=True
     )
     suffix, inspector, toolchain = "ptx", "ptxas, NVIDIA's assembler,", ("llvmlite",)
     has_blocks = property(lambda _: True)
@@ -133,7 +133,7 @@ class CudaBackend(GpuBackend):
             at_once = machine.cores * tiling.resident // tiling.cluster
         elif config.loop == dequantising.DEQUANTISING:
             shape, members, granule = config.wg_tile_shape, math.prod(config.team), config.wg_tile_k
-            at_once = machine.cores * dequantising.resident(config)
+            at_once = machine.cores
         elif config.loop == wide_loop.WIDE:
             shape, members, granule = config.wg_tile_shape, math.prod(config.team), max(config.wg_tile_k, work.granule)
             at_once = machine.cores * wide_loop.resident(work, config)
@@ -145,8 +145,11 @@ class CudaBackend(GpuBackend):
                 max(2, work.granule),
                 machine.cores,
             )
+        is_apart = config.loop != costs.REGISTERS and slices.are_apart(work, config, members)
         rows, pitch = map(round_up, config.wg_tile_shape, shape)
-        return LaunchShape(members, (rows, pitch), at_once, granule, round_up(config.wg_tile_k, granule), True, True)
+        return LaunchShape(
+            members, (rows, pitch), at_once, granule, round_up(config.wg_tile_k, granule), True, True, is_apart
+        )
 
     def main_loop(
         self, work: Workload, config: Config, machine: Machine, arena: Arena, pieces: int, blocks: tuple[bool, bool]
@@ -188,6 +191,8 @@ class CudaBackend(GpuBackend):
         view, cluster = work.plain[place], 1
         if config.loop == wide_loop.WIDE and place < 2:
             feed = wide_loop.feeds(work, config)[place]
+        elif config.loop == dequantising.DEQUANTISING and place == 1:
+            return dequantising.Weights.of(surface, work, config)
         elif config.loop == dequantising.DEQUANTISING and not place:
             feed = dequantising.feed(work, config)
         elif config.loop != costs.WGMMA:

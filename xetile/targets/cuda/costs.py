@@ -11,7 +11,7 @@ from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, View, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
-from xetile.targets.cuda import dequantising, wide_loop
+from xetile.targets.cuda import dequantising, slices, wide_loop
 from xetile.targets.cuda.feeds import LOADED, TURNED
 from xetile.targets.cuda.instructions import ROW
 from xetile.targets.cuda.tiling import Tiling, stage_types, tiling_of, widest
@@ -118,9 +118,11 @@ def _wgmma_cycles(config: Config, tiling: Tiling, work: Workload, pace: Pace) ->
     else:  # a warp group's results take longer, but only the last ones' time shows, unless the main loop is shorter
         ending *= rates.alone
         ending += (turns - 1) * max(0, ending - length * step) / 2
-    summing = (
-        shared * (rates.meeting + groups * width * rates.stored) + (parts > 1) * parts * cdiv(width, 64) * rates.part
-    )
+    summing = shared * groups * width * rates.stored
+    if slices.are_apart(work, config, 4 * groups * tiling.cluster):
+        summing += slices.cycles_apart(work, config) / tiles
+    else:
+        summing += shared * rates.meeting + (parts > 1) * parts * cdiv(width, 64) * rates.part
     depth = work.batch * steps * ROW
     fetched = depth * (work.m * cols + max(work.n, cols * tiling.b.rows * (not tiling.b.along_k)) * rows) * split
     across = min(rows, cols) if config.dispatch_policy == "stream_k" and rows > cols else cols
@@ -242,9 +244,11 @@ def register_candidates(work: Workload, tune: dict[str, Any], target: Backend, p
 def _wide_options(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace) -> dict[Config, float]:
     """Tune keys that suit the staged loop mean that one."""
     options = _register_options(work, tune, target, pace)
-    transposed = not work.fixed and work.layouts[2] == COL_MAJOR
-    side, keys = (work.transposed(), turned(tune)) if transposed else (work, tune)
-    staged = wide_loop.options(side, {key: x for key, x in keys.items() if key in KEYS}, transposed, pace)
+    transposed, staged = not work.fixed and work.layouts[2] == COL_MAJOR, dict[Config, float]()
+    is_thin = min(work.m, work.n) <= 32 and not work.fixed and not work.triangle
+    for is_turned in [transposed, not transposed][: 1 + is_thin]:
+        side, keys = (work.transposed(), turned(tune)) if is_turned else (work, tune)
+        staged |= wide_loop.options(side, {key: x for key, x in keys.items() if key in KEYS}, is_turned, pace)
     return staged if staged and "wg_tile_k" in tune else options | staged
 
 

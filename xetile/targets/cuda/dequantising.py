@@ -1,84 +1,111 @@
 """The main loop for many rows times quantised weights, and the cost of its configurations.
 
-wgmma can take only its left operand from registers, so the product is transposed. Each lane loads the words that hold
-its fragments of the weights, a step ahead, and dequantises them while another warp group has the tensor cores. The
-rows of A come through a ring.
+wgmma can take only its left operand from registers, so the product is transposed. A stage of the ring holds rows of A,
+and the weights' words and tables as they are stored. A warp group dequantises its part while another multiplies.
 """
 
+import functools
+import itertools
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from xetile import group, tile
 from xetile.base import dtypes
+from xetile.base.dtypes import DType
 from xetile.compiler.values import Fragment, Register, Scalar
-from xetile.core import ROW_MAJOR, Workload, cdiv
+from xetile.core import ROW_MAJOR, View, Workload, cdiv, round_up
 from xetile.core.constants import Pace
-from xetile.group.operands import Writer
-from xetile.group.weights import GRANULE, Groups, Paneled, Quantised
+from xetile.group.operands import Batch, Writer
+from xetile.group.weights import Groups, Paneled, Quantised
 from xetile.group.work import Visitor, Work
 from xetile.kernels.products import Operand
-from xetile.targets.cuda import wide
-from xetile.targets.cuda.feeds import Feed
-from xetile.targets.cuda.instructions import cuda, masked
+from xetile.targets.cuda import slices
+from xetile.targets.cuda.boxes import Boxes
+from xetile.targets.cuda.feeds import Feed, OwnFeed
+from xetile.targets.cuda.instructions import ROW, cuda, from_local_memory, masked, pure_word
+from xetile.targets.cuda.memory import fragments_of
+from xetile.targets.cuda.streaming import subtrahend_of, twice
 from xetile.targets.cuda.tiling import can_map
+from xetile.targets.cuda.wgmma import from_pairs
 from xetile.tile import Index, Shape, Tile
 from xetile.tuning.config import Config, splits
 
 DEQUANTISING = "wgmma, with weights dequantised in registers"
 _STEP, _BAND, _PIECE = 64, 16, 32  # of K; a warp's columns; and the rows that go to the writer at once
-_AHEAD, _STAGES = 4, 6  # steps that a prefetch of the weights runs ahead, and that the ring holds
-_SHAPES = (32, 128), (64, 128), (96, 128), (128, 128), (192, 128), (256, 128), (64, 192), (96, 192), (128, 192)
+_STAGES = 8
+_SHAPES = (*((rows, 128) for rows in (64, 96, 128, 192, 256)), *((rows, 192) for rows in (32, 64, 96, 128, 192)))
 _RATIOS = 2, 3, 4, 6, 8, 12, 16
 
 
-Fetched = list[list[Scalar]]  # for each stretch of a step that has a row of its own, the lane's two columns
-
-
 @dataclass(frozen=True)
-class _Rows:
-    """The weights' words, or one of their tables, as a warp with the columns from `col` on reads them."""
+class _Part:
+    """The words, or a table. A step's box has `shape`: its rows of the array, and the tile's columns."""
 
-    values: Paneled
+    boxes: Boxes
+    dtype: DType
     each: int  # steps of K in a row; 0 for all
-    col: Index
-    depth: Index  # K, padded. Its last granule stands for any beyond, where A has zeros.
+    shape: Shape
+    by_columns: bool
 
-    stretch = property(lambda self: max(8, math.gcd(self.each, _STEP)))
+    size = property(lambda self: math.prod(self.shape) * self.dtype.itemsize)
 
-    def fetch(self, k: Index) -> Fetched:
-        emit, surface, fetched = cuda(), self.values.pieces(0, (1, 1))[0][0], Fetched()
-        col, step = emit.place(Fragment(0, 0, 0))
-        base = surface.base + (self.col + col) * surface.col_stride
-        for granule, further in (divmod(at, GRANULE) for at in range(0, _STEP, self.stretch)):
-            start = tile.minimum(k + granule * GRANULE, self.depth - GRANULE)
-            if self.each > 8:
-                first = base + tile.minimum((start + further) // self.each, self.values.height - 1) * surface.row_stride
-            else:
-                first = base + (self.each and start // self.each + step // self.each) * surface.row_stride
-                first += tile.scalar(self.each and further // self.each, dtypes.int64) * surface.row_stride
-            fetched.append([wide.element(first + at * surface.col_stride) for at in (0, 8)])
-        return fetched
+    @classmethod
+    def of(cls, values: Paneled, each: int, matrices: int, columns: int) -> Self:
+        strides: Any = values.strides()
+        sides = int(values.height), int(values.width)
+        view = View(values.base.name, values.base.dtype, (matrices, *sides), (math.prod(sides), *strides))
+        shape, by_columns = (each and cdiv(_STEP - math.gcd(each, _STEP), each)) + 1, strides[1] > 1
+        box = (columns, shape) if by_columns else (shape, columns)
+        boxes = Boxes.of(view.mT if by_columns else view, box, swizzle="none")
+        return cls(boxes, view.dtype, each, (shape, columns), by_columns)
 
-    def prefetch(self, k: Index, depth: int) -> None:
-        if self.each:
-            self.values.cut(self.values.height).prefetch(k // self.each, self.col, (cdiv(depth, self.each), _BAND))
+    def copy(self, col: Index, k: Index, to: Index, barrier: Index) -> None:
+        row = self.each and k // self.each
+        self.boxes.copy(*((col, row) if self.by_columns else (row, col)), to, barrier)
+
+    def read(self, address: Scalar, k: Index, col: Index, at: Fragment, dtype: DType) -> Scalar:
+        """The start of the element that stands for each lane's of a fragment. The warp's columns start at `col`."""
+        across, step = cuda().place(Fragment(0, 0, 0))
+        row = self.each and (at.col + (step if self.each < 8 else k % self.each * (_STEP % self.each > 0))) // self.each
+        place = (col + across) * self.shape[0] + row if self.by_columns else row * self.shape[1] + col + across
+        further = at.row * (self.shape[0] if self.by_columns else 1) * self.dtype.itemsize
+        return from_local_memory(address + place * self.dtype.itemsize, further, dtype)
 
 
 @dataclass(frozen=True)
-class _Dequantised:
-    """A loader of a warp's part of one step of the weights' transpose."""
+class Weights:
+    """The source of the weights' transpose, for a pipeline."""
 
     b: Quantised
-    fetched: list[Fetched]  # the words, the scales, and any zero points
+    parts: tuple[_Part, ...]  # the words, the scales, and any zero points
+    place: Any = None  # once they are in a stage: its address, and its start along K
 
     dtype = property(lambda self: self.b.dtype)
+    starts = property(lambda self: [0, *itertools.accumulate(round_up(x.size, ROW) for x in self.parts)])
+    feed = property(lambda self: OwnFeed(sum(x.size for x in self.parts), round_up(self.starts[-1], 1024)))
 
-    def _value(self, at: Fragment) -> Register:
-        b, bits = self.b, self.b.bits * at.half
-        word, scale, *zeros = (x[at.col * len(x) // _STEP][at.row // 8] for x in self.fetched)
+    @classmethod
+    def of(cls, b: Quantised, work: Workload, config: Config) -> Self:
+        assert work.coding is not None
+        arrays = [(b.words, b.share), *((x.values, x.size) for x in (b.scales, b.zeros) if isinstance(x, Groups))]
+        return cls(b, tuple(_Part.of(*x, work.coding.matrices, config.wg_tile_shape[1]) for x in arrays))
+
+    def at(self, batch: Batch) -> Self:
+        return replace(self, parts=tuple(replace(x, boxes=x.boxes.at((self.b.index(batch),))) for x in self.parts))
+
+    def copy(self, col: Index, k: Index, to: Index, barrier: Index) -> None:
+        for part, start in zip(self.parts, self.starts, strict=False):
+            part.copy(col, k, to + start, barrier)
+
+    def staged(self, _col: Index, k: Index, address: Scalar) -> Self:
+        return replace(self, place=(address, k))
+
+    def _value(self, word: Any, scale: Any, zeros: list[Any], half: int) -> Register:
+        b, bits = self.b, self.b.bits * half
         word, scale = word >> cuda().place(Fragment(0, 0, 0))[1] % b.share * b.bits, scale.astype(dtypes.float32)
         if b.floats is not None:
             return (b.floats_of(word >> bits & 2**b.bits - 1) * scale).register
@@ -87,70 +114,91 @@ class _Dequantised:
         steps = masked(word, 2**b.bits - 1 << bits, int(bias.view(np.int32))).view(dtypes.float32) - (level + bias)
         return (tile.multiply_add(steps, scale, (level - zero) * scale) if zeros else steps * scale).register
 
+    def _pair(self, byte: Scalar, scale: Any, zeros: list[Any]) -> Register:
+        """Two 4-bit levels at once, in bfloat16. A float32 scale is the sum of two such numbers."""
+        b, wide = self.b, scale.astype(dtypes.float32)
+        zero = zeros[0].astype(dtypes.float32) if zeros else b.zeros
+        level, high = b.nearest_level(zero), (wide.view(dtypes.int32) & -0x10000).view(dtypes.float32)
+        biased = masked(byte * 0x1001, 0xF000F, twice(128, b.dtype))
+        steps = pure_word("sub.rn.bf16x2 $0, $1, $2;", biased, subtrahend_of(level, b))
+        x = _doubled((level - zero) * wide) if zeros else 0
+        for part in [wide - high, high][scale.dtype == b.dtype :]:
+            x = pure_word("fma.rn.bf16x2 $0, $1, $2, $3;", steps, _doubled(part), x)
+        return x.register
+
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
-        return cuda().of_fragments(shape, dtypes.float32, self._value).astype(self.dtype)
+        """A warp's part of the stage."""
+        (address, k), b = self.place, self.b
+        in_pairs = b.bits == 4 and b.floats is None and b.dtype == dtypes.bfloat16
+
+        @functools.cache
+        def read(number: int, at: Fragment) -> Scalar:
+            part, start = self.parts[number], address + self.starts[number]
+            if in_pairs and not number:
+                return part.read(start + (cuda().lane & 3), k, row, at, dtypes.uint8)
+            return part.read(start, k, row, at, part.dtype)
+
+        def stored(at: Fragment) -> tuple[Any, Any, list[Any]]:
+            firsts = (Fragment(at.row, at.col - at.col % math.gcd(x.each, _STEP), 0) for x in self.parts)
+            word, scale, *zeros = itertools.starmap(read, enumerate(firsts))
+            return word, scale, zeros
+
+        if in_pairs:
+            return from_pairs(shape, b.dtype, [self._pair(*stored(at)) for at in fragments_of(shape)[::2]])
+        return cuda().of_fragments(shape, dtypes.float32, lambda at: self._value(*stored(at), at.half)).astype(b.dtype)
+
+
+def _doubled(x: Scalar) -> Scalar:
+    return pure_word("cvt.rn.bf16x2.f32 $0, $1, $1;", x)
 
 
 @dataclass(frozen=True)
 class _Turning:
     """A writer of the result's transpose."""
 
-    out: Writer
+    put: Callable[[Index, Index, Tile], None]
     work: Work
 
     @tile.function
     def store(self, row: Index, col: Index, x: Tile) -> None:
         for top in range(0, x.shape[1], _PIECE):
             if (row < self.work.col_end) & (col + top < self.work.row_end):
-                self.out.store(col + top, row, x[:, top : top + _PIECE].T)
+                self.put(col + top, row, x[:, top : top + _PIECE].T)
 
 
 @dataclass(frozen=True)
 class DequantisingLoop:
     shape: Shape  # of the result's tile
     stages: int
-    resident: int
 
     stays_inside, member = True, staticmethod(tile.sub_group_id)
     members = property(lambda self: self.shape[1] // _BAND)
 
-    @tile.function
-    def multiply(self, a: Any, b: Any, work: Work, out: Writer) -> None:
-        group.schedule(True, self.resident)
-        a, b = Operand.of(a, work, work.extents[0], work.k_end, a.dtype), b.at(work.batch, None, None)
-        place = tile.minimum(work.col + self.member() * _BAND, b.words.width - _BAND), b.words.height * b.share
-        sources = [_Rows(b.words, b.share, *place)]
-        sources += [_Rows(x.values, x.size, *place) for x in (b.scales, b.zeros) if isinstance(x, Groups)]
-        for x in sources:
-            x.prefetch(work.k, _AHEAD * _STEP)
-        fetched = [x.fetch(work.k) for x in sources]
-        sums = group.zeros(self.shape[::-1], dtypes.float32, group.Layout((self.members, 1), _BAND))
-        walk = group.along(a, work.row, (self.shape[0], _STEP), fill=False, staged=True)
-        for k, rows in group.pipeline(work.k, work.k + work.longest, walk, stages=self.stages):
-            following = [x.fetch(k + _STEP) for x in sources]
-            weights = group.hold(group.load(_Dequantised(b, fetched), 0, 0, (self.shape[1], _STEP)))
-            sums, fetched = tile.mma(weights, rows.T, sums), following
-            for x in sources:
-                x.prefetch(k + _AHEAD * _STEP, _STEP)
-        tile.store(_Turning(out, work), work.col, work.row, sums)
+    def _zeros(self) -> Any:
+        return group.zeros(self.shape[::-1], dtypes.float32, group.Layout((self.members, 1), _BAND))
 
     @tile.function
+    def multiply(self, a: Any, b: Any, work: Work, out: Writer) -> None:
+        group.schedule(persistent=True)
+        a, sums = Operand.of(a, work, work.extents[0], work.k_end, a.dtype), self._zeros()
+        walks = (
+            group.along(x, start, (side, _STEP), fill=False, staged=True)
+            for x, start, side in zip((a, b.at(work.batch)), (work.row, work.col), self.shape, strict=True)
+        )
+        for _, rows, weights in group.pipeline(work.k, work.k + work.longest, *walks, stages=self.stages):
+            sums = tile.mma(weights, rows.T, sums)
+        tile.store(_Turning(out.store, work), work.col, work.row, sums)
+
     def sweep(self, work: Work, visit: Visitor) -> None:
-        if (col := work.col + self.member() * _BAND) < work.col_end:
-            for row in tile.at_least_once(work.row, work.row_end, _PIECE):
-                visit(row, col, (_PIECE, _BAND))
+        tile.store(_Turning(lambda row, col, x: visit(row, col, x.shape), work), work.col, work.row, self._zeros())
 
 
 def feed(work: Workload, config: Config) -> Feed:
     return Feed.of(True, work.types[0], config.wg_tile_shape[0], True, _STEP)
 
 
-def resident(config: Config) -> int:
-    return 2 if math.prod(config.wg_tile_shape) <= 64 * 128 else 1
-
-
 def loop(config: Config) -> DequantisingLoop:
-    return DequantisingLoop(config.wg_tile_shape, config.prefetch_distance + 1, resident(config))
+    return DequantisingLoop(config.wg_tile_shape, config.prefetch_distance + 1)
 
 
 class Rates(NamedTuple):
@@ -161,9 +209,10 @@ class Rates(NamedTuple):
     latency: float = 250  # and in waiting
     memory: float = 13.64  # for each multiprocessor
     block: float = 2500  # for starting one
-    stored: float = 25  # for each row of its results
+    stored: float = 40  # for each row of its results
+    drift: float = 1.3  # how much longer stream-K takes, whose pieces do not share boxes in the cache
     meeting: float = 2500  # of the parts of a block
-    part: float = 6  # for each row of each part
+    part: float = 30  # for each row of each part
 
 
 _RATES = Rates()
@@ -174,17 +223,17 @@ def _cycles(work: Workload, config: Config, pace: Pace) -> float:
     rates, (height, width), parts = _RATES, config.wg_tile_shape, config.global_kslicing_ratio
     blocks, steps, groups = work.batch * math.prod(config.blocks(work)), cdiv(work.k, _STEP), width // 64
     turns = cdiv(blocks * parts, pace.cores)
-    trips, together = turns * cdiv(steps, parts), min(turns, resident(config))
+    trips = turns * cdiv(steps, parts)
     if config.dispatch_policy == "stream_k":
-        trips, turns, parts = blocks * steps / pace.cores, turns + 1, cdiv(pace.cores * resident(config), blocks) + 1
+        trips, turns, parts = blocks * steps / pace.cores, turns + 1, cdiv(pace.cores, blocks) + 1
     chain = rates.product * height + rates.dequantising + rates.latency
-    step = sum(x**3 for x in (groups * rates.product * height, groups * rates.dequantising, chain / together)) ** (
-        1 / 3
-    )
-    busy = trips * step + turns / together * (rates.block + height * rates.stored)
+    step = sum(x**3 for x in (groups * rates.product * height, groups * rates.dequantising, chain)) ** (1 / 3)
+    busy = trips * step + turns * (rates.block + height * rates.stored)
     moved = work.batch * (work.n * work.k * work.coding.bits / 8 + 2 * work.m * (work.k + work.n))
     summing = (parts > 1) * (rates.meeting + parts * height * rates.part)
-    return math.hypot(busy, moved * pace.traffic / (rates.memory * pace.cores)) + summing
+    summing = slices.cycles_apart(work, config) if slices.are_apart(work, config, width // _BAND) else summing
+    cycles = math.hypot(busy, moved * pace.traffic / (rates.memory * pace.cores)) + summing
+    return cycles * (rates.drift if config.dispatch_policy == "stream_k" else 1)
 
 
 def _suits(work: Workload) -> bool:

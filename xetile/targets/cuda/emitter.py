@@ -299,7 +299,7 @@ class Cuda(Lanes):
     # Memory
 
     def load(self, window: Window) -> Tile:
-        if window.surface.column_major and window.shape[0] >= 4:
+        if window.surface.column_major and window.shape[0] >= (4 if window.shape[1] > 1 else 16):
             return self.load(window.T).T
         accesses = memory.Accesses(self, window)
         x = Tile(window.shape, window.dtype, accesses.row, accesses.fragment)

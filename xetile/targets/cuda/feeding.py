@@ -16,7 +16,7 @@ from xetile.compiler.work_group import Load, Site, WorkGroup
 from xetile.core import SIZE_LIMIT
 from xetile.group.sources import ends_of, is_column_major, load_from
 from xetile.targets.cuda.boxes import Boxes, expect, turn
-from xetile.targets.cuda.feeds import COPIED, LOADED, TURNED, UNIT, Feed
+from xetile.targets.cuda.feeds import COPIED, LOADED, TURNED, UNIT, Feed, OwnFeed
 from xetile.targets.cuda.instructions import ARRIVE, HELPERS, ROW, Counter, cuda, once, ptx, publish, wait
 from xetile.targets.cuda.plan import Plan, RingPlan, mapped_descriptor
 from xetile.targets.cuda.ring import Ring, Stage
@@ -63,6 +63,9 @@ class _Fill:
     def copy(self, barrier: Index, cluster: int) -> None:
         """In a cluster, each work-group fetches every other box for both."""
         feed, (line, inner), page = self.feed, self.oriented(*self.place), getattr(self.source, "page", 0)
+        if isinstance(feed, OwnFeed):
+            self.source.copy(*self.place, self.to, barrier)
+            return
         cluster = cluster if getattr(getattr(self.source, "boxes", None), "cluster", 1) > 1 else 1
         box = feed.box(cluster)
         if feed.way == TURNED:
@@ -171,7 +174,7 @@ class Feeder(WorkGroup):
         for x, left in cuts:
             is_cut = is_cut | (left < x.feed.lines)
         barrier = tile.where(is_cut, self._spare, ready)
-        expect(barrier, sum(x.feed.size for x in fills))
+        expect(barrier, sum(x.feed.copied for x in fills))
         for x in fills:
             x.copy(barrier, plan.cluster)
         if is_cut:

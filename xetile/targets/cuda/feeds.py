@@ -60,6 +60,8 @@ class Feed:
     def size(self) -> int:
         return self.panels * self.lines * ROW
 
+    copied = property(lambda self: self.size, doc="The bytes that arrive.")
+
     def converted(self, x: Any) -> Any:
         return tile.to_tf32(x) if self.is_tf32 else x.astype(self.dtype)
 
@@ -69,3 +71,13 @@ class Feed:
             return self.length, UNIT
         lines = self.lines // cluster if self.along_k else self.lines
         return next(count for count in range(min(lines, _TALLEST), 0, -8) if lines % count == 0), self.length
+
+
+@dataclass(frozen=True)
+class OwnFeed:
+    """Of a source that starts its own box copies, with `copy`, and gives a loader of what they bring, with `staged`."""
+
+    copied: int  # bytes
+    size: int  # with the gaps between the boxes
+
+    way = COPIED

@@ -14,7 +14,7 @@ from xetile.targets.cuda.instructions import TURNS, Cell, cuda, ptx, publish, wa
 from xetile.targets.cuda.ring import Ring, Stage
 from xetile.tile import Tile
 
-IN_PAIRS, NEVER_CHAINED = "products in pairs", "sums are read between products"  # facts for the next staging
+TAKES_TURNS, NEVER_CHAINED = "warp groups take turns", "sums are read between products"  # facts for the next staging
 LANDS_AT_BRANCHES = "a branch needs a stage that a product before it reads"
 
 
@@ -48,7 +48,7 @@ class Flights:
         self._flights: list[Flight] = []
         self._taken: list[Taken] = []
         self._late: list[tuple[Ring, Cell]] = []  # for the loop that has just ended, the stages of its last trip
-        self._warp_groups = warp_groups if warp_groups > 1 and cuda().loop_facts.get(IN_PAIRS) else 0
+        self._warp_groups = warp_groups if warp_groups > 1 and cuda().loop_facts.get(TAKES_TURNS) else 0
         self._has_turn = False
 
     @property
@@ -91,8 +91,14 @@ class Flights:
         if before is not None:
             before.is_continued = True
         elif self.own and flight.root is None:
-            cuda().loop_facts[IN_PAIRS] = True
+            cuda().loop_facts[TAKES_TURNS] = True
         self._flights.append(flight)
+
+    def make_way(self) -> None:
+        """After a product whose left operand the warps work out. They do that again during the others' turns."""
+        cuda().loop_facts[TAKES_TURNS] = True
+        self.end_turn()
+        self.keep_in_order()
 
     def land(self, flight: Flight) -> Tile:
         """Its sums, once it has ended."""
@@ -133,6 +139,7 @@ class Flights:
         return self._taken[-1]
 
     def _give_back(self, taken: Taken) -> None:
+        """Without the fence, the copy engine does overwrite a stage that the lanes' loads have not yet read."""
         if taken.is_read:
             publish()
         taken.ring.release(taken.stage.empty)

@@ -44,6 +44,12 @@ def word(text: str, *values: Any) -> Scalar:
     return Scalar(dtypes.int32, cuda().code.ptx(text, registers, [scalar(0).register.type])[0])
 
 
+def from_local_memory(address: Scalar, further: int, dtype: DType) -> Scalar:
+    """Each lane's own element. A byte comes as a word."""
+    text, dtype = f"ld.shared.b{8 * dtype.itemsize} $0, [$1+{further}];", dtype if dtype.itemsize > 1 else dtypes.int32
+    return Scalar(dtype, cuda().code.ptx(text, [address.register], [scalar(0, dtype).register.type])[0])
+
+
 def pure_word(text: str, *values: Any) -> Scalar:
     """As `word`, for arithmetic that may be moved or left out."""
     return Scalar(dtypes.int32, cuda().code.pure(text, scalar(0).register.type, *(scalar(x).register for x in values)))

@@ -13,7 +13,7 @@ from xetile.core import Backend, round_up
 from xetile.group.layouts import Blocks
 from xetile.group.sources import is_column_major
 from xetile.targets.cuda.boxes import Boxes, WindowBoxes
-from xetile.targets.cuda.feeds import COPIED, LOADED, Feed
+from xetile.targets.cuda.feeds import COPIED, LOADED, Feed, OwnFeed
 from xetile.targets.cuda.tiling import BARRIERS, SLOT, helpers_for, room_of
 from xetile.targets.cuda.wide_products import STEP
 from xetile.targets.gpu.layouts import held_bytes
@@ -145,10 +145,12 @@ class Plan:
 
     # Rings
 
-    def _feed(self, load: Load) -> Feed | None:
+    def _feed(self, load: Load) -> Any:
         role, by_columns = load.role, is_column_major(load.source)
         if load.staged is False or not load.roles:
             return None
+        if isinstance(own := getattr(load.source, "feed", None), OwnFeed):
+            return own
         if role is not None and (self.on_wgmma(role.product) or self.on_lanes(role.product)):
             product, along_k = role.product, (role.summed_axis == 1) != by_columns
             split = self._layout_of(product).split(role.side)

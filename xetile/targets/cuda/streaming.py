@@ -26,7 +26,7 @@ Words = list[Scalar]
 _MANTISSA = {dtypes.bfloat16: 7, dtypes.float16: 10}
 
 
-def _twice(number: float, dtype: DType) -> int:
+def twice(number: float, dtype: DType) -> int:
     return int(np.full(2, number, dtype).view(np.int32)[0])
 
 
@@ -40,14 +40,14 @@ def _moved(word: Scalar, places: int) -> Any:
 
 def _nibbles(word: Scalar, at: int, dtype: DType) -> Scalar:
     """Those at this bit of each half, as two floats whose last place is 1. So each comes with a bias."""
-    return masked(_moved(word, -at), 0xF000F, _twice(2 ** _MANTISSA[dtype], dtype))
+    return masked(_moved(word, -at), 0xF000F, twice(2 ** _MANTISSA[dtype], dtype))
 
 
-def _subtrahend(level: Any, b: Quantised) -> Any:
+def subtrahend_of(level: Any, b: Quantised) -> Any:
     """A zero level as `_pair` takes it: twice in a word, and with the bias of 4-bit levels."""
     biased = level + 2 ** _MANTISSA[b.dtype] if b.bits == 4 else level
     if isinstance(biased, int):
-        return _twice(biased, b.dtype)
+        return twice(biased, b.dtype)
     return pure_word(f"cvt.rn.{type_name(b.dtype)}x2.f32 $0, $1, $1;", biased)
 
 
@@ -56,13 +56,13 @@ def _pair(word: Scalar, index: int, b: Quantised, subtrahend: Any) -> Scalar:
     top, kind, at = _MANTISSA[b.dtype], f"{type_name(b.dtype)}x2", b.bits * index
     if b.floats is not None:
         size = _moved(word, top - 1 - at) & 0x70007 << top - 1
-        sign = _moved(word, 12 - at) & _twice(-0.0, b.dtype)
-        unit = _twice(2.0 ** (2 ** (14 - top) - 2), b.dtype)  # an exponent of 1 stands for 1
+        sign = _moved(word, 12 - at) & twice(-0.0, b.dtype)
+        unit = twice(2.0 ** (2 ** (14 - top) - 2), b.dtype)  # an exponent of 1 stands for 1
         return pure_word(f"mul.rn.{kind} $0, $1, $2;", size | sign, unit)
     lower = pure_word(f"sub.rn.{kind} $0, $1, $2;", _nibbles(word, at, b.dtype), subtrahend)
     if b.bits == 4:
         return lower
-    sixteen, both_biases = _twice(16, b.dtype), _twice(-17 * 2**top, b.dtype)
+    sixteen, both_biases = twice(16, b.dtype), twice(-17 * 2**top, b.dtype)
     upper = pure_word(f"fma.rn.{kind} $0, $1, $2, $3;", _nibbles(word, at + 4, b.dtype), sixteen, both_biases)
     return pure_word(f"add.rn.{kind} $0, $1, $2;", lower, upper)
 
@@ -146,7 +146,7 @@ class StreamingLoop:
         self, acc: list[Any], b: Quantised, words: list[Any], runs: list[Any], scales: Any, zeros: Any
     ) -> list[Any]:
         """`acc[band][block]` has two sums for each of four columns."""
-        ones, has_points = [scalar(_twice(1, b.dtype))] * 4, isinstance(b.zeros, Groups)
+        ones, has_points = [scalar(twice(1, b.dtype))] * 4, isinstance(b.zeros, Groups)
         rights = [[x for run in band for x in _partners(run, b.bits)] for band in runs]
         totals, result = [[0.0] * 4 for _ in runs], [list(band) for band in acc]
         for band, run in ((band, run) for band, own in enumerate(runs) for run in own if has_points):
@@ -154,7 +154,7 @@ class StreamingLoop:
         products = 8 // b.bits  # for each word
         for block in range(len(scales)):
             levels = [b.nearest_level(zero) for zero in zeros[block]]
-            subtrahends = [_subtrahend(level, b) for level in levels]
+            subtrahends = [subtrahend_of(level, b) for level in levels]
             sums = [[[0.0] * 4] * 2 for _ in runs]
             for at, side in np.ndindex(products * len(words), 2):
                 own_words, first = words[at // products][block], at % products * 2

@@ -8,7 +8,7 @@ from xetile import tile
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.compiler.code import F32, I32, I64, stored_type
-from xetile.compiler.values import Fragment, Register, Scalar, scalar
+from xetile.compiler.values import Fragment, Register, scalar
 from xetile.core import View
 from xetile.targets.cuda.instructions import cuda, type_name
 from xetile.tile import Index, Shape, Tile
@@ -34,13 +34,6 @@ def words(surface: tile.Descriptor, row: Index, col: Index, streaming: bool = Tr
         text = f"{' '.join(f'mov.b32 {x}, 0;' for x in own)} @${count + 1} {text}"
         given.append(scalar(inside[0] & inside[-1]).register)
     return code.ptx(text, given, [I32] * count)
-
-
-def element(place: tile.Pointer) -> Scalar:
-    """Each lane's own. It is read here, however late it is used."""
-    code = cuda().code
-    text, address = f"ld.global.b{8 * place.dtype.itemsize} $0, [$1];", code.ptrtoint(place.register, I64)
-    return Scalar(place.dtype, code.ptx(text, [address], [stored_type(place.dtype)])[0])
 
 
 def _element(run: list[Register], place: int, dtype: DType) -> Register:

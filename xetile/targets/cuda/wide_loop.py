@@ -9,6 +9,7 @@ from xetile.base import dtypes
 from xetile.core import COL_MAJOR, Workload, cdiv
 from xetile.core.constants import Pace
 from xetile.kernels.products import GroupLoop
+from xetile.targets.cuda import slices
 from xetile.targets.cuda.feeds import LOADED, Feed
 from xetile.targets.cuda.instructions import ROW
 from xetile.targets.cuda.plan import SUMMED_BY_LANES, suits_lanes
@@ -21,24 +22,24 @@ _SHAPES = (  # of a warp's tile and of a team
     ((32, 32), (2, 2)), ((32, 32), (1, 4)), ((16, 32), (1, 4)), ((16, 16), (2, 2)), ((8, 32), (1, 4)),
     ((32, 8), (4, 1)), ((16, 8), (4, 1)),
 )  # fmt: skip
-_RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128
+_RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256
 _STAGES, _SCRATCH = 8, 32 << 20  # and the bytes of partial sums that a default configuration may take
 
 
 class Rates(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
-    read: float = 2.4  # a read of local memory, over a multiply-add
-    engine: float = 0.85  # a multiply-add of float64, likewise
-    step: float = 50
-    lone: float = 0.5  # how much slower a warp is that has its scheduler to itself
-    loads: float = 24  # for each line that warps load
-    cache: float = 36  # for each multiprocessor, from the second-level cache
+    read: float = 2.9  # a read of local memory, over a multiply-add
+    engine: float = 0.88  # a multiply-add of float64, likewise
+    step: float = 54
+    lone: float = 0.26  # how much slower a warp is that has its scheduler to itself
+    loads: float = 36  # for each line that warps load
+    cache: float = 50  # for each multiprocessor, from the second-level cache
     memory: float = 13.64
-    block: float = 1200  # for starting and finishing one
+    block: float = 470  # for starting and finishing one
     stored: float = 100  # for each result of a lane
-    meeting: float = 3500  # of the parts of a block
-    part: float = 65  # for each part and each result of a lane
+    meeting: float = 3900  # of the parts of a block
+    part: float = 30  # for each part and each result of a lane
 
 
 _RATES = Rates()
@@ -125,7 +126,10 @@ def _cycles(work: Workload, config: Config, pace: Pace) -> float:
     cycles = turns * cdiv(work.k, parts * depth) * step + (rates.block + own * rates.stored) * cdiv(turns, together)
     moved = work.batch * ((work.m + work.n) * work.k + work.m * work.n) * work.acc.itemsize
     cycles = math.hypot(cycles, moved * pace.traffic / (rates.memory * pace.cores))
-    cycles += (parts > 1) * (rates.meeting * turns + parts * own * rates.part)
+    if slices.are_apart(work, config, warps):
+        cycles += slices.cycles_apart(work, config)
+    else:
+        cycles += (parts > 1) * (rates.meeting * turns + parts * own * rates.part)
     return float(cycles * (2 if config.dispatch_policy == "stream_k" else 1))
 
 

@@ -17,7 +17,7 @@ from xetile.group.layouts import Blocks, Layout, Split, blocks_of
 from xetile.group.sources import is_column_major
 from xetile.targets.cuda import swizzled, wgmma, wide_products
 from xetile.targets.cuda.boxes import Boxes, BoxWriter, Outbox
-from xetile.targets.cuda.feeds import Feed
+from xetile.targets.cuda.feeds import Feed, OwnFeed
 from xetile.targets.cuda.flights import LANDS_AT_BRANCHES, NEVER_CHAINED, Flight, Flights, Taken
 from xetile.targets.cuda.instructions import ROW, TURNS, WORKERS, ptx, publish
 from xetile.targets.cuda.plan import BAND, Plan, stage_types, suits_lanes
@@ -46,6 +46,11 @@ def _reads(layout: Blocks, product: Product) -> int:
     """A lane has an eighth of its warp's rows, and a quarter of its columns."""
     height, width = layout.local_shape(product.shape)
     return height + 2 * width
+
+
+def _from_own_stage(source: Any, shape: Shape) -> GroupTile:
+    """The lanes' reads need no fence: a product takes them all, and has ended before the stage is given back."""
+    return GroupTile(shape, source.dtype, lambda share: share.load(source, 0, 0, shape))
 
 
 class CudaWorkGroup(GpuWorkGroup):
@@ -252,8 +257,11 @@ class CudaWorkGroup(GpuWorkGroup):
             rings.append(taken.ring)
         for place, (load, feed) in enumerate(zip(site.loads, plan.feeds, strict=True)):
             if feed is not None:
-                tiles[place] = self._in_stage(
-                    load, known.loads[place], taken, feed, taken.stage.address + plan.offset(place)
+                address = taken.stage.address + plan.offset(place)
+                tiles[place] = (
+                    _from_own_stage(load.source.staged(*load.place(k), address), load.shape)
+                    if isinstance(feed, OwnFeed)
+                    else self._in_stage(load, known.loads[place], taken, feed, address)
                 )
         return tiles
 
@@ -351,6 +359,8 @@ class CudaWorkGroup(GpuWorkGroup):
         root = None if not (left and right) else before.root if before else acc
         flight = Flight(sums, self.emit.regions, [x[1] for x in (left, right) if x], root)
         flights.add(flight, before)
+        if not (left or self.survey.is_chained):
+            flights.make_way()
         result = self.in_registers(acc.shape, acc.dtype, layout, lambda: flights.land(flight))
         result.notes["flight"] = flight
         return result

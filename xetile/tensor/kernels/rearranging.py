@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xetile.core import STRIDED, Backend, Launch, Machine, View, layout_of, round_up
 from xetile.linalg import copies
-from xetile.linalg.planning import repacking
+from xetile.linalg.planning import pointwise, repacking
 from xetile.linalg.planning import schedule as planning
 from xetile.linalg.pointwise.modes import Digit, Labelled, Mode
 from xetile.linalg.problem import NATIVE, NOTHING, Problem
@@ -85,7 +85,8 @@ def launch_of(whole: Contraction, machine: Machine) -> Launch | None:
     plain = all(x.view == View(*x.view[:5]) and x.view.dtype.kind not in "bc" for x in tensors)
     if not (target.habits.permutes and plain and max(x.size for x in tensors) >= _LEAST and whole.out.size > 1):
         return None
-    if not _misfits(direct := whole.problem(target), target):
+    direct = whole.problem(target)
+    if not _misfits(direct, target) or pointwise.planned(planning.settle(direct, {}, machine), machine):
         return None
 
     def seconds(way: _Way) -> float:

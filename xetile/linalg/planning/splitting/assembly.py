@@ -14,6 +14,7 @@ from xetile.core import Launch, Machine, View
 from xetile.linalg import surfaces, traversal
 from xetile.linalg.planning import kernels, repacking
 from xetile.linalg.planning.splitting import blocks
+from xetile.linalg.planning.splitting.in_place import Halves, RotatedCopy
 from xetile.linalg.planning.splitting.method import Method, memory_of, own_batch
 from xetile.linalg.planning.splitting.parts import Copies, Parts
 from xetile.linalg.planning.splitting.residues import Residues
@@ -40,19 +41,22 @@ class Split:
     def _unpacked(self) -> View | None:
         """Packed weights that have no parts of their own become a plain array first."""
         weights, b = self.given.weights, self.given.b
-        if weights is None or (weights.is_split and self.given.precision == "split" and self._kind is Parts):
+        if weights is None or (weights.is_split and self.given.precision == "split" and self.given.acc == b.dtype):
             return None
         return View.dense(f"{b.name}, unpacked", b.dtype, (*own_batch(b), *b.shape[-2:])).broadcast(b.shape)
 
     @cached_property
-    def problem(self) -> Problem:
-        return self.given if self._unpacked is None else replace(self.given, b=self._unpacked, weights=None)
+    def _way(self) -> tuple[type[Method], Problem]:
+        """A native complex product takes the one that moves the fewest bytes, and may be transposed for that."""
+        given = self.given if self._unpacked is None else replace(self.given, b=self._unpacked, weights=None)
+        if given.precision:
+            return Parts if given.acc == dtypes.float32 else Residues, given
+        sides = [given] if given.is_gram else [given, given.transposed()]
+        ways = [(kind, side) for kind in (RotatedCopy, Halves, Copies) for side in sides if kind.suits(side)]
+        return min(ways, key=lambda way: way[0](way[1], blocks.real_sizes(given)[2], self.machine.target).moved())
 
-    @property
-    def _kind(self) -> type[Method]:
-        if not self.given.precision:
-            return Copies
-        return Parts if self.given.acc == dtypes.float32 else Residues
+    _kind = property(lambda self: self._way[0])
+    problem = property(lambda self: self._way[1])
 
     def _method(self, block: Problem, depth: int) -> Method:
         is_gram = block.is_gram and block.out.shape == self.problem.out.shape
@@ -63,7 +67,7 @@ class Split:
 
     @cached_property
     def blocking(self) -> blocks.Blocking:
-        return blocks.fitting(self.problem, self._room, self._kind.deepest)
+        return blocks.fitting(self.problem, self._room, self._kind.deepest, self._kind.cuts_depth)
 
     @cached_property
     def first(self) -> Method:

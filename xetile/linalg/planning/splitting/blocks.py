@@ -90,12 +90,12 @@ def _size_of(problem: Problem, blocking: Blocking, room: Room) -> int:
     return room(first_block(problem, blocking), blocking.depth)
 
 
-def fitting(problem: Problem, room: Room, deepest: int) -> Blocking:
+def fitting(problem: Problem, room: Room, deepest: int, cuts_depth: bool) -> Blocking:
     """Halves whichever axis saves the most, until the temporaries fit or no cut saves anything."""
     k, shape = real_sizes(problem)[2], problem.out.shape
     best = Blocking(shape, round_up(cdiv(k, cdiv(k, deepest)), RUN))
     while (size := _size_of(problem, best, room)) > limit(problem):
-        options = [] if problem.weights else [best._replace(depth=round_up(best.depth // 2, RUN))]
+        options = [best._replace(depth=round_up(best.depth // 2, RUN))] * (cuts_depth and not problem.weights)
         for axis in (axis for axis in range(-len(shape), 0) if _can_cut(problem, axis)):
             lengths = list(best.lengths)
             lengths[axis] = min(lengths[axis], round_up(cdiv(lengths[axis], 2), RUN if axis >= _ROWS else 1))

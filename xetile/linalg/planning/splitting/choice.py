@@ -12,6 +12,7 @@ from xetile.group.parts import RUN
 from xetile.linalg.planning import kernels
 from xetile.linalg.planning.splitting import blocks
 from xetile.linalg.planning.splitting.assembly import Split
+from xetile.linalg.planning.splitting.in_place import InPlace
 from xetile.linalg.problem import NATIVE, NOTHING, SPLIT, Problem
 from xetile.tuning.config import KEYS
 
@@ -20,8 +21,12 @@ Trial = Callable[[DType], str]  # what a device's trial of this type has against
 UNTRIED = "no trial on a device has confirmed its error and its gain"
 _WIDE = dtypes.float32, dtypes.float64, *dtypes.COMPLEX
 SHORTEST, _LEAST = 64, 1 << 27  # of each side, and of all the multiplications, below which no model is asked
+_LEAST_COPIED = 1 << 21  # multiplications of a complex product that repay the launch of a copy
 _PAIRS = 1.25  # how much longer than modelled a loop takes that loads pairs, and rotates those of B
-_MARGIN = 1.2  # by which the model must expect it to win
+_MARGINS = {
+    dtypes.float32: 1.1,
+    dtypes.float64: 1.2,
+}  # by which it must be expected to win. Residues fall back oftener.
 
 
 def _obstacle(problem: Problem) -> str:
@@ -66,9 +71,14 @@ def expected_gain(problem: Problem, machine: Machine) -> float:
 def is_better_copied(problem: Problem, machine: Machine) -> bool:
     """Whether a native complex product should multiply real copies. A GPU's loops load those far faster."""
     may_copy = machine.target.habits.repacks and problem.copyable != NOTHING and not problem.no_scratch
-    if not (may_copy and problem.is_complex and _is_large(problem)) or _obstacle(replace(problem, precision=SPLIT)):
+    (m, n, k), count = problem.sizes, math.prod(problem.sizes + problem.batch)
+    is_worth = min(max(m, n), k) >= SHORTEST and count >= _LEAST_COPIED
+    if not (may_copy and problem.is_complex and is_worth) or _obstacle(replace(problem, precision=SPLIT)):
         return False
-    return Split(problem, machine).room <= blocks.limit(problem) and expected_gain(problem, machine) > 1
+    split = Split(problem, machine)
+    return split.room <= blocks.limit(problem) and (
+        isinstance(split.first, InPlace) or expected_gain(problem, machine) > 1
+    )
 
 
 def doubt(dtype: DType, machine: Machine, trial: Trial | None) -> str:
@@ -110,7 +120,7 @@ def _split_or_not(problem: Problem, tune: dict[str, Any], machine: Machine, tria
         return replace(problem, why=reason)
     gain = expected_gain(split, machine)
     expectation = f"the cost model expects {gain:.2f} times the native speed"
-    if reason := expectation if gain < _MARGIN else doubt(problem.dtype, machine, trial):
+    if reason := expectation if gain < _MARGINS[problem.acc] else doubt(problem.dtype, machine, trial):
         return replace(problem, why=reason)
     return replace(split, why=expectation, is_copied=True)
 

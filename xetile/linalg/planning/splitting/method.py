@@ -4,19 +4,22 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+from xetile.base.dtypes import DType
 from xetile.core import COL_MAJOR, Backend, Buffer, Launch, Machine, Size, View, layout_of
 from xetile.epilogue.operation import Step
 from xetile.epilogue.scaling import ADD
 from xetile.group.complex import Conjugated
 from xetile.group.operands import Loader
 from xetile.group.quantising import Padded
-from xetile.linalg import surfaces
+from xetile.linalg import surfaces, traversal
+from xetile.linalg.planning.repacking import copy_of
 from xetile.linalg.planning.splitting.blocks import real_sizes
 from xetile.linalg.problem import FLAG, Problem
 from xetile.tile import Index, Shape, Tile
 from xetile.tuning.config import Config
 
 FLAG_WORD: Any = Buffer(FLAG.name, FLAG.dtype)
+_LINE = 128  # bytes, to which the rows of a copy are padded
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,17 @@ def own_batch(x: View) -> tuple[int, ...]:
     return tuple(size if stride else 1 for size, stride in zip(x.shape[:-2], x.strides, strict=False))
 
 
+def real_copy(x: View, dtype: DType, shape: tuple[int, int], by_rows: bool) -> View:
+    """A temporary array with the batch of `x`, and with aligned lines."""
+    return copy_of(View(x.name, dtype, x.shape, x.strides), shape, by_rows, _LINE).out
+
+
+def filling(source: Loader, out: View, target: Backend) -> Launch:
+    """Of a row-major temporary array."""
+    shape = *own_batch(out), *out.shape[-2:]
+    return traversal.copy_launch(source, surfaces.matrix(out), shape, target, (8, 2 * target.width))
+
+
 def memory_of(x: View) -> View:
     """Of a temporary array, which may be padded or broadcast."""
     return View.dense(
@@ -73,9 +87,14 @@ class Method(ABC):
     ready: tuple[bool, ...] = (False, False)  # whether the block before had the same part of A, and of B
 
     deepest = 1 << 31  # that it can take at a time
+    cuts_depth = True  # it can take less than all of K at a time
     launch_count = 0  # besides the product
     falls_back = True  # on the native product, where the flag is up
     checking = 0.0  # the time of any product that checks the data, over that of the main one
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        return True
 
     @property
     @abstractmethod

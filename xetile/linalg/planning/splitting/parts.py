@@ -12,22 +12,21 @@ from xetile.group.operands import Loader
 from xetile.group.parts import TERMS, Splitting
 from xetile.linalg import surfaces, traversal
 from xetile.linalg.planning import kernels
-from xetile.linalg.planning.repacking import copy_of
 from xetile.linalg.planning.splitting.blocks import real_sizes
 from xetile.linalg.planning.splitting.method import (
     FLAG_WORD,
     Method,
     Stretch,
     elements,
+    filling,
     memory_of,
     own_batch,
+    real_copy,
     stretch_of,
 )
 from xetile.linalg.problem import Problem
 from xetile.linalg.weights.formats import ODD
 from xetile.tuning.config import Config
-
-_LINE = 128  # bytes, to which the parts' rows are padded
 
 
 def splitting_launch(source: Loader, out: View, count: int, axis: int, flag: Any, target: Backend) -> Launch:
@@ -66,7 +65,7 @@ class Copies(Method):
         (m, n, _), depth = real_sizes(problem), self.depth * self._count
         for x, shape in [(problem.a, (m, depth)), (problem.b, (depth, n))][: 1 if problem.weights else 2]:
             by_rows = self.target.block_2d or problem.is_complex or layout_of(x) != COL_MAJOR
-            found.append(copy_of(View(x.name, self._dtype, x.shape, x.strides), shape, by_rows, _LINE).out)
+            found.append(real_copy(x, self._dtype, shape, by_rows))
         is_shared = problem.is_gram and found[1].mT._replace(name=found[0].name) == found[0]
         return found[:1] if is_shared and not problem.is_complex else found
 
@@ -86,8 +85,7 @@ class Copies(Method):
         return []
 
     def _filling(self, source: Loader, out: View, axis: int) -> Launch:
-        shape, piece = (*own_batch(out), *out.shape[-2:]), (8, 2 * self.target.width)
-        return traversal.copy_launch(source, surfaces.matrix(out), shape, self.target, piece)
+        return filling(source, out, self.target)
 
     def stretch(self, span: range, config: Config, machine: Machine) -> Stretch:
         problem, before = self.problem, []

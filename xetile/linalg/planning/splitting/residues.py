@@ -100,9 +100,9 @@ class Residues(Method):
         return _narrow(self._side(0).planes, self._side(1).planes, self._planes, _REDUCED, *_TABLES[:2])
 
     def moved(self) -> int:
-        """The operands are read twice."""
+        """The operands are read twice. So much arithmetic goes with a byte that it counts as one and a half."""
         operands = sum(memory_of(self._side(place).leading).nbytes for place in (0, 1))
-        return int(operands * (2 * 8 + len(MODULI) + 3) + self._verdicts.nbytes * (len(MODULI) + 2 + 8))
+        return int(1.5 * (operands * (2 * 8 + len(MODULI) + 3) + self._verdicts.nbytes * (len(MODULI) + 2 + 8)))
 
     def start(self) -> list[Launch]:
         return [

@@ -58,7 +58,8 @@ def for_gradients(call: Attention) -> Tilings:
     width, is_deep = round_up(cdiv(depth, cdiv(depth, 128)), 32), depth > _DEEPEST
     rows = 128 if depth <= 128 else 64
     tiling = Tiling(rows, 64, 64 if is_deep else depth, width, group.Layout((rows // 16, 1), 16), is_quick=True)
-    return Tilings(tiling, tiling._replace(keys=64 if width <= 64 else 32), rows // 16, is_deep)
+    by_keys = tiling._replace(keys=64 if width <= 64 else 32, overlaps=not is_deep)
+    return Tilings(tiling._replace(keys=128 if depth <= 64 else 64), by_keys, rows // 16, is_deep)
 
 
 def for_parts(depth: int, width: int) -> Tiling:
