@@ -104,9 +104,7 @@ def example(plain: Any, prompt: torch.Tensor) -> None:
         report(f"The example, {PROMPT} tokens", calls)
         size = model.head.nbytes + sum(x.weights.nbytes for layer in model.layers for x in layer[1:])
         time = seconds({"token": functools.partial(feed, [[1]], 128)})["token"]
-        print(
-            f"The example in {precision}, one token: {1e3 * time:.2f} ms, {size / time / bandwidth:.0%} of a copy's speed"
-        )
+        print(f"The example in {precision}, a token: {1e3 * time:.2f} ms, {size / time / bandwidth:.0%} of a copy")
 
 
 def main() -> None:

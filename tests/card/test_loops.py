@@ -56,6 +56,19 @@ def test_weights_that_are_dequantised_in_registers(dtype, recipe, tune):
     assert abs(errors[0]).max() <= 1.5 * abs(errors[1]).max()  # of rounding each weight once
 
 
+def test_experts_in_mxfp4_and_a_gated_pair_of_them():
+    rng, sizes = np.random.default_rng(0), [130, 0, 7, 263]
+    codes, powers = rng.integers(0, 256, (3, 4, 320, 160), "u1"), rng.integers(120, 124, (3, 4, 320, 10), "u1")
+    weights = [
+        xt.quantize(xt.asarray(x), scales=xt.asarray(y), format="mxfp4") for x, y in zip(codes, powers, strict=True)
+    ]
+    x, (gate, down, up) = random((400, 320), bf16), (wide(xt.asnumpy(w)) for w in weights)
+    got = xt.nn.mlp(xt.asarray(x), weights[0], weights[1], w3=weights[2], group_sizes=sizes)
+    rows = np.split(wide(x), np.cumsum(sizes)[:-1])
+    exact = np.vstack([(np.maximum(y @ gate[at], 0) * (y @ up[at])) @ down[at] for at, y in enumerate(rows)])
+    np.testing.assert_allclose(wide(xt.asnumpy(got)), exact, atol=0.02 * abs(exact).max())
+
+
 @pytest.mark.parametrize("dtype", [bf16, "i1", "f4"], ids=str)
 @pytest.mark.parametrize("layouts", ["cc", "ff", "sc"])
 def test_repacked_operands(monkeypatch, dtype, layouts):
@@ -140,13 +153,15 @@ def test_decoding_in_one_launch_and_in_two(dtype, cache, depth, heads):
         ((1, 1, 30, 24), (1, 1, 3), "f2", {"stride": (8, 8)}),
         ((2, 30, 31, 3), (64, 7, 7), bf16, {"stride": (2, 2), "padding": ((3, 3), (3, 3))}),
         ((2, 12, 11, 48), (40, 3, 3), "i1", {}),
+        ((3, 20, 45, 1), (16, 2, 9), "f2", {"stride": (1, 3), "dilation": (2, 2), "padding": ((0, 1), (5, 2))}),
+        ((2, 12, 40, 30), (40, 3, 5), "i1", {}),
     ],
 )
 def test_convolutions_through_im2col_maps(images, filters, dtype, options):
     x, w, options = random(images, dtype), random((*filters, images[3]), dtype, 1), {"padding": ((1, 1),) * 2} | options
     with xt.compiling_for("sm_90") as kernels:
         xt.nn.conv2d(x, w, **options)
-    assert b".im2col" in kernels[-1].code
+    assert any(b".im2col" in x.code for x in kernels)
     got = xt.nn.conv2d(Guarded(x).array, xt.asarray(w), **options, out_dtype="i4" if dtype == "i1" else "f4")
     np.testing.assert_allclose(xt.asnumpy(got), conv2d(x, w, **options), atol=5e-3)
 

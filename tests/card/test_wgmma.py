@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_product, bf16, check_gemm, random
+from support import Guarded, assert_product, bf16, check_gemm, random
 
 import xetile as xt
 from xetile import epilogue as ep
@@ -70,6 +70,21 @@ def test_an_epilogue_is_applied_once(policy, rows):
     tune = {"wg_tile_shape": (rows, 128), "sg_tile_shape": (16, 128)} | POLICIES[policy]
     got = xt.gemm(*map(xt.asarray, (a, b)), epilogue=[ep.bias(xt.asarray(bias)), ep.relu()], out_dtype="f4", tune=tune)
     np.testing.assert_array_equal(xt.asnumpy(got), np.maximum(a.astype("f8") @ b.astype("f8") + bias, 0))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "layouts", "ratio"),
+    [(bf16, (70, 23, 40000), "CFF", 100), ("f4", (130, 75, 9000), "FCC", 13), ("f8", (5, 9, 70000), "CCs", 256)],
+    ids=str,
+)
+def test_a_second_launch_adds_many_slices(dtype, shape, layouts, ratio):
+    m, n, k = shape
+    hosts = random((m, k), dtype) // 1, random((k, n), dtype, 1) // 1, random((m, n), "f4") // 1
+    (a, b, out), tune = map(Guarded, hosts, layouts), {"global_kslicing_ratio": ratio}
+    plan = xt.plan_gemm(a.array, b.array, out.array, out=out.array, tune=tune)
+    assert "in 2 pieces" in str(plan)
+    plan(a.array, b.array, out=out.array)
+    np.testing.assert_array_equal(out.read(), hosts[0].astype("f8") @ hosts[1].astype("f8") + hosts[2])
 
 
 @pytest.mark.slow

@@ -65,6 +65,15 @@ def test_reductions(name):
         assert_as_good(ours(xt.asarray(x)), theirs, x)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["pvc"])
+def test_very_many_parts_are_joined_in_parts(emulate, target):
+    emulate(target)
+    x = np.random.default_rng(0).integers(-9, 9, (40_000, 20), "i4")
+    assert len(xt.einsum.program("ab->b", y := xt.asarray(x)).steps) == 3
+    np.testing.assert_array_equal(xt.asnumpy(xt.einsum("ab->b", y)), x.sum(0))
+
+
 def test_attention_over_many_keys():
     q, k, v = uniform(1, 1, 2, 8), uniform(1, 1, 1_000_000, 8), uniform(1, 1, 1_000_000, 8)
     assert_as_good(nn.attention(*map(xt.asarray, (q, k, v)), scale=1), lambda q, k, v: softmax(q @ k.mT) @ v, q, k, v)

@@ -26,6 +26,8 @@ def verdict(a, b, **options):
         ("sm_90", "fp32", (4096, 4096, 8), None, "none, as the product is too small"),
         ("sm_90", "fp32", (2048, 2048, 2048), {"mma_engine": "fpu"}, "none, as the tune keys"),
         ("sm_90", "fp32", (2048, 2048, 2048), {"precision": "native"}, "none, as precision='native'"),
+        ("sm_90", "fp64", (8192, 8192, 8192), None, "16 products of int8 residues, as the cost model expects"),
+        ("sm_90", "fp64", (2048, 2048, 2048), None, "none, as the cost model expects"),
         ("pvc", "fp32", (4096, 4096, 4096), None, "none, as no trial"),
         ("bmg", "fp64", (4096, 4096, 4096), None, "none, as no trial"),
         ("mtl", "fp32", (4096, 4096, 4096), None, "none, as mtl has no matrix engine"),

@@ -8,7 +8,9 @@ from sample_kernels import clean_reports
 from support import GPUS, bf16, random
 
 import xetile as xt
-from xetile.linalg.planning.splitting import blocks
+from xetile.core import Device
+from xetile.linalg.planning.splitting import blocks, choice
+from xetile.nn import split_attention
 
 SLOW = pytest.mark.slow
 
@@ -63,6 +65,25 @@ def test_intels_compiler_gives_clean_code(ocloc, target):
     q = np.empty((2, 16, 2048, 128), "f4")
     reports = clean_reports(target, lambda: xt.nn.attention(q, q, q, causal=True, precision="split"))
     assert ("dpas" in reports[-2].assembly) == (target != "mtl")
+
+
+@SLOW
+def test_it_is_the_default_where_products_are_split_and_the_memory_can_be_had(monkeypatch):
+    q, k, v = operands(150, 300, 40, 24)
+    split, native = (attention(q, k, v, precision=x) for x in ("split", "native"))
+    monkeypatch.setattr(choice, "doubt", lambda *_: "")
+    monkeypatch.setattr(split_attention, "_LEAST", 1 << 20)
+    np.testing.assert_array_equal(attention(q, k, v, precision=None), split)
+    assert (attention(q[:, :, :8], k, v, precision=None) == attention(q[:, :, :8], k, v, precision="native")).all()
+    empty = Device.empty
+
+    def grudging(self, view, *more):
+        if view.dtype == bf16:
+            raise MemoryError
+        return empty(self, view, *more)
+
+    monkeypatch.setattr(Device, "empty", grudging)
+    np.testing.assert_array_equal(attention(q, k, v, precision=None, causal=False), native)
 
 
 def test_other_types_are_refused():

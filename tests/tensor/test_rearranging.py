@@ -69,3 +69,19 @@ def test_rearranged_contractions(spec, extents):
     a, b = (random([extents[x] for x in term], bf16, at) for at, term in enumerate(spec.split("->")[0].split(",")))
     got = xt.einsum(spec, xt.asarray(a), xt.asarray(b), order="C")
     np.testing.assert_allclose(wide(xt.asnumpy(got)), np.einsum(spec, wide(a), wide(b), optimize=True), 2**-7, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_plan_keeps_its_copies_in_its_workspace():
+    shapes = (8, 16, 32, 16), (16, 16, 4, 16), (8, 32, 4, 16)
+    hosts = [random(shape, bf16, seed) for seed, shape in enumerate(shapes)]
+    a, b, c = map(xt.asarray, hosts)
+    operation = xt.tensor.OperationDescriptor.contraction(a, "aebf", b, "dfce", c, "abcd")
+    exact = np.einsum("aebf,dfce->abcd", *map(wide, hosts[:2])) + 2 * wide(hosts[2])
+    for limit in None, 0:
+        plan = xt.tensor.Plan(xt.tensor.Context(a), operation, workspace_limit=limit)
+        assert (plan.required_workspace_size >= a.nbytes) == (limit is None)
+        workspace = xt.zeros(max(plan.required_workspace_size, 1), "u1")
+        got = plan.contract(1, a, b, 2, c, xt.zeros(shapes[2], bf16), workspace)
+        np.testing.assert_allclose(wide(xt.asnumpy(got)), exact, rtol=2**-7, atol=1e-3)
+        assert xt.asnumpy(workspace).any() == (limit is None)

@@ -11,7 +11,20 @@ from typing import Any
 from xetile import tile
 from xetile.base import dtypes
 from xetile.compiler.context import emitter
-from xetile.core import Backend, Buffer, Device, Launch, Launcher, Size, Stride, Tensor, View, cdiv, round_up
+from xetile.core import (
+    Backend,
+    Buffer,
+    Device,
+    Launch,
+    Launcher,
+    Size,
+    Stride,
+    Tensor,
+    View,
+    cdiv,
+    next_power_of_two,
+    round_up,
+)
 from xetile.group.operands import Writer
 from xetile.layout.maps import Slide
 from xetile.linalg import copies
@@ -24,6 +37,7 @@ from xetile.tile.shaping import exchange_columns
 _STAGED = 1 << 13  # weights that a work-group keeps in local memory
 _UNROLLED = 48  # taps of a row times channels
 _FEW_CHANNELS, _WIDEST = 4, 64  # of a filter whose channels are broadcast
+_TEAM = 8  # sub-groups that share the staged weights
 _MOST_STEP = 16  # a stride or a dilation, each of which is a kernel of its own
 
 
@@ -113,11 +127,16 @@ class _Job:
     span: Index
     room: tuple[int, int]
     prefetches: bool
+    team: tuple[int, int]  # the sub-groups that take turns at its lines, and at the tiles of a line
+
+    @property
+    def _member(self) -> Index:
+        return 0 if self.team == (1, 1) else tile.sub_group_id()
 
     @tile.function
     def _stage(self, room: Any, first: Index, end: Index) -> None:
         each, strides = self.each, self.w_strides
-        for row in range(self.down.taps * each.taps * each.channels):
+        for row in range(self._member, self.down.taps * each.taps * each.channels, math.prod(self.team)):
             tap, channel = divmod(row, each.channels)
             for col in range(first, end, each.shape[1]):
                 own = tile.indices((1, each.shape[1]))[1] + col
@@ -167,13 +186,14 @@ class _Job:
             return self._add_padded(row, start, col, weights, spare, acc)
 
         self._stage(room, first, end)
-        for line in range(band * self.share, tile.minimum((band + 1) * self.share, self.lines)):
+        below, beside = divmod(self._member, self.team[1])
+        for line in range(band * self.share + below, tile.minimum((band + 1) * self.share, self.lines), self.team[0]):
             image, top = (
                 self.x + line // height * self.x_strides[0],
                 line % height * self.down.stride - self.down.padding,
             )
             out = self.out.at((0, 0), (line + 1) * width, end)
-            for pixel in range(0, width, each.shape[0]):
+            for pixel in range(beside * each.shape[0], width, self.team[1] * each.shape[0]):
                 start = pixel * each.stride - self.left
                 for col in range(first, end, each.shape[1]):
                     out.prefetch(line * width + pixel + each.shape[0], col, each.shape)
@@ -225,8 +245,10 @@ def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, a
     shape = _tile(across.outputs, filters, depth, in_lanes, target)
     room = depth, max(1, _STAGED // depth // shape[1]) * shape[1] if target.habits.broadcasts else shape[1]
     parts = cdiv(filters, room[1])
-    share = cdiv(lines, cdiv(machine.cores * (6 if target.habits.broadcasts else 64), parts))
-    share = max(share, min(lines, cdiv(64, across.outputs)))  # to repay the staging
+    members = min(_TEAM, target.max_sub_groups)
+    beside = min(members, next_power_of_two(cdiv(across.outputs, shape[0])))
+    share = cdiv(lines, cdiv(machine.cores * (6 if target.habits.broadcasts else 16), parts))
+    share = round_up(max(share, min(lines, cdiv(64, across.outputs))), members // beside)  # to repay the staging
     job = _Job(
         _Pass(channels, in_lanes, across.taps, across.stride, across.dilation, shape, Size(across.length)),
         Buffer(x.name, x.dtype),
@@ -244,10 +266,11 @@ def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, a
         span=Size(round_up(cdiv(filters, parts), shape[1])),
         room=room,
         prefetches=in_lanes and target.habits.long_pieces,
+        team=(members // beside, beside),
     )
     cycles = lines * across.outputs * cdiv(filters, target.width) * (depth + 8) / machine.cores
     return device.prepare(
-        Launch(_slide, (job,), target, parts * cdiv(lines, share), seconds=machine.pace.seconds(cycles))
+        Launch(_slide, (job,), target, parts * cdiv(lines, share), members, seconds=machine.pace.seconds(cycles))
     )
 
 

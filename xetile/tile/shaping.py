@@ -69,7 +69,7 @@ def _joined(tiles: Sequence[Tile], starts: list[int], axis: int, recipe: Callabl
 
 
 def in_rows(x: Tile) -> Tile:
-    """The same tile with a column in each lane, even if it came in fragments, which a few rows would leave half empty."""
+    """The same tile with a column in each lane, and not in fragments, which a few rows would leave half empty."""
     return Tile(x.shape, x.dtype, x)
 
 

@@ -168,7 +168,7 @@ def optimize(
     symmetric: bool | None = None, search: bool | None = None, format: str | None = None, mixed: bool = True,
     skip: Any = (),
 ) -> Module:  # fmt: skip
-    """Makes the model's linear layers, fused experts and Llama's kind of RMS norm use xetile's kernels, and returns the model.
+    """Makes the model's linear layers, fused experts and RMS norms use xetile's kernels, and returns the model.
 
     With `bits` of 4 or 8, a quantised weight replaces each layer's own, unless another kind of module shares it.
     `group_size`, `symmetric`, `search` and `format` are those of `xetile.quantize`. At 4 bits they default to searched

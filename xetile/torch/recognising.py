@@ -23,7 +23,8 @@ _FORMS: dict[Any, str] = {
 }
 _NORM_NAMES = {"dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "variance_epsilon", "weight"}
 _WIDE = "to(x, torch.float32)"
-_NORM = f"output(mul(weight, to(mul({_WIDE}, rsqrt(add(mean(pow({_WIDE}, 2), -1, keepdim=True), {{}}))), getattr(x, dtype))))"
+_FACTOR = f"rsqrt(add(mean(pow({_WIDE}, 2), -1, keepdim=True), {{}}))"
+_NORM = f"output(mul(weight, to(mul({_WIDE}, {_FACTOR}), getattr(x, dtype))))"
 
 
 def _formula(node: Any) -> str:

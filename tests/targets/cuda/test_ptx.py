@@ -147,6 +147,20 @@ def test_a_softmax_of_whole_rows_of_a_product_spills_only_a_few_words():
     assert "wgmma" in report.assembly and report.spill_size <= 128
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype", "recipe"),
+    [(4096, bf16, (4, 32, False)), (128, bf16, (4, 128)), (100, "f2", (4, 48, False)), (2048, bf16, (8, None))],
+    ids=str,
+)
+def test_many_rows_meet_weights_that_the_copy_engine_has_brought(rows, dtype, recipe):
+    with xt.compiling_for("sm_90") as kernels:
+        weights = xt.quantize(blank(4096, 6144), *recipe)
+        kernels.clear()
+        xt.gemm(blank(rows, 4096, dtype=dtype), weights)
+    (ptx,) = (x for x in (clean(kernel.code) for kernel in kernels) if "wgmma" in x)
+    assert "ld.global" not in ptx.partition("wgmma.wait")[0]
+
+
 def test_a_split_product_and_a_triangle_use_wgmma():
     x = blank(2048, 2048, dtype="f4")
     assert "k16.f32.bf16.bf16" in compiled(

@@ -103,7 +103,7 @@ def _reduction(problem: Problem, machine: Machine) -> Pointwise:
     out = Labelled(problem.out.take([*batch, -2]), (*batch, "m"))
     reduction = Reduction(first, out, _sum_type(problem), conjugating(a), alpha=_alpha(problem), factor=second)
     (launch, *after), partials = reduction.launches(machine)
-    launch = replace(launch, after=tuple(after), temporaries=() if partials is None else (partials,))
+    launch = replace(launch, after=tuple(after), temporaries=partials)
     return Pointwise(launch, "each element is used once, so the products are summed as they are read")
 
 

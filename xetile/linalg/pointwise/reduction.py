@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xetile.base.dtypes import DType
-from xetile.core import SIZE_LIMIT, Backend, Launch, Machine, Size, View, cdiv, round_up
+from xetile.core import SIZE_LIMIT, Backend, Launch, Machine, Size, View, cdiv, next_power_of_two, round_up
 from xetile.kernels.sums import RUN
 from xetile.linalg.pointwise import reducing
 from xetile.linalg.pointwise.elementwise import Combined, Term, conjugating, surface
@@ -15,9 +15,9 @@ from xetile.linalg.pointwise.operators import Operator
 from xetile.linalg.traversal import TINY
 from xetile.tile import Shape
 
-PARTIALS = "partials"
 _LEAST_PART = 1 << 14  # elements that repay a work-group
 _LONGEST_PART = 1 << 20  # beyond it, rounding errors would gather in one sum
+_MOST_JOINED = 128  # parts that one launch joins
 _AHEAD = 1024  # elements of all its rows, between a prefetch and its load in a long row
 _SHORT = 16  # reduced elements, that are too few to fill registers
 
@@ -37,6 +37,7 @@ class Reduction:
     alpha: tuple[Any, ...] = ()
     addend: Term | None = None
     factor: Labelled | None = None
+    partials: str = "partials"  # names the array of its parts' results, and that array's first mode
 
     @functools.cached_property
     def _modes(self) -> tuple[list[Mode], list[Mode]]:
@@ -54,16 +55,14 @@ class Reduction:
             )
         return kept, reduced
 
-    @property
-    def _is_tiny(self) -> bool:
+    def _is_tiny(self, target: Backend) -> bool:
         """Tiny products have a kernel of their own, and do not come here."""
-        return math.prod(self._counts) <= TINY and self.factor is None
+        return target.habits.shares_tiny and math.prod(self._counts) <= TINY and self.factor is None
 
-    @property
-    def _is_along(self) -> bool:
+    def _is_along(self, target: Backend) -> bool:
         kept, reduced = self._counts
         fastest = self.a.by_speed()[:1]
-        return not self._is_tiny and reduced >= _SHORT and (fastest[0] in self._modes[1] or kept == 1)
+        return not self._is_tiny(target) and reduced >= _SHORT and (kept == 1 or fastest[0] in self._modes[1])
 
     @property
     def _reals(self) -> int:
@@ -71,11 +70,14 @@ class Reduction:
         return 2 if self.dtype.kind == "c" else 1
 
     def _piece(self, target: Backend) -> Shape:
-        (kept, reduced), is_along = self._counts, self._is_along
+        (kept, reduced), is_along = self._counts, self._is_along(target)
         columns = (reduced if is_along else kept) * self._reals
-        height = (4 if kept >= 4 else 1) if is_along else (1 if self._is_tiny else 8)
-        if not target.habits.long_pieces or self._is_tiny:
+        height = (4 if kept >= 4 else 1) if is_along else (1 if self._is_tiny(target) else 8)
+        if self._is_tiny(target):
             return height, target.width
+        if not target.habits.long_pieces:  # A GPU waits for each piece, so that of a long row is wide.
+            most = max(8, target.habits.awaited_words * 2 // max(4, self.dtype.itemsize)) // height if is_along else 1
+            return height, target.width * min(most, next_power_of_two(cdiv(columns, target.width)))
         if columns < 4 * _SHORT:  # More rows share the cost of an edge.
             is_narrow = kept >= 8 if is_along else columns <= target.width
             return height * (1 if not is_narrow else 2 if is_along else 4), target.width
@@ -86,39 +88,43 @@ class Reduction:
         """The piece, and the kept elements of a work-group."""
         target, (kept, reduced) = machine.target, self._counts
         piece = self._piece(target)
-        if self._is_along:
+        if self._is_along(target):
             fair = max(kept * reduced // (machine.cores * target.habits.groups_per_core), target.habits.copy_block)
             return piece, round_up(cdiv(min(target.habits.reduced_block, fair), reduced), piece[0])
         blocks = cdiv(kept * self._reals, target.habits.reduced_columns)
         return piece, round_up(cdiv(kept, blocks), piece[1])
 
+    def _share(self, parts: int, target: Backend) -> int:
+        """The reduced elements of a part."""
+        return int(
+            round_up(cdiv(self._counts[1], parts), 64 if self._is_along(target) or target.habits.long_pieces else 32)
+        )
+
     def _parts(self, machine: Machine, limit: float) -> int:
         """Into how many the reduced elements are cut, with at most `limit` bytes of partial results."""
         (kept, reduced), block = self._counts, self._geometry(machine)[1]
         wanted = cdiv(machine.cores * machine.target.habits.groups_per_core, cdiv(kept, block))
-        least = min(_LEAST_PART, 4 * machine.target.habits.copy_block)
+        least = min(_LEAST_PART, machine.target.habits.copy_block)
         wanted = min(max(wanted, reduced // _LONGEST_PART), reduced * min(kept, block) // least, reduced // _SHORT)
         parts = max(1, int(min(wanted, limit / (kept * self.dtype.itemsize))))
-        return int(cdiv(reduced, round_up(cdiv(reduced, parts), 64)))
+        return int(cdiv(reduced, self._share(parts, machine.target)))
 
     def _partials(self, parts: int) -> Labelled:
         extents = extents_of(self.a, self.out)
         shape = parts, *(extents[mode] for mode in self._modes[0])
-        return Labelled(View.dense(PARTIALS, self.dtype, shape), (PARTIALS, *self._modes[0]))
+        return Labelled(View.dense(self.partials, self.dtype, shape), (self.partials, *self._modes[0]))
 
     def _launch(self, machine: Machine, result: Labelled, parts: int) -> Launch:
-        """`result` has the further mode PARTIALS if there are several parts."""
+        """`result` has a further mode if there are several parts."""
         target, (kept, reduced), (piece, block) = machine.target, self._counts, self._geometry(machine)
-        extents, along = {PARTIALS: parts} | extents_of(self.a, self.out), self._is_along
+        extents, along = {self.partials: parts} | extents_of(self.a, self.out), self._is_along(target)
         kept_digits, reduced_digits = ([Digit(mode, extents[mode]) for mode in modes] for modes in self._modes)
 
         def matrix(x: Labelled, others: list[Digit], *batch: list[Digit]) -> Any:
             sides = (kept_digits, others) if along else (others, kept_digits)
-            return surface(
-                x.grouped([*batch, *sides], extents), self.dtype, target.habits.shares_tiny and self._is_tiny
-            )
+            return surface(x.grouped([*batch, *sides], extents), self.dtype, self._is_tiny(target))
 
-        addend, share = self.addend, round_up(cdiv(reduced, parts), 64)
+        addend, share = self.addend, self._share(parts, target)
         if addend is not None:
             addend = replace(addend, source=matrix(self.out._replace(view=addend.source), []))
         per_kept, per_reduced = (1, self._reals) if along else (self._reals, 1)
@@ -133,7 +139,7 @@ class Reduction:
             dtype=self.dtype,
             alpha=self.alpha,
             addend=addend,
-            out=matrix(result, [], [Digit(PARTIALS, parts)]) if parts > 1 else matrix(result, []),
+            out=matrix(result, [], [Digit(self.partials, parts)]) if parts > 1 else matrix(result, []),
             kept=Size(kept * per_kept),
             reduced=Size(reduced * per_reduced),
             block=Size(block * per_kept),
@@ -146,11 +152,13 @@ class Reduction:
         kernel, arguments = (reducing.along, (job,)) if along else (reducing.down, (job, room))
         return Launch(kernel, arguments, target, cdiv(kept, block) * parts, elements=kept * reduced)
 
-    def launches(self, machine: Machine, limit: float = math.inf) -> tuple[list[Launch], View | None]:
-        """And the array of partial results that they share, if any."""
+    def launches(self, machine: Machine, limit: float = math.inf) -> tuple[list[Launch], tuple[View, ...]]:
+        """And the arrays of partial results that they pass on. Very many parts are themselves joined in parts."""
         if (parts := self._parts(machine, limit)) == 1:
-            return [self._launch(machine, self.out, 1)], None
+            return [self._launch(machine, self.out, 1)], ()
         partials = self._partials(parts)
-        second = replace(self, a=partials, operator=Operator.IDENTITY, factor=None)
-        first = replace(self, alpha=(), addend=None)
-        return [first._launch(machine, partials, parts), second._launch(machine, self.out, 1)], partials.view
+        first = replace(self, alpha=(), addend=None)._launch(machine, partials, parts)
+        rest = replace(self, a=partials, operator=Operator.IDENTITY, factor=None, partials=f"{self.partials} of parts")
+        room = limit - 2 * partials.view.nbytes if parts > _MOST_JOINED else 0
+        launches, arrays = rest.launches(machine, room)
+        return [first, *launches], (partials.view, *arrays)

@@ -57,7 +57,13 @@ class CudaBackend(GpuBackend):
     """Its blocks are pairs of neighbouring elements, which a lane moves at once."""
 
     habits = GpuBackend.habits._replace(
-        band=16, awaited_words=slices.AWAITED, window_bytes=ROW, reciprocals=True, repacks=True, permutes=True
+        band=16,
+        reduced_columns=32,
+        awaited_words=slices.AWAITED,
+        window_bytes=ROW,
+        reciprocals=True,
+        repacks=True,
+        permutes=True,
     )
     suffix, inspector, toolchain = "ptx", "ptxas, NVIDIA's assembler,", ("llvmlite",)
     has_blocks = property(lambda _: True)

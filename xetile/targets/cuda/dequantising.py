@@ -29,15 +29,15 @@ from xetile.targets.cuda.feeds import Feed, OwnFeed
 from xetile.targets.cuda.instructions import ROW, cuda, from_local_memory, masked, pure_word
 from xetile.targets.cuda.memory import fragments_of
 from xetile.targets.cuda.streaming import subtrahend_of, twice
-from xetile.targets.cuda.tiling import can_map
+from xetile.targets.cuda.tiling import BARRIERS, can_map, room_of
 from xetile.targets.cuda.wgmma import from_pairs
 from xetile.tile import Index, Shape, Tile
 from xetile.tuning.config import Config, splits
 
 DEQUANTISING = "wgmma, with weights dequantised in registers"
-_STEP, _BAND, _PIECE = 64, 16, 32  # of K; a warp's columns; and the rows that go to the writer at once
+_BAND, _PIECE = 16, 32  # a warp's columns, and the rows that go to the writer at once
 _STAGES = 8
-_SHAPES = (*((rows, 128) for rows in (64, 96, 128, 192, 256)), *((rows, 192) for rows in (32, 64, 96, 128, 192)))
+_SHAPES = (*((rows, 128) for rows in (64, 96, 128, 192, 256)), *((rows, 192) for rows in (32, 64, 96, 128)))
 _RATIOS = 2, 3, 4, 6, 8, 12, 16
 
 
@@ -50,27 +50,33 @@ class _Part:
     each: int  # steps of K in a row; 0 for all
     shape: Shape
     by_columns: bool
+    depth: int  # of a step
 
     size = property(lambda self: math.prod(self.shape) * self.dtype.itemsize)
 
     @classmethod
-    def of(cls, values: Paneled, each: int, matrices: int, columns: int) -> Self:
+    def of(cls, values: Paneled, each: int, matrices: int, config: Config) -> Self:
+        columns, depth = config.wg_tile_shape[1], config.wg_tile_k
         strides: Any = values.strides()
         sides = int(values.height), int(values.width)
         view = View(values.base.name, values.base.dtype, (matrices, *sides), (math.prod(sides), *strides))
-        shape, by_columns = (each and cdiv(_STEP - math.gcd(each, _STEP), each)) + 1, strides[1] > 1
+        shape, by_columns = (each and cdiv(depth - math.gcd(each, depth), each)) + 1, strides[1] > 1
         box = (columns, shape) if by_columns else (shape, columns)
         boxes = Boxes.of(view.mT if by_columns else view, box, swizzle="none")
-        return cls(boxes, view.dtype, each, (shape, columns), by_columns)
+        return cls(boxes, view.dtype, each, (shape, columns), by_columns, depth)
 
     def copy(self, col: Index, k: Index, to: Index, barrier: Index) -> None:
         row = self.each and k // self.each
-        self.boxes.copy(*((col, row) if self.by_columns else (row, col)), to, barrier)
+        line, inner = (col, row) if self.by_columns else (row, col)
+        self.boxes.copy(line, inner, to, barrier)
 
     def read(self, address: Scalar, k: Index, col: Index, at: Fragment, dtype: DType) -> Scalar:
         """The start of the element that stands for each lane's of a fragment. The warp's columns start at `col`."""
         across, step = cuda().place(Fragment(0, 0, 0))
-        row = self.each and (at.col + (step if self.each < 8 else k % self.each * (_STEP % self.each > 0))) // self.each
+        row = (
+            self.each
+            and (at.col + (step if self.each < 8 else k % self.each * (self.depth % self.each > 0))) // self.each
+        )
         place = (col + across) * self.shape[0] + row if self.by_columns else row * self.shape[1] + col + across
         further = at.row * (self.shape[0] if self.by_columns else 1) * self.dtype.itemsize
         return from_local_memory(address + place * self.dtype.itemsize, further, dtype)
@@ -92,7 +98,7 @@ class Weights:
     def of(cls, b: Quantised, work: Workload, config: Config) -> Self:
         assert work.coding is not None
         arrays = [(b.words, b.share), *((x.values, x.size) for x in (b.scales, b.zeros) if isinstance(x, Groups))]
-        return cls(b, tuple(_Part.of(*x, work.coding.matrices, config.wg_tile_shape[1]) for x in arrays))
+        return cls(b, tuple(_Part.of(*x, work.coding.matrices, config) for x in arrays))
 
     def at(self, batch: Batch) -> Self:
         return replace(self, parts=tuple(replace(x, boxes=x.boxes.at((self.b.index(batch),))) for x in self.parts))
@@ -121,7 +127,7 @@ class Weights:
         level, high = b.nearest_level(zero), (wide.view(dtypes.int32) & -0x10000).view(dtypes.float32)
         biased = masked(byte * 0x1001, 0xF000F, twice(128, b.dtype))
         steps = pure_word("sub.rn.bf16x2 $0, $1, $2;", biased, subtrahend_of(level, b))
-        x = _doubled((level - zero) * wide) if zeros else 0
+        x = _doubled((level - zero) * wide) if zeros else tile.scalar(0)
         for part in [wide - high, high][scale.dtype == b.dtype :]:
             x = pure_word("fma.rn.bf16x2 $0, $1, $2, $3;", steps, _doubled(part), x)
         return x.register
@@ -139,7 +145,7 @@ class Weights:
             return part.read(start, k, row, at, part.dtype)
 
         def stored(at: Fragment) -> tuple[Any, Any, list[Any]]:
-            firsts = (Fragment(at.row, at.col - at.col % math.gcd(x.each, _STEP), 0) for x in self.parts)
+            firsts = (Fragment(at.row, at.col - at.col % math.gcd(x.each, x.depth), 0) for x in self.parts)
             word, scale, *zeros = itertools.starmap(read, enumerate(firsts))
             return word, scale, zeros
 
@@ -169,6 +175,7 @@ class _Turning:
 @dataclass(frozen=True)
 class DequantisingLoop:
     shape: Shape  # of the result's tile
+    depth: int
     stages: int
 
     stays_inside, member = True, staticmethod(tile.sub_group_id)
@@ -182,7 +189,7 @@ class DequantisingLoop:
         group.schedule(persistent=True)
         a, sums = Operand.of(a, work, work.extents[0], work.k_end, a.dtype), self._zeros()
         walks = (
-            group.along(x, start, (side, _STEP), fill=False, staged=True)
+            group.along(x, start, (side, self.depth), fill=False, staged=True)
             for x, start, side in zip((a, b.at(work.batch)), (work.row, work.col), self.shape, strict=True)
         )
         for _, rows, weights in group.pipeline(work.k, work.k + work.longest, *walks, stages=self.stages):
@@ -194,25 +201,25 @@ class DequantisingLoop:
 
 
 def feed(work: Workload, config: Config) -> Feed:
-    return Feed.of(True, work.types[0], config.wg_tile_shape[0], True, _STEP)
+    return Feed.of(True, work.types[0], config.wg_tile_shape[0], True, config.wg_tile_k)
 
 
 def loop(config: Config) -> DequantisingLoop:
-    return DequantisingLoop(config.wg_tile_shape, config.prefetch_distance + 1)
+    return DequantisingLoop(config.wg_tile_shape, config.wg_tile_k, config.prefetch_distance + 1)
 
 
 class Rates(NamedTuple):
     """Times are in cycles, and rates in bytes a cycle."""
 
-    product: float = 1.7  # for each row of A and each warp group, in a step
-    dequantising: float = 170  # of a warp group's step, in issuing its instructions
-    latency: float = 250  # and in waiting
-    memory: float = 13.64  # for each multiprocessor
-    block: float = 2500  # for starting one
-    stored: float = 40  # for each row of its results
+    product: float = 1.96  # for each row of A and each warp group, in a step
+    dequantising: float = 255  # of a warp group's step, in issuing its instructions
+    latency: float = 50  # and in waiting
+    memory: float = 28  # for each multiprocessor, as far as its time shows
+    block: float = 2150  # for starting one
+    stored: float = 43  # for each row of its results
     drift: float = 1.3  # how much longer stream-K takes, whose pieces do not share boxes in the cache
-    meeting: float = 2500  # of the parts of a block
-    part: float = 30  # for each row of each part
+    meeting: float = 2300  # of the parts of a block
+    part: float = 57  # for each row of each part
 
 
 _RATES = Rates()
@@ -221,12 +228,12 @@ _RATES = Rates()
 def _cycles(work: Workload, config: Config, pace: Pace) -> float:
     assert work.coding is not None
     rates, (height, width), parts = _RATES, config.wg_tile_shape, config.global_kslicing_ratio
-    blocks, steps, groups = work.batch * math.prod(config.blocks(work)), cdiv(work.k, _STEP), width // 64
+    blocks, steps, groups = work.batch * math.prod(config.blocks(work)), cdiv(work.k, 64), width // 64
     turns = cdiv(blocks * parts, pace.cores)
     trips = turns * cdiv(steps, parts)
     if config.dispatch_policy == "stream_k":
         trips, turns, parts = blocks * steps / pace.cores, turns + 1, cdiv(pace.cores, blocks) + 1
-    chain = rates.product * height + rates.dequantising + rates.latency
+    chain = rates.product * height + rates.dequantising + rates.latency * 64 / config.wg_tile_k
     step = sum(x**3 for x in (groups * rates.product * height, groups * rates.dequantising, chain)) ** (1 / 3)
     busy = trips * step + turns * (rates.block + height * rates.stored)
     moved = work.batch * (work.n * work.k * work.coding.bits / 8 + 2 * work.m * (work.k + work.n))
@@ -242,13 +249,21 @@ def _suits(work: Workload) -> bool:
     return is_boxed and coding is not None and coding.group % 16 == 0 and work.acc == dtypes.float32
 
 
+def _depth(work: Workload, shape: Shape) -> int:
+    """A warp group's waits weigh less in a deeper step, but the ring needs three stages."""
+    assert work.coding is not None
+    each = 2 * shape[0] + shape[1] * (work.coding.bits / 8 + 4 / (work.coding.group or 128))
+    return 128 if 3 * 128 * each <= room_of(1) - BARRIERS else 64
+
+
 def options(work: Workload, given: dict[str, Any], pace: Pace) -> dict[Config, float]:
     """None, unless the copy engine can load the rows of A, and the tune keys suit this loop."""
     found: dict[Config, float] = {}
     ahead = max(1, min(given.get("prefetch_distance", _STAGES), _STAGES - 1))
     for shape in _SHAPES if _suits(work) else ():
-        base = Config(DEQUANTISING, False, shape, _STEP, (shape[0], _BAND), "xmx", ahead)
-        most = min(4 * pace.cores // (work.batch * math.prod(base.blocks(work))), work.k // (4 * _STEP))
+        depth = 64 if given.get("wg_tile_k") == 64 else _depth(work, shape)
+        base = Config(DEQUANTISING, False, shape, depth, (shape[0], _BAND), "xmx", ahead)
+        most = min(4 * pace.cores // (work.batch * math.prod(base.blocks(work))), work.k // (4 * depth))
         ratios = [x for x in _RATIOS if x <= most and not work.no_scratch]
         configs = (base.but(**split) for split in splits(given, [1, *ratios]))
         found |= {x: _cycles(work, x, pace) for x in configs if all(getattr(x, key) == y for key, y in given.items())}

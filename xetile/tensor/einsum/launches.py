@@ -34,7 +34,7 @@ def contract(data: Operands, a: Labelled, b: Labelled, out: Labelled, dtype: DTy
     data.device.cached(_product, contraction, tuning_stamp())(data.values)
 
 
-def _sums(device: Device, reduction: Reduction) -> tuple[list[Launcher], View | None]:
+def _sums(device: Device, reduction: Reduction) -> tuple[list[Launcher], tuple[View, ...]]:
     launches, partials = reduction.launches(device.machine)
     return list(map(device.prepare, launches)), partials
 
@@ -57,8 +57,8 @@ def reduce(data: Operands, a: Labelled, out: Labelled, sign: int = 1) -> None:
             copies.copy(source, out.view, data.values, data.device)
         return
     launchers, partials = data.device.cached(_sums, Reduction(a, out, dtype, operator, alpha=scale))
-    if partials is not None:
-        data.allocate(partials)
+    for view in partials:
+        data.allocate(view)
     for launcher in launchers:
         launcher(data.values)
 

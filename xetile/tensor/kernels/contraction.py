@@ -1,7 +1,7 @@
 """A contraction as one product: its modes are grouped into a batch, M, N and K, and each operand becomes a view.
 
 The main loop packs straight from those views, so nothing is transposed beforehand, unless a GPU's planner finds that
-cheaper. A plan never allows it, as the copy would lie outside its workspace.
+cheaper.
 """
 
 import math

@@ -61,32 +61,35 @@ def _twin(x: Labelled, outer: list[Digit], inner: list[Digit]) -> Labelled:
     return Labelled(view, (None, *(digit.mode for digit in outer + inner)))
 
 
-def _misfits(problem: Problem, target: Backend) -> list[str]:
+def _misfits(problem: Problem, target: Backend, copies_out: bool) -> list[str]:
     wanted = [role for role in "ab" if target.wants_copy(getattr(problem, role), role)]
-    return wanted + ["out"] * (problem.out.mapping is not None or layout_of(problem.out) == STRIDED)
+    return wanted + ["out"] * (copies_out and (problem.out.mapping is not None or layout_of(problem.out) == STRIDED))
 
 
-def _ways(whole: Contraction, target: Backend) -> Iterator[_Way]:
+def _ways(whole: Contraction, target: Backend, copies_out: bool) -> Iterator[_Way]:
     for by in _groupings(whole, target.habits.least_side):
         along_m = any(digit.mode == whole.out.by_speed()[0] for digit in by.m)
         sides = {"a": (by.m, by.k), "b": (by.n, by.k), "out": (by.n, by.m) if along_m else (by.m, by.n)}
         twins = {
             role: _twin(getattr(whole, role), by.batch + sides[role][0], sides[role][1])
-            for role in _misfits(whole.grouped(by), target)
+            for role in _misfits(whole.grouped(by), target, copies_out)
         }
         way = _Way(replace(replace(whole, **twins).grouped(by), copyable=NOTHING), twins)  # type: ignore[arg-type]
-        if not _misfits(way.problem, target) and way.size <= _MOST:
+        if not _misfits(way.problem, target, copies_out) and way.size <= _MOST:
             yield way
 
 
-def launch_of(whole: Contraction, machine: Machine) -> Launch | None:
-    """The product, with the copies around it; None if the contraction does better as it is."""
+def launch_of(whole: Contraction, machine: Machine, copies_out: bool = True) -> Launch | None:
+    """The product, with the copies around it; None if the contraction does better as it is.
+
+    With `copies_out`, the result may be made in a copy too, and so the steps must read no array.
+    """
     target, tensors = machine.target, (whole.a, whole.b, whole.out)
     plain = all(x.view == View(*x.view[:5]) and x.view.dtype.kind not in "bc" for x in tensors)
     if not (target.habits.permutes and plain and max(x.size for x in tensors) >= _LEAST and whole.out.size > 1):
         return None
     direct = whole.problem(target)
-    if not _misfits(direct, target) or pointwise.planned(planning.settle(direct, {}, machine), machine):
+    if not _misfits(direct, target, copies_out) or pointwise.planned(planning.settle(direct, {}, machine), machine):
         return None
 
     def seconds(way: _Way) -> float:
@@ -94,7 +97,7 @@ def launch_of(whole: Contraction, machine: Machine) -> Launch | None:
             planning.settle(replace(way.problem, precision=NATIVE), {}, machine), way.rooms.values(), machine
         )
 
-    ways = sorted({x.problem: x for x in _ways(whole, target)}.values(), key=lambda way: way.size)[:_JUDGED]
+    ways = sorted({x.problem: x for x in _ways(whole, target, copies_out)}.values(), key=lambda way: way.size)[:_JUDGED]
     if not (best := min(ways + [_Way(direct, {})] * (not direct.is_mapped), key=seconds, default=None)):
         return None
     launch = planning.schedule(best.problem, {}, machine).launch

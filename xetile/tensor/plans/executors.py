@@ -140,13 +140,14 @@ class Dense(Executor):
         room = self._workspace(workspace, iter(data.arrays.values()))
         geometry = tuple(views.get(name) or views[out]._replace(name=name) for name in tensors)
         recipe, launchers = self._launchers(geometry, _parts(scalars), borders)
-        if room is None and recipe.between is not None:  # other threads may use the queue's own between two launches
+        if room is None and recipe.arrays:  # other threads may use the queue's own between two launches
             room = self.device.empty(View.dense("", dtypes.uint8, (recipe.size,)))
         values = data.values | _numbers(scalars)
-        if room is not None and recipe.between is not None:
-            values[recipe.between.name] = _carved(room, 0, recipe.between)
-        if room is not None and recipe.size > recipe.scratch_start:
-            values[SCRATCH] = _carved(room, recipe.scratch_start, View.dense(SCRATCH, dtypes.uint8, (1,)))
+        if room is not None:
+            *starts, scratch_start = recipe.starts
+            values |= {x.name: _carved(room, start, x) for x, start in zip(recipe.arrays, starts, strict=True)}
+            if recipe.size > scratch_start:
+                values[SCRATCH] = _carved(room, scratch_start, View.dense(SCRATCH, dtypes.uint8, (1,)))
 
         def start() -> None:
             for launcher in launchers:

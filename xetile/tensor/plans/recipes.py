@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
@@ -16,6 +15,7 @@ from xetile.linalg.pointwise.modes import Labelled, extents_of
 from xetile.linalg.pointwise.operators import Operator
 from xetile.linalg.pointwise.reduction import Reduction
 from xetile.tensor.enums import Compute
+from xetile.tensor.kernels import rearranging
 from xetile.tensor.kernels.contraction import Contraction
 from xetile.tensor.plans.operations import Operand, OperationDescriptor
 
@@ -25,22 +25,27 @@ _ROUNDED = {Compute.F16: dtypes.float16, Compute.BF16: dtypes.bfloat16, Compute.
 
 @dataclass(frozen=True)
 class Recipe:
-    """The workspace starts with `between`, an array that the launches pass on, and then has their scratch memory."""
+    """The workspace starts with the `arrays` that the launches pass on, and then has their scratch memory."""
 
     launches: list[Launch]
-    between: View | None = None
+    arrays: tuple[View, ...] = ()
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Recipe":
+        return cls([replace(launch, temporaries=())], launch.temporaries)
 
     @property
-    def scratch_start(self) -> int:
-        return 0 if self.between is None else int(round_up(self.between.nbytes, ALIGNMENT))
+    def starts(self) -> list[int]:
+        """Of each array, and then of the scratch memory."""
+        return [0, *itertools.accumulate(round_up(x.nbytes, ALIGNMENT) for x in self.arrays)]
 
     @property
     def size(self) -> int:
-        return self.scratch_start + max((x.scratch for x in self.launches), default=0)
+        return self.starts[-1] + max((x.scratch for x in self.launches), default=0)
 
 
 def least_workspace(operation: OperationDescriptor) -> int:
-    return Recipe([], operation._pairing()[3].descriptor._view).size if operation.kind == "contract_trinary" else 0
+    return Recipe([], (operation._pairing()[3].descriptor._view,)).size if operation.kind == "contract_trinary" else 0
 
 
 @dataclass(frozen=True)
@@ -86,11 +91,8 @@ class Call:
             operators = operation._operands[0].operator, operation._binaries[0]
             tensors = self._labelled(0), self._labelled(-1), operation.scalar_type
             reduction = Reduction(*tensors, *operators, self._scale(0), addend if self.parts[1] else None)
-            return Recipe(
-                *reduction.launches(
-                    self.machine, self.limit // ALIGNMENT * ALIGNMENT if self.limit < math.inf else math.inf
-                )
-            )
+            limit = self.limit // ALIGNMENT * ALIGNMENT if self.limit < math.inf else math.inf
+            return Recipe(*reduction.launches(self.machine, limit))
         steps = Step("alpha", ALPHA, self._scale(0)), Step("beta * c", BETA, (addend.source, *addend.scale))
         return self._contractions(steps[: 1 + bool(self.parts[1])])
 
@@ -101,28 +103,31 @@ class Call:
         conjugate = x.operator is Operator.CONJ and view.dtype.kind == "c"
         return Labelled(view._replace(conjugate=conjugate, rounded=rounded if narrower else None), x.modes)
 
-    def _product(self, a: Labelled, b: Labelled, out: Labelled, steps: tuple[Step, ...], limit: float) -> Launch:
+    def _product(self, a: Labelled, b: Labelled, out: Labelled, steps: tuple[Step, ...], limit: float) -> Recipe:
         dtype: DType = self.operation._widest
         if self.operation.compute is Compute.F32 and dtypes.real_part(dtype) == dtypes.float64:
             dtype = dtypes.complex64 if dtype.kind == "c" else dtypes.float32
         if self.operation.compute is Compute.TF32:
             a, b = (x._replace(view=x.view._replace(tf32=True)) for x in (a, b))
         tf32 = self.operation.compute is Compute.TF32 and dtype.kind != "c"
-        launches: Iterator[Launch] = Contraction(a, b, out, steps, dtype, tf32).candidates(self.machine)
-        fitting = list(itertools.islice((x for x in launches if x.scratch <= limit), self.rank + 1))
-        return fitting[-1]
+        contraction = Contraction(a, b, out, steps, dtype, tf32)
+        rearranged = (
+            rearranging.launch_of(contraction, self.machine, False) if self.operation.kind == "contract" else None
+        )
+        recipes = map(Recipe.of, itertools.chain(filter(None, [rearranged]), contraction.candidates(self.machine)))
+        return list(itertools.islice((x for x in recipes if x.size <= limit), self.rank + 1))[-1]
 
     def _contractions(self, steps: tuple[Step, ...]) -> Recipe:
         out = self._labelled(-1)
         if self.operation.kind == "contract":
             a, b = map(self._factor, self.operation._operands[:2])
-            return Recipe([self._product(a, b, out, steps, self.limit)])
+            return self._product(a, b, out, steps, self.limit)
         _, x, y, between, third = self.operation._pairing()
-        recipe = Recipe([], view := between.descriptor._view._replace(name=between.name))
+        recipe = Recipe([], (view := between.descriptor._view._replace(name=between.name),))
         if (left := self.limit - recipe.size) < 0:
             raise ValueError(
                 f"workspace_limit is {self.limit:,}, but the first product takes {recipe.size:,} bytes; allow that"
             )
-        recipe.launches.append(self._product(self._factor(x), self._factor(y), Labelled(view, between.modes), (), left))
-        recipe.launches.append(self._product(self._factor(between, view), self._factor(third), out, steps, left))
-        return recipe
+        first = self._product(self._factor(x), self._factor(y), Labelled(view, between.modes), (), left)
+        second = self._product(self._factor(between, view), self._factor(third), out, steps, left)
+        return replace(recipe, launches=first.launches + second.launches)

@@ -55,8 +55,13 @@ class Split:
         ways = [(kind, side) for kind in (RotatedCopy, Halves, Copies) for side in sides if kind.suits(side)]
         return min(ways, key=lambda way: way[0](way[1], blocks.real_sizes(given)[2], self.machine.target).moved())
 
-    _kind = property(lambda self: self._way[0])
-    problem = property(lambda self: self._way[1])
+    @property
+    def _kind(self) -> type[Method]:
+        return self._way[0]
+
+    @property
+    def problem(self) -> Problem:
+        return self._way[1]
 
     def _method(self, block: Problem, depth: int) -> Method:
         is_gram = block.is_gram and block.out.shape == self.problem.out.shape

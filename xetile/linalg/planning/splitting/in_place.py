@@ -6,13 +6,15 @@ from typing import Any
 from xetile.core import Launch, Machine, View
 from xetile.group.complex import Conjugated, Joined, Rotated
 from xetile.group.operands import Loader
-from xetile.linalg import surfaces, traversal
+from xetile.linalg import copies, surfaces, traversal
 from xetile.linalg.planning import kernels
 from xetile.linalg.planning.loaders import plain_writer
 from xetile.linalg.planning.splitting.blocks import real_sizes
-from xetile.linalg.planning.splitting.method import Method, Stretch, elements, filling, memory_of, real_copy
+from xetile.linalg.planning.splitting.method import Method, Stretch, elements, filling, memory_of, own_batch, real_copy
 from xetile.linalg.problem import Problem
 from xetile.tuning.config import Config
+
+_LINE = 128  # bytes
 
 
 def as_real(x: View) -> Any:
@@ -63,13 +65,14 @@ class Halves(InPlace):
 
     @staticmethod
     def suits(problem: Problem) -> bool:
-        return as_real(problem.b) is not None
+        return as_real(problem.b) is not None and problem.a.mapping is None and problem.a.dtype.kind == "c"
 
     @property
     def _copies(self) -> list[View]:
-        """Of A's transpose, unless that can stay too."""
+        """Of A, unless it can stay too. A copy engine is slow to fetch columns of only a few rows."""
         a, (m, _, k) = self.problem.a, self.problem.sizes
-        return [real_copy(a, self.problem.acc, (k, 2 * m), by_rows=True)] if as_real(a.mT) is None else []
+        can_stay = as_real(a.mT) is not None and (m * a.dtype.itemsize >= _LINE or self.problem.is_gram)
+        return [] if can_stay else [real_copy(a, self.problem.acc, (2 * m, k), by_rows=True)]
 
     @property
     def _halves(self) -> View:
@@ -83,8 +86,17 @@ class Halves(InPlace):
 
     @property
     def product(self) -> Problem:
-        problem, (a, *_) = self.problem, (*self._copies, as_real(self.problem.a.mT))
-        return Problem(a.mT, as_real(problem.b), self._halves, (), problem.acc, problem.acc, is_gram=problem.is_gram)
+        problem = self.problem
+        a = self._copies[0] if self._copies else as_real(problem.a.mT).mT
+        return Problem(a, as_real(problem.b), self._halves, (), problem.acc, problem.acc, is_gram=problem.is_gram)
+
+    def _separating(self, out: View) -> Launch:
+        a = surfaces.real_parts(self.problem.a._replace(conjugate=False))
+        shape, pitch = (*own_batch(out), a.shape[-2], 2, a.shape[-1]), out.strides[-2]
+        source = a._replace(shape=shape, strides=(*a.strides[:-1], 1, a.strides[-1]))
+        return copies.launch_of(
+            source, out._replace(shape=shape, strides=(*out.strides[:-2], 2 * pitch, pitch, 1)), self.target
+        )
 
     def _half(self, place: int) -> Loader:
         halves = self._halves
@@ -94,7 +106,7 @@ class Halves(InPlace):
 
     def stretch(self, span: range, config: Config, machine: Machine) -> Stretch:
         problem, target = self.problem, self.target
-        before = [filling(surfaces.pairs(problem.a.mT), x, target) for x in self._copies]
+        before = list(map(self._separating, self._copies))
         joined = Joined(self._half(0), self._half(1), problem.a.conjugate)
         shape = problem.batch + real_sizes(problem)[:2]
         after = traversal.copy_launch(joined, plain_writer(problem, target), shape, target, (4, 2 * target.width))
