@@ -70,8 +70,8 @@ def test_reductions(name):
 def test_very_many_parts_are_joined_in_parts(emulate, target):
     emulate(target)
     x = np.random.default_rng(0).integers(-9, 9, (40_000, 20), "i4")
-    assert len(xt.einsum.program("ab->b", y := xt.asarray(x)).steps) == 3
-    np.testing.assert_array_equal(xt.asnumpy(xt.einsum("ab->b", y)), x.sum(0))
+    assert len(xt.einsum.program("ab->b", xt.asarray(x)).steps) == 3
+    np.testing.assert_array_equal(xt.asnumpy(xt.einsum("ab->b", xt.asarray(x))), x.sum(0))
 
 
 def test_attention_over_many_keys():

@@ -27,7 +27,7 @@ from xetile.targets.cuda import memory
 from xetile.targets.cuda.arithmetic import CudaArithmetic
 from xetile.targets.cuda.builtins import CudaBuiltins
 from xetile.targets.cuda.code import MAP, PtxCode
-from xetile.targets.cuda.instructions import ROW, type_names
+from xetile.targets.cuda.instructions import ROW, is_double_product, type_names
 from xetile.targets.cuda.offline import Needs
 from xetile.targets.cuda.tiling import room_of
 from xetile.targets.cuda.work_group import CudaWorkGroup
@@ -377,15 +377,22 @@ class Cuda(Lanes):
 
     def mma(self, a: Tile, b: Tile, acc: Tile, engine: str) -> Tile:
         """A sum has no order, so a word may hold any steps of K, as long as they are the same in A and in B."""
-        if not self.target.uses_engine(a.dtype, b.dtype, acc.dtype, engine):
+        if is_double_product(acc.shape, a.shape[1], acc.dtype, engine):
+            left, right = a.astype(acc.dtype), b.T.astype(acc.dtype)
+        elif self.target.uses_engine(a.dtype, b.dtype, acc.dtype, engine):
+            types = self.target.operand_types(a.dtype, b.dtype, acc.dtype, engine)
+            left, right = (
+                to_tf32(x) if engine == "tf32" else x.astype(y) for x, y in zip((a, b.T), types, strict=True)
+            )
+        else:
             return self.multiply_on_fpu(a, b, acc)
-        dtype = self.target.operand_types(a.dtype, b.dtype, acc.dtype, engine)
-        left, right = (to_tf32(x) if engine == "tf32" else x.astype(y) for x, y in zip((a, b.T), dtype, strict=True))
-        share, (height, width), memo = 4 // left.dtype.itemsize, acc.shape, dict[Any, Any]()
+        share, (height, width), memo = max(1, 4 // left.dtype.itemsize), acc.shape, dict[Any, Any]()
 
         def words(x: Tile, top: int, k: int) -> list[Register]:
             top = min(top, (x.shape[0] - 1) & ~7)
             parts = [x.fragment(Fragment(top, k + 8 * (i >> 1), i & 1)) for i in range(2 * share)]
+            if x.dtype == dtypes.float64:
+                return parts
             return list(
                 self.once(
                     memo, (x is left, top, k), lambda: [self.math.joined(parts[i : i + share]) for i in (0, share)]

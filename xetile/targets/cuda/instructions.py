@@ -15,7 +15,7 @@ ROW = 128  # bytes of a row in local memory: the span of the widest swizzle
 TURNS, HELPERS, WORKERS = 10, 14, 15  # the numbers of our own barriers; turns may take four
 ARRIVE = "mbarrier.arrive.shared::cta.b64 _, [$0]"
 _NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "int8": "s8", "uint8": "u8", "int32": "s32"}
-_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float64": "f64"}
 
 
 def cuda() -> "Cuda":
@@ -31,6 +31,11 @@ def type_names(sums: DType, a: DType, b: DType, *more: DType) -> str:
     """As the tensor cores' instructions spell them."""
     operands = (_NAMES[x.name].replace("f32", "tf32") for x in (a, b))
     return ".".join([_NAMES[sums.name], *operands, *(_NAMES[x.name] for x in more)])
+
+
+def is_double_product(shape: tuple[int, int], depth: int, sums: DType, engine: str) -> bool:
+    """Whether `mma.sync` takes it in float64, which it does exactly as multiply-adds would."""
+    return sums == dtypes.float64 and engine != "fpu" and min(shape) >= 8 and depth % 8 == 0
 
 
 def ptx(text: str, *values: Any) -> None:

@@ -19,7 +19,7 @@ from xetile.targets.cuda import swizzled, wgmma, wide_products
 from xetile.targets.cuda.boxes import Boxes, BoxWriter, Outbox
 from xetile.targets.cuda.feeds import Feed, OwnFeed
 from xetile.targets.cuda.flights import LANDS_AT_BRANCHES, NEVER_CHAINED, Flight, Flights, Taken
-from xetile.targets.cuda.instructions import ROW, TURNS, WORKERS, ptx, publish
+from xetile.targets.cuda.instructions import ROW, TURNS, WORKERS, is_double_product, ptx, publish
 from xetile.targets.cuda.plan import BAND, Plan, stage_types, suits_lanes
 from xetile.targets.cuda.roles import Roles
 from xetile.targets.cuda.tiling import SLOT
@@ -60,7 +60,7 @@ class CudaWorkGroup(GpuWorkGroup):
     def __init__(self, emit: Emitter, survey: WorkGroup) -> None:
         super().__init__(emit, survey)
         self.plan = plan = Plan(survey, emit.sub_groups, lambda x: self.layout_of(x) if x else self.layout, self.layout)
-        self._in_fragments = any(self.uses_engine(x) or plan.on_lanes(x) for x in survey.products)
+        self._in_fragments = any(self._on_tensor_cores(x) or plan.on_lanes(x) for x in survey.products)
         self.store_piece = (BAND, 64) if self._in_fragments else (8, WHOLE)
         self._flights = Flights(emit.sub_groups // 4 if plan.rings and plan.turns == 1 and emit.sub_groups <= 16 else 1)
         self._in_stages: dict[Load, _InStage] = {}  # the operands of products
@@ -134,6 +134,9 @@ class CudaWorkGroup(GpuWorkGroup):
 
     # Layouts
 
+    def _on_tensor_cores(self, x: Product) -> bool:
+        return self.uses_engine(x) or is_double_product(x.shape, x.depth, x.dtype, x.engine)
+
     def product_layout(self, product: Product, members: int | None) -> Blocks:
         (m, n), survey = product.shape, self.survey
 
@@ -165,7 +168,7 @@ class CudaWorkGroup(GpuWorkGroup):
             ]
             if suited:
                 return min(suited, key=lambda x: (registers(x) > 64 and x.members == 4, x.members, _reads(x, product)))
-        grains = (BAND, 8) if self.uses_engine(product) else (1, self.target.lanes)
+        grains = (BAND, 8) if self._on_tensor_cores(product) else (1, self.target.lanes)
         return layouts.for_products(product.shape, members, 16, grains, survey.is_chained, lambda x: registers(x) <= 64)
 
     def _in_own_form(self, x: Tile) -> Tile:
