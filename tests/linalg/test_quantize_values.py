@@ -115,7 +115,7 @@ def test_xetlas_int4_format(n):
 
 def test_nbytes_counts_levels_scales_and_zero_points():
     w = xt.asarray(random((256, 64), "f4"))
-    assert xt.pack(w).nbytes == 256 * 64 * 4
+    assert xt.pack(xt.asarray(random((256, 64), "f2"))).nbytes == 256 * 64 * 2
     assert xt.quantize(w, 4, 32).nbytes == 256 * 64 // 2 + 8 * 64 * 4
     assert xt.quantize(w, 4, 32, False).nbytes == 256 * 64 // 2 + 2 * 8 * 64 * 4
     whole = xt.quantize(w, 8, 1000)

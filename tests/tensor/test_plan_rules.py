@@ -1,12 +1,13 @@
 """Workspaces, the cache, and what plans refuse."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 from plan_model import operation, plan_of, tensors
-from support import dpctl, xp
+from support import ON_CARD, dpctl, xp
 
 from xetile.core import Device
 from xetile.tensor import Context, Plan, PlanPreference, TensorDescriptor, estimate_workspace_size
@@ -18,11 +19,14 @@ T = TensorDescriptor
 X = T((4, 4))
 
 
-def test_no_benchmark_contraction_needs_more_than_64_mib():
+def test_the_benchmarks_contractions_need_little_workspace():
+    """A card also splits and copies operands there, within the larger of 256 MiB and the tensors' own bytes."""
     for case in CASES:
         terms = case["einsum"].replace("->", ",").split(",")
         described = (x for term in terms for x in (T([case["extents"][mode] for mode in term], order="C"), term))
-        assert estimate_workspace_size(Context(), Op.contraction(*described)) <= 64 << 20, case["name"]
+        own = 4 * sum(math.prod(case["extents"][mode] for mode in term) for term in terms)
+        most = max(own, 256 << 20) if ON_CARD else 64 << 20
+        assert estimate_workspace_size(Context(), Op.contraction(*described)) <= most, case["name"]
 
 
 def test_workspace_limits():

@@ -17,6 +17,7 @@ from xetile.tile import Index, Shape
 
 _LINE, _PAGE = 64, 4096  # bytes
 _BAND, _WIDEST = 8, 512  # rows and columns
+_GROUPS = 2048  # of one sub-group each, which keep a large GPU busy
 TINY = 1 << 12  # elements, for which a launch takes longer than any way of walking them
 
 
@@ -80,6 +81,10 @@ def copy_launch(
     """`shape` is the batch and then the matrix, which moves a `piece` at a time, in blocks at most `widest` wide."""
     *batch, m, n = (1,) * (4 - len(shape)) + shape
     area = target.habits.copy_block
+    if not target.habits.long_pieces:  # A GPU waits for each piece, so a small copy gives few to each work-group.
+        pieces = math.prod(batch) * cdiv(m, piece[0]) * cdiv(n, piece[1])
+        if (each := max(1, pieces // _GROUPS) * math.prod(piece)) < max(area, piece[0] * widest):
+            area, widest = min(area, each), min(widest, each // piece[0])
     width = round_up(cdiv(n, cdiv(n, max(piece[1], widest or area // piece[0]))), piece[1])
     block = round_up(cdiv(m, cdiv(m, max(1, area // width))), piece[0]), width
     blocks = Size(cdiv(m, block[0])), Size(cdiv(n, block[1]))

@@ -17,7 +17,7 @@ from xetile.tile import Shape
 
 _LEAST_PART = 1 << 14  # elements that repay a work-group
 _LONGEST_PART = 1 << 20  # beyond it, rounding errors would gather in one sum
-_MOST_JOINED = 128  # parts that one launch joins
+_MOST_JOINED = 128  # parts that one launch joins; a GPU waits for each piece, and joins a quarter as many
 _AHEAD = 1024  # elements of all its rows, between a prefetch and its load in a long row
 _SHORT = 16  # reduced elements, that are too few to fill registers
 
@@ -159,6 +159,7 @@ class Reduction:
         partials = self._partials(parts)
         first = replace(self, alpha=(), addend=None)._launch(machine, partials, parts)
         rest = replace(self, a=partials, operator=Operator.IDENTITY, factor=None, partials=f"{self.partials} of parts")
-        room = limit - 2 * partials.view.nbytes if parts > _MOST_JOINED else 0
+        most = _MOST_JOINED if machine.target.habits.long_pieces else _MOST_JOINED // 4
+        room = limit - 2 * partials.view.nbytes if parts > most else 0
         launches, arrays = rest.launches(machine, room)
         return [first, *launches], (partials.view, *arrays)
