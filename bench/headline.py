@@ -12,15 +12,15 @@ ROWS = 14  # Of each table, those with the most cases.
 
 
 def rows(section: str) -> list[tuple[str, float, float]]:
-    """What is compared, the mean and the worst case. A row's count of cases has a column, or leads its name."""
+    """What is compared, the mean and the worst case."""
     text = (DOCS / "performance.md").read_text().partition(f"\n## {section}\n")[2]
     lines = re.search(r"(?m)(^\|.*\n)+", text)[0].replace("`", "").splitlines()
     headings, _, *cells = ([cell.strip() for cell in line.split("|")] for line in lines)
     table = [dict(zip(headings, row, strict=True)) for row in cells]
     table = [x for x in table if x["Worst"]]
-    largest = sorted(table, key=lambda x: -int(re.match(r"\d*", x.get("Cases", x["Work"]))[0] or 0))[:ROWS]
+    largest = sorted(table, key=lambda x: -int(x["Cases"]))[:ROWS]
     shown = [x for x in table if x in largest]
-    names = [f"{x['Work']}, over {'the fastest peer' if 'Cases' in x else x['Peer']}" for x in shown]
+    names = [x["Work"] for x in shown]
     means, worsts = ([float(x[column].rstrip("×")) for x in shown] for column in ("Mean", "Worst"))
     return list(zip(names, means, worsts, strict=True))
 
@@ -36,10 +36,10 @@ def main() -> None:
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=title, xscale="log", ylim=(len(table) - 0.5, -0.5))
     panels[0].legend(loc="upper right", fontsize="small")
-    ticks = [0.25, 0.5, 1, 2, 4, 8]
+    ticks = [0.125, 0.25, 0.5, 1, 2, 4, 8]
     panels[-1].set_xticks(ticks, [f"{x:g}×" for x in ticks])
     panels[-1].set_xticks([], minor=True)
-    panels[-1].set_xlabel("xetile's speed over the peer's. No Intel GPU has been measured.")
+    panels[-1].set_xlabel("xetile's speed over the fastest peer's. No Intel GPU has been measured.")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "xetile"}):
         figure.savefig(DOCS / "headline.svg", metadata={"Date": None})
 
