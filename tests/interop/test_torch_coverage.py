@@ -55,7 +55,7 @@ def test_an_rms_norm_is_our_kernel_unless_pytorch_follows_it(dtype, monkeypatch)
     monkeypatch.setattr(layers, "rms_norm", kernel := mock.Mock(wraps=layers.rms_norm))
     with torch.no_grad():
         close(ours(x), plain(x), atol=0, rtol=2 * torch.finfo(dtype).eps)
-        assert kinds(ours) == {"": "plain"}
+        assert kinds(ours) == {"": "plain"} and summary(ours)[0].nbytes == plain.weight.nbytes
         assert ours(x.double()).dtype == torch.float64 and ours(x[..., :1]).shape == x.shape
     for each in plain, ours:
         each(x).sum().backward()

@@ -14,7 +14,7 @@ from xetile.base.arrays import ALL_MARKS, MISFIT
 from xetile.base.checks import as_flag
 from xetile.core.adoption import adopt
 from xetile.linalg.weights.packing import LIMIT
-from xetile.torch.layers import Layer, frozen, with_forward
+from xetile.torch.layers import Layer, RmsNorm, frozen, with_forward
 from xetile.torch.quantized import ACTIVATIONS, QuantizedTensor, plain
 from xetile.torch.recognising import layer_for
 from xetile.torch.stored import Recipe
@@ -202,7 +202,7 @@ class Row(NamedTuple):
     name: str
     module: str  # its class
     weights: str  # such as "int4" or "plain"; empty if the module is not ours
-    nbytes: int  # of its matrices
+    nbytes: int  # of its weights
     reason: str  # why it is not converted, or not quantised
 
 
@@ -219,10 +219,11 @@ def summary(model: Module) -> Summary:
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
     rows = Summary()
     for name, module in model.named_modules():
-        matrices = [x for x in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(x) and x.ndim > 1]
-        if not (matrices or isinstance(module, torch.nn.Linear | Layer)):
+        own = [x for x in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(x)]
+        weights = [x for x in own if x.ndim > 1 or isinstance(module, RmsNorm)]
+        if not (weights or isinstance(module, torch.nn.Linear | Layer)):
             continue
-        parts = (part for x in matrices for part in (x.stored[:2] if isinstance(x, QuantizedTensor) else [x]))
+        parts = (part for x in weights for part in (x.stored[:2] if isinstance(x, QuantizedTensor) else [x]))
         kind, is_ours = layer_for(module), isinstance(module, Layer)
         reason = vars(module).get(_NOTE, kind if isinstance(kind, str) else "optimize has not seen it" * (not is_ours))
         rows.append(
