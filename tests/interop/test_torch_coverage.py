@@ -57,6 +57,7 @@ def test_an_rms_norm_is_our_kernel_unless_pytorch_follows_it(dtype, monkeypatch)
         close(ours(x), plain(x), atol=0, rtol=2 * torch.finfo(dtype).eps)
         assert kinds(ours) == {"": "plain"} and summary(ours)[0].nbytes == plain.weight.nbytes
         assert ours(x.double()).dtype == torch.float64 and ours(x[..., :1]).shape == x.shape
+        assert torch.equal(ours(turned := x.mT.contiguous().mT), plain(turned))
     for each in plain, ours:
         each(x).sum().backward()
     assert torch.equal(ours.weight.grad, plain.weight.grad) and kernel.call_count == 1

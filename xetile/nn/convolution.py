@@ -23,13 +23,14 @@ from xetile.layout.maps import Slide, Windows
 from xetile.layout.views import derived_view
 from xetile.linalg import copies, execution
 from xetile.linalg.gemm import describe, natural_type
+from xetile.linalg.planning.repacking import MOST_COPIED
 from xetile.linalg.problem import NATIVE, as_precision
 from xetile.linalg.steps import operations
 from xetile.nn import sliding
 from xetile.nn.arrays import Arrays
 
 _FULL_RUN = 16  # channels that fill registers by themselves
-_RUN_BYTES, _MOST_UNFOLDED = 16, 256 << 20
+_RUN_BYTES = 16
 _MOST_REACH, _MOST_STRIDE = 127, 8  # pixels, in an im2col tensor map
 
 
@@ -201,7 +202,7 @@ def _is_worth_unfolding(x: Any, w: Any, across: Slide, target: Backend) -> bool:
     on_engine = x.dtype == w.dtype and target.uses_engine(x.dtype, w.dtype, accumulator(x.dtype), "xmx")
     size = math.prod(x.shape[:2]) * across.outputs * across.taps * x.shape[3] * x.itemsize
     is_narrow = 4 * x.shape[3] * x.itemsize <= target.habits.window_bytes
-    return on_engine and is_narrow and across.taps > 1 and size <= _MOST_UNFOLDED
+    return on_engine and is_narrow and across.taps > 1 and size <= MOST_COPIED
 
 
 def _unfolded(x: Any, across: Slide, arrays: Arrays) -> Any:

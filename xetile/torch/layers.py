@@ -147,7 +147,10 @@ class Conv1D(Layer):
 
 
 class RmsNorm(Layer):
-    """For those of transformers, which take seven launches. A call that PyTorch follows keeps the module's own way."""
+    """For those of transformers, which take seven launches.
+
+    A call that PyTorch follows keeps the module's own way. So does one whose rows are strided, where that is faster.
+    """
 
     @staticmethod
     def weights_of(module: Module) -> tuple[str, ...]:
@@ -156,7 +159,7 @@ class RmsNorm(Layer):
     def forward(self, hidden_states: Tensor) -> Tensor:
         x, weight = hidden_states, self.weight
         if not torch.compiler.is_compiling() and type(x) is Tensor and not is_followed(torch, (x, weight)):
-            is_alike = x.dtype == weight.dtype and x.shape[-1:] == weight.shape
+            is_alike = x.dtype == weight.dtype and x.shape[-1:] == weight.shape and x.stride()[-1:] == (1,)
             if is_alike and x.dtype in ACTIVATIONS and not x.is_meta:
                 if (tape := recording.get()) is not None:
                     self._guard(tape)

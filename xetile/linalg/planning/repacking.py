@@ -13,7 +13,7 @@ from xetile.linalg.problem import NOTHING, VIEWS, Problem
 from xetile.tuning import store
 
 _LINE = 64  # bytes
-_MOST = 256 << 20  # bytes of the copies
+MOST_COPIED = 256 << 20  # bytes of the copies
 _GEOMETRY = "name", "shape", "strides", "misalignment", "mapping"
 _SLOWER = 2  # than the memory's bandwidth, is a copy that reads element by element
 
@@ -57,7 +57,7 @@ def _choices(problem: Problem, target: Backend) -> list[dict[str, Copy]]:
 
     def is_possible(copies: dict[str, Copy]) -> bool:
         allowed = problem.copyable == VIEWS or all(x.source.mapping is None for x in copies.values())
-        fits = 0 < sum(x.room.nbytes for x in copies.values()) <= _MOST
+        fits = 0 < sum(x.room.nbytes for x in copies.values()) <= MOST_COPIED
         return allowed and fits and not any(target.wants_copy(x.out, role) for role, x in copies.items())
 
     singles = [] if blocks or len(needed) < 2 else [{role: x} for role, x in needed.items()]

@@ -23,10 +23,7 @@ _WIDE = dtypes.float32, dtypes.float64, *dtypes.COMPLEX
 SHORTEST, _LEAST = 64, 1 << 27  # of each side, and of all the multiplications, below which no model is asked
 _LEAST_COPIED = 1 << 21  # multiplications of a complex product that repay the launch of a copy
 _PAIRS = 1.25  # how much longer than modelled a loop takes that loads pairs, and rotates those of B
-_MARGINS = {
-    dtypes.float32: 1.1,
-    dtypes.float64: 1.2,
-}  # by which it must be expected to win. Residues fall back oftener.
+_MARGINS = {dtypes.float32: 1.1, dtypes.float64: 1.2}  # of the expected gain. Residues fall back oftener
 
 
 def _obstacle(problem: Problem) -> str:

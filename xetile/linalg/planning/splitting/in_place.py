@@ -10,11 +10,18 @@ from xetile.linalg import copies, surfaces, traversal
 from xetile.linalg.planning import kernels
 from xetile.linalg.planning.loaders import plain_writer
 from xetile.linalg.planning.splitting.blocks import real_sizes
-from xetile.linalg.planning.splitting.method import Method, Stretch, elements, filling, memory_of, own_batch, real_copy
+from xetile.linalg.planning.splitting.method import (
+    LINE,
+    Method,
+    Stretch,
+    elements,
+    filling,
+    memory_of,
+    own_batch,
+    real_copy,
+)
 from xetile.linalg.problem import Problem
 from xetile.tuning.config import Config
-
-_LINE = 128  # bytes
 
 
 def as_real(x: View) -> Any:
@@ -71,7 +78,7 @@ class Halves(InPlace):
     def _copies(self) -> list[View]:
         """Of A, unless it can stay too. A copy engine is slow to fetch columns of only a few rows."""
         a, (m, _, k) = self.problem.a, self.problem.sizes
-        can_stay = as_real(a.mT) is not None and (m * a.dtype.itemsize >= _LINE or self.problem.is_gram)
+        can_stay = as_real(a.mT) is not None and (m * a.dtype.itemsize >= LINE or self.problem.is_gram)
         return [] if can_stay else [real_copy(a, self.problem.acc, (2 * m, k), by_rows=True)]
 
     @property

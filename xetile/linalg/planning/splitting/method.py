@@ -19,7 +19,7 @@ from xetile.tile import Index, Shape, Tile
 from xetile.tuning.config import Config
 
 FLAG_WORD: Any = Buffer(FLAG.name, FLAG.dtype)
-_LINE = 128  # bytes, to which the rows of a copy are padded
+LINE = 128  # bytes, to which the rows of a copy are padded
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def own_batch(x: View) -> tuple[int, ...]:
 
 def real_copy(x: View, dtype: DType, shape: tuple[int, int], by_rows: bool) -> View:
     """A temporary array with the batch of `x`, and with aligned lines."""
-    return copy_of(View(x.name, dtype, x.shape, x.strides), shape, by_rows, _LINE).out
+    return copy_of(View(x.name, dtype, x.shape, x.strides), shape, by_rows, LINE).out
 
 
 def filling(source: Loader, out: View, target: Backend) -> Launch:

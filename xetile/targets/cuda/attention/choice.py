@@ -53,10 +53,10 @@ def for_gradients(call: Attention) -> Tilings:
     """Both gradients by a block of keys stay in the registers, beside its scores and the gradient by those."""
     depth = round_up(max(call.q.shape[-1], call.v.shape[-1]), 32)
     if call.q.dtype == dtypes.float64:
-        tiling = Tiling(64, 32, 32, min(depth, 64), group.Layout((4, 1)), 1)
-        return Tilings(tiling._replace(keys=16), tiling._replace(keys=16), 4, is_in_steps=True, are_apart=True)
+        tiling = Tiling(64, 16, 32, min(depth, 64), group.Layout((4, 1)), 1)
+        return Tilings(tiling, tiling, 4, is_in_steps=True, are_apart=True)
     if call.q.dtype not in dtypes.HALVES:
-        tiling = Tiling(32, 32, 32, min(depth, 256 // call.q.itemsize), group.Layout((8, 1)), 1)
+        tiling = Tiling(32, 32, 32, min(depth, 64), group.Layout((8, 1)), 1)
         return Tilings(tiling, tiling._replace(queries=64, keys=16), 8, is_in_steps=True, are_apart=True)
     width, is_deep = round_up(cdiv(depth, cdiv(depth, 128)), 32), depth > _DEEPEST
     rows = 128 if depth <= 128 else 64
@@ -79,7 +79,6 @@ def attention(call: Attention) -> None:
     if is_halves and depth <= _DEEPEST:
         tiling = _on_wgmma(call)
         return attend(call, tiling, tiling.queries // 16)
-    is_double = out.dtype == dtypes.float64
-    rows, keys = 16 if is_halves or is_double else 8, 16 if is_double else 32
-    team, width = min(4 if is_double else 8, cdiv(out.shape[2], rows)), min(width, 128 if is_halves else 64)
+    rows, keys, warps = (16, 16, 4) if out.dtype == dtypes.float64 else (16 if is_halves else 8, 32, 8)
+    team, width = min(warps, cdiv(out.shape[2], rows)), min(width, 128 if is_halves else 64)
     return attend(call, Tiling(team * rows, keys, depth, width, group.Layout((team, 1)), 1, is_halves), team)
