@@ -9,6 +9,8 @@ from sample_kernels import clean_reports
 from support import GPUS, bf16, epsilon, random, wide
 
 import xetile as xt
+from xetile.core import table
+from xetile.nn import stored_scores
 
 SLOW = pytest.mark.slow
 
@@ -77,6 +79,49 @@ CASES = {
 def test_options(case):
     first, second = (check(70, 150, **CASES[case]) for _ in range(2))
     assert all(x.tobytes() == y.tobytes() for x, y in zip(first, second, strict=True))
+
+
+@pytest.fixture
+def in_bands(monkeypatch):
+    """Any target stores the scores, of 128 queries at a time."""
+    monkeypatch.setattr(type(xt.tile.target_of(xt.empty(1))), "stores_scores", lambda *_, **__: True)
+    monkeypatch.setattr(stored_scores, "LEAST_ROOM", 0)
+    table.programs.clear()
+    yield
+    table.programs.clear()
+
+
+BANDED = {
+    "plain": (100, 150, {}),
+    "causal": (300, 270, {"causal": True, "dtype": bf16}),
+    "a window": (300, 420, {"causal": "lower_right", "window": 50, "heads": (2, 2)}),
+    "more queries than keys": (400, 130, {"causal": "lower_right"}),
+    "a mask": (300, 150, {"mask": blinding(300, 150), "softcap": 1.5, "sinks": np.float32([-1, 0, 3, 200])}),
+    "doubles": (130, 290, {"dtype": "f8", "mask": random((2, 4, 130, 290), "f8"), "scale": -0.2, "window": 2**40}),
+}
+
+
+@pytest.mark.parametrize("case", [pytest.param(x, marks=[SLOW] * (x != "a window")) for x in BANDED])
+def test_with_stored_scores(in_bands, case):
+    queries, keys, options = BANDED[case]
+    check(queries, keys, depth=8, width=12, **options)
+
+
+@SLOW
+def test_stored_scores_hide_values_that_are_not_finite(in_bands):
+    q, k, v = (random((1, 2, 131, 8), "f8", seed) for seed in range(3))
+    exact = expected(q, q, k, v, causal=True)[0]
+    k[:, :, 100], v[:, :, 100] = np.inf, np.nan
+    assert "weigh" in str(xt.nn.attention.program(*on_device(q, k, v), causal=True))
+    y = xt.asnumpy(xt.nn.attention(*on_device(q, k, v), causal=True))
+    np.testing.assert_allclose(y[:, :, :100], exact[:, :, :100], atol=1e-14)
+    assert np.isnan(y[:, :, 100:]).all()
+
+
+@SLOW
+@pytest.mark.parametrize("dtype", ["f4", bf16])
+def test_one_head_of_few_keys_is_summed_in_parts(dtype):
+    check(60, 20, dtype=dtype, heads=(6, 1), batch=1, causal="lower_right", lengths=[17])
 
 
 @SLOW

@@ -168,6 +168,9 @@ class Emitter(ABC):
     def from_registers(self, like: Tile, registers: list[Register]) -> Tile:
         return Tile(like.shape, like.dtype, lambda row, block: registers[row * like.blocks + block])
 
+    def hold(self, resident: int) -> None:
+        """Limits the registers, so that a core can hold so many work-groups, on a target where that is open."""
+
     def settle(self, x: Tile) -> Tile:
         """The tile, with its registers emitted here, so that the branches that follow share them."""
         return settled(x, {cell: x(*cell) for cell in x.cells})

@@ -33,6 +33,7 @@ class Habits(NamedTuple):
     awaited_words: int = 0  # of a lane, that may be on their way at once where partial sums are added
     streams_from: float = float("inf")  # bytes from which a result is written past the caches
     window_bytes: int = 0  # of a pixel's channels, that a copy engine fetches at once for a convolution
+    streamed_rows: int = 0  # up to which a main loop reads a wide B as fast as the memory gives it, with any loader
     broadcasts: bool = False  # a multiply-add can take one element from memory for all its lanes
     transposes: bool = False  # registers are transposed faster than their elements are gathered
     long_pieces: bool = False  # memory is walked several registers at a time, and is prefetched
@@ -223,6 +224,10 @@ class Backend(ABC):
     @abstractmethod
     def attention(self, call: Any) -> None:
         """Launches the target's kernels for an `Attention` of `kernels`."""
+
+    def stores_scores(self, call: Any, is_backward: bool = False) -> bool:
+        """Whether plain products are faster than those kernels, although the scores must then go through memory."""
+        return False
 
     @abstractmethod
     def attention_backward_tilings(self, call: Any) -> Any:

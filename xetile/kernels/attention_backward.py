@@ -58,7 +58,7 @@ def _added(walk: Walk, sums: Any, shares: Any, source: Any, row: Index) -> Any:
 
 
 @tile.function
-def _dots(walk: Walk, dy: Any) -> Any:
+def dots_of(walk: Walk, dy: Any) -> Any:
     """Of each query's result and the gradient by it."""
     shape = walk.tiling.queries, walk.tiling.keys
     total = walk.zeros(shape[1])
@@ -74,7 +74,7 @@ def by_queries(call: Attention, dy: Any, dq: Any, notes: Any, tilings: Tilings) 
     tiling, head, own = tilings.by_queries, call.head(), (tile.group_id(0), tile.group_id(1))
     row = tile.maximum(tile.cdiv(call.q.rows, tiling.queries) - 1 - tile.group_id(3), 0) * tiling.queries
     walk, powers = Walk(head, row, tile.group_id(2) * tiling.width, tiling), head.powers()
-    dots = group.hold(_dots(walk, dy[own]))
+    dots = group.hold(dots_of(walk, dy[own]))
     queries, slopes = (_Factor.of(walk, x, tilings.is_in_steps) for x in (head.q, dy[own]))
     state, sums = Softmax.start((tiling.queries, tiling.keys), walk.dtype), walk.zeros(tiling.width)
     for key in tile.at_least_once(head.start(row, tiling.keys), head.end(row + tiling.queries - 1), tiling.keys):
@@ -103,9 +103,9 @@ def _weights(walk: Walk, head: Head, products: Any, origins: Any, levels: Any, r
 
 @tile.kernel
 def by_keys(call: Attention, dy: Any, notes: Any, dk: Any, dv: Any, tilings: Tilings) -> None:
-    """Either gradient may be None. A head of keys serves several of queries, which it takes in turn."""
+    """Either gradient may be None. Each of their heads sums over several of the queries', which it takes in turn."""
     tiling, (request, shared) = tilings.by_keys, map(tile.group_id, (0, 1))
-    served, key = call.q.shape[1] // call.k.shape[1], tile.group_id(3) * tiling.queries
+    served, key = call.q.shape[1] // (dv if dk is None else dk).shape[1], tile.group_id(3) * tiling.queries
     first = replace(call.head(shared * served), is_turned=True)
     walk = Walk(first, key, tile.group_id(2) * tiling.width, tiling)
     keys = _Factor.of(walk, first.k.source, tilings.is_in_steps)

@@ -16,6 +16,7 @@ from xetile.group.groups import FEW_GROUPS, running_totals
 from xetile.linalg import execution
 from xetile.linalg.gemm import describe
 from xetile.linalg.integers import Known, check_known, integers
+from xetile.linalg.planning import expanding
 from xetile.linalg.problem import NOTHING
 from xetile.linalg.weights.classes import Weights, add_operands
 
@@ -70,7 +71,7 @@ def _are_alike(gate: Any, up: Any) -> bool:
 def gated(a: Any, gate: Any, up: Any, bias: Any, steps: Sequence[Operation], out: Tensor, sizes: Any) -> None:
     """`out = steps(a @ gate) * (a @ up + bias)`, of checked matrices, and with a `group_table` or None as `sizes`.
 
-    It is one launch if the two weights are alike.
+    It is one launch if the two weights are alike, and need not be expanded.
     """
     kept = out.device.empty(View.dense("kept", out.dtype, out.shape))
     chain = [*steps, ep.multiply(kept)]
@@ -84,8 +85,9 @@ def gated(a: Any, gate: Any, up: Any, bias: Any, steps: Sequence[Operation], out
         added = () if bias is None else (Step("bias", ADD, (data.add("bias", bias),)),)
         return replace(problem, first=replace(problem, b=b, out=data.add("kept", kept), steps=added)), tune, data
 
-    if _are_alike(gate, up):
+    alone = product(up, [] if bias is None else [ep.bias(bias)], kept)
+    if _are_alike(gate, up) and not expanding.is_worth(alone[0], out.device.machine.target):
         execution.run(*pair())
     else:
-        execution.run(*product(up, [] if bias is None else [ep.bias(bias)], kept))
+        execution.run(*alone)
         execution.run(*product(gate, chain, out))

@@ -108,6 +108,13 @@ def _box(shape: Sequence[int], orders: Sequence[Sequence[int]], size: int, capac
     return min(map(grown, range(8, 513, 4)), key=cost)
 
 
+def _in_halves(x: View) -> View:
+    """A complex128 is two words."""
+    if x.dtype.itemsize <= 8:
+        return x
+    return x._replace(dtype=dtypes.uint64, shape=(*x.shape, 2), strides=(*(2 * stride for stride in x.strides), 1))
+
+
 def _in_words(source: View, out: View) -> list[View]:
     """With the fewest axes, the result's fastest last. Where both run along that, several elements move as one."""
     order = sorted((axis for axis, x in enumerate(out.strides) if x), key=lambda axis: -abs(out.strides[axis]))
@@ -126,15 +133,16 @@ def _in_words(source: View, out: View) -> list[View]:
 
 def suits(source: View, out: View) -> bool:
     """Whether the bits move as they are, and all offsets fit in a word."""
-    same = source.shape == out.shape and source.dtype == out.dtype and out.dtype.itemsize <= 8
+    same = source.shape == out.shape and source.dtype == out.dtype
     plain = all(x.mapping is None and x.hints is None and x.operation == "set" for x in (source, out))
+    source, out = map(_in_halves, (source, out))
     spans = (sum(abs(stride) * size for stride, size in zip(x.strides, x.shape, strict=True)) for x in (source, out))
     count = math.prod(size for size, stride in zip(out.shape, out.strides, strict=True) if stride)
     return same and plain and count > TINY and max(spans) <= SIZE_LIMIT
 
 
 def launch_of(source: View, out: View, target: Backend) -> Launch:
-    source, out = views = _in_words(source, out)
+    source, out = views = _in_words(_in_halves(source), _in_halves(out))
     axes = range(len(out.shape))
     orders = [sorted(axes, key=lambda axis: abs(x.strides[axis]) or math.inf) for x in views]
     box = _box(out.shape, orders, out.dtype.itemsize, _capacity(target))

@@ -17,6 +17,7 @@ from xetile.tile import Index, Shape
 
 _LINE, _PAGE = 64, 4096  # bytes
 _BAND, _WIDEST = 8, 512  # rows and columns
+_GPU_PIECE = 32  # bytes of a lane
 _GROUPS = 2048  # of one sub-group each, which keep a large GPU busy
 TINY = 1 << 12  # elements, for which a launch takes longer than any way of walking them
 
@@ -100,13 +101,18 @@ def _widest(x: View) -> int:
     return max(_WIDEST // 16, _WIDEST * _LINE // max(_LINE, math.gcd(x.strides[-1] * x.dtype.itemsize, _PAGE)))
 
 
+def _registers(out: View, target: Backend) -> int:
+    """Of a piece of a plain row. A GPU waits for each piece, so there it must have enough bytes."""
+    return 4 if target.habits.long_pieces else min(max(_GPU_PIECE // out.dtype.itemsize, 4), 16, cdiv(out.shape[-1], 128) * 4)
+
+
 def traversal(source: Loader, out: Writer, views: Sequence[View], target: Backend) -> Launch:
     """`views` are arranged, the result's first. Loader and writer see a complex number as two columns."""
     first, large = views[0], math.prod(views[0].shape) > TINY
     shape = *first.shape[:-1], first.shape[-1] * (2 if first.dtype.kind == "c" else 1)
     crooked = [x for x in views if x.mapping is not None or x.strides[-1] not in (0, 1) or x.shape[-1] < _LINE]
     if not (large and crooked and shape[-2] > 1):
-        return copy_launch(source, out, shape, target, (1, target.width * (4 if large else 1)))
+        return copy_launch(source, out, shape, target, (1, target.width * (_registers(first, target) if large else 1)))
     piece = _BAND, target.width if not target.habits.long_pieces or shape[-1] <= target.width else 16
     return copy_launch(source, out, shape, target, piece, min(map(_widest, crooked)))
 

@@ -14,7 +14,7 @@ from xetile.group.parts import TERMS
 from xetile.kernels.heads import QUICK_CAP, Attention, Form
 from xetile.linalg.integers import check_known
 from xetile.linalg.problem import as_precision
-from xetile.nn import pages, split_attention
+from xetile.nn import pages, split_attention, stored_scores
 from xetile.nn.arrays import Arrays, common_type, is_scaled_first, real
 
 _DEEPEST = 1024
@@ -151,6 +151,8 @@ def attention(
     call = replace(call, out=arrays.result(shape, common_type(call.q, call.k, call.v), out))
     if call.out.size and call.keys and (precision in TERMS if precision else split_attention.is_default(call)):
         split_attention.attend(call, precision)
+    elif call.out.size and call.keys and arrays.target.stores_scores(call):
+        stored_scores.attend(call)
     elif call.out.size:
         arrays.target.attention(call)
     return arrays.wrap(call.out)

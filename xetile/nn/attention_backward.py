@@ -1,5 +1,7 @@
 """Attention's gradients, in memory that grows only in step with the sequences."""
 
+import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,24 +11,37 @@ from xetile.kernels import attention_backward as kernels
 from xetile.kernels.heads import Attention
 from xetile.kernels.sums import sum_type
 from xetile.linalg import copies
+from xetile.nn import stored_scores
 from xetile.nn.arrays import Arrays
 from xetile.nn.attention import checked
 from xetile.tensor.einsum.functions import einsum
 
 
-def _launch(arrays: Arrays, call: Attention, dy: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> Tensor:
-    """Gives the notes."""
-    (batch, heads, queries, depth), (shared, keys) = dq.shape, dk.shape[1:3]
-    tilings = arrays.target.attention_backward_tilings(call)
-    tiling, team = tilings.by_queries, tilings.sub_groups
+def _by_keys(arrays: Arrays, call: Attention, dy: Tensor, notes: Tensor, tilings: Any, *results: Any) -> None:
+    """Where the blocks of keys are too few for the device, the heads that share them go in parts, which are added."""
+    (batch, heads, *_), (shared, keys), tiling = dy.shape, call.k.shape[1:3], tilings.by_keys
+    blocks = cdiv(max(x.shape[-1] for x in results if x is not None), tiling.width), cdiv(keys, tiling.queries)
+    served, wanted = heads // shared, arrays.cores // (batch * shared * math.prod(blocks))
+    parts = max(count for count in range(1, served + 1) if served % count == 0 and count <= max(wanted, 1))
+    sums = results
+    if parts > 1:
+        sums = tuple(x and arrays.empty((batch, shared * parts, *x.shape[2:]), sum_type(x)) for x in results)
+    kernels.by_keys[batch, shared * parts, *blocks](call, dy, notes, *sums, tilings, sub_groups=tilings.sub_groups)
+    for x, out in zip(sums, results, strict=True):
+        if x is not out:
+            einsum("bhpkd->bhkd", x.reshape(batch, shared, parts, *x.shape[2:]), out=out)
+
+
+def _fused(arrays: Arrays, call: Attention, dy: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> Tensor:
+    """Gives each query's part of the gradient by its head's sink."""
+    (batch, heads, queries, depth), tilings = dq.shape, arrays.target.attention_backward_tilings(call)
+    tiling = tilings.by_queries
     notes = arrays.empty((batch, heads, kernels.NOTES, round_up(queries, tiling.queries)), sum_type(dq))
     grid = batch, heads, cdiv(depth, tiling.width), cdiv(queries, tiling.queries)
-    kernels.by_queries[grid](call, dy, dq, notes, tilings, sub_groups=team)
+    kernels.by_queries[grid](call, dy, dq, notes, tilings, sub_groups=tilings.sub_groups)
     for pair in [(dk, None), (None, dv)] if tilings.are_apart else [(dk, dv)]:
-        tiling, width = tilings.by_keys, max(x.shape[-1] for x in pair if x is not None)
-        grid = batch, shared, cdiv(width, tiling.width), cdiv(keys, tiling.queries)
-        kernels.by_keys[grid](call, dy, notes, *pair, tilings, sub_groups=team)
-    return notes
+        _by_keys(arrays, call, dy, notes, tilings, *pair)
+    return notes[:, :, 3, :queries]
 
 
 @planned
@@ -51,7 +66,9 @@ def attention_backward(
         for x in results:
             copies.clear(x)
     else:
-        notes = _launch(arrays, call, dy, *results[:3])
+        is_stored = arrays.target.stores_scores(call, is_backward=True)
+        launch = stored_scores.gradients if is_stored else functools.partial(_fused, arrays)
+        by_sinks = launch(call, dy, *results[:3])
         if sinks is not None:
-            einsum("bhq->h", notes[:, :, 3, : y.shape[2]], out=results[3])
+            einsum("bhq->h", by_sinks, out=results[3])
     return tuple(map(arrays.wrap, results))

@@ -198,11 +198,10 @@ def _with_whole_runs(x: Any, arrays: Arrays) -> Any:
 
 
 def _is_worth_unfolding(x: Any, w: Any, across: Slide, target: Backend) -> bool:
-    """A copy engine fetches a whole window for each tap, however few its channels are."""
-    on_engine = x.dtype == w.dtype and target.uses_engine(x.dtype, w.dtype, accumulator(x.dtype), "xmx")
+    """A stage is filled with a whole line for each tap, however few its channels are."""
     size = math.prod(x.shape[:2]) * across.outputs * across.taps * x.shape[3] * x.itemsize
     is_narrow = 4 * x.shape[3] * x.itemsize <= target.habits.window_bytes
-    return on_engine and is_narrow and across.taps > 1 and size <= MOST_COPIED
+    return x.dtype == w.dtype and x.dtype.kind != "c" and is_narrow and across.taps > 1 and size <= MOST_COPIED
 
 
 def _unfolded(x: Any, across: Slide, arrays: Arrays) -> Any:

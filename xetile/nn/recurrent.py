@@ -5,7 +5,7 @@ from typing import Any
 
 from xetile import epilogue as ep
 from xetile import tile
-from xetile.core import Tensor
+from xetile.core import Tensor, cdiv, round_up
 from xetile.core.public import planned
 from xetile.epilogue.formulas import sigmoid
 from xetile.kernels.sums import sum_type
@@ -19,11 +19,11 @@ _PARTS = "w_ih", "w_hh", "b_ih", "b_hh"
 
 
 @tile.kernel(streams=True)
-def _gates(from_x: Any, from_h: Any, bias: Any, before: Any, after: Any, share: int) -> None:
+def _gates(from_x: Any, from_h: Any, bias: Any, before: Any, after: Any, share: int, span: int) -> None:
     """`from_x` and `from_h` are the two products, as (3, batch, hidden). Before the first state there is only one."""
     shape = 1, 2 * tile.target().width
-    for row in range(tile.group_id() * share, min((tile.group_id() + 1) * share, after.rows)):
-        for col in range(0, after.cols, shape[1]):
+    for row in range(tile.group_id(0) * share, min((tile.group_id(0) + 1) * share, after.rows)):
+        for col in range(tile.group_id(1) * span, min((tile.group_id(1) + 1) * span, after.cols), shape[1]):
             x = [tile.load(from_x[gate], row, col, shape) for gate in range(3)]
             h = [0 if from_h is None else tile.load(from_h[gate], row, col, shape) for gate in range(3)]
             h = [h[gate] + (0 if bias is None else tile.load(bias, gate, col, shape)) for gate in range(3)]
@@ -42,12 +42,14 @@ def _layer(x: Tensor, weights: list[Any], state: Any, out: Tensor, arrays: Array
     by_gate = from_h.reshape(batch, 3, hidden).transpose(1, 0, 2)
     recurrent = pack(w_hh.transpose(), precision="native") if steps >= _WORTH_PACKING else w_hh.transpose()
     bias = b_hh and b_hh.restrided((3, hidden), (hidden * b_hh.strides[0], b_hh.strides[0]))
-    share = tile.cdiv(arrays.target.habits.gate_block, hidden)
+    share = cdiv(arrays.target.habits.gate_block, hidden)
+    span = round_up(arrays.target.habits.gate_block, 2 * arrays.target.width)
+    gates = _gates[cdiv(batch, share), cdiv(hidden, span)]
     for step in range(steps):
         if state is not None:
             gemm(state, recurrent, out=from_h)
         after = out[step]
-        _gates[tile.cdiv(batch, share)](from_x[step], None if state is None else by_gate, bias, state, after, share)
+        gates(from_x[step], None if state is None else by_gate, bias, state, after, share, span)
         state = after
 
 

@@ -35,8 +35,10 @@ from xetile.tile import Index, Tile
 from xetile.tile.shaping import exchange_columns
 
 _STAGED = 1 << 13  # weights that a work-group keeps in local memory
-_UNROLLED = 48  # taps of a row times channels
+_UNROLLED = 64  # taps of a row times channels
 _FEW_CHANNELS, _WIDEST = 4, 64  # of a filter whose channels are broadcast
+_STAGED_ROWS, _AT_ONCE = 16, 25  # of the weights, and taps times channels, that a GPU loads together
+_GPU_REGISTERS, _GPU_GROUPS, _RESIDENT = 28, 8, 2  # for a tile; and work-groups for each core, in all and at once
 _TEAM = 8  # sub-groups that share the staged weights
 _MOST_STEP = 16  # a stride or a dilation, each of which is a kernel of its own
 
@@ -64,11 +66,9 @@ class _Pass:
 
     def _pixel(self, row: tile.Descriptor, at: int, start: Index | None, col: Index, channel: int) -> Tile:
         """`row` begins at the first window or, if that has a `start`, at the image's edge."""
-        if not self.in_lanes:
-            return tile.load(row, 0, at * self.channels + channel, (1, 1)).astype(dtypes.float32)
         place = at if start is None else tile.minimum(tile.maximum(start + at, 0), self.length - 1)
-        x = tile.load(row, place, col, (1, self.shape[1])).astype(dtypes.float32)
-        return x if start is None else tile.where(place == start + at, x, 0)
+        x = tile.load(row, place, col, (1, self.shape[1])) if self.in_lanes else tile.load(row, place, channel, (1, 1))
+        return x.astype(dtypes.float32) if start is None else tile.where(place == start + at, x.astype(dtypes.float32), 0)
 
     def _taps(self, row: Any, start: Index | None, col: Index, weights: Any, count: int, acc: Tile) -> Tile:
         """Each pixel is loaded once, and the taps that meet it come in a row. Lane i's channel j is `i ^ j`."""
@@ -126,7 +126,7 @@ class _Job:
     filters: Index
     span: Index
     room: tuple[int, int]
-    prefetches: bool
+    waits: bool  # for its loads, as a GPU does, so that they are best sent all at once
     team: tuple[int, int]  # the sub-groups that take turns at its lines, and at the tiles of a line
 
     @property
@@ -135,16 +135,18 @@ class _Job:
 
     @tile.function
     def _stage(self, room: Any, first: Index, end: Index) -> None:
-        each, strides = self.each, self.w_strides
-        for row in range(self._member, self.down.taps * each.taps * each.channels, math.prod(self.team)):
-            tap, channel = divmod(row, each.channels)
+        """A GPU waits for each gather, so there one takes several rows."""
+        each, depth, members = self.each, self.room[0], math.prod(self.team)
+        shape = min(cdiv(depth, members), _STAGED_ROWS) if self.waits else 1, each.shape[1]
+        for top in range(self._member * shape[0], tile.scalar(depth), members * shape[0]):
             for col in range(first, end, each.shape[1]):
-                own = tile.indices((1, each.shape[1]))[1] + col
+                row, own = tile.indices(shape)[0] + top, tile.indices(shape)[1] + col
+                tap, channel = row // each.channels, row % each.channels
                 place = own % each.channels ^ channel if each.in_lanes else channel
-                index = zip((own, tap // each.taps, tap % each.taps, place), strides, strict=True)
+                index = zip((own, tap // each.taps, tap % each.taps, place), self.w_strides, strict=True)
                 offsets: Any = sum(at * stride for at, stride in index)
-                weights = tile.gather(self.w, offsets, own < end)
-                tile.store(room, row, col - first, weights.astype(dtypes.float32))
+                weights = tile.gather(self.w, offsets, (own < end) & (row < depth))
+                tile.store(room, top, col - first, weights.astype(dtypes.float32))
         tile.barrier()
 
     @tile.function
@@ -155,14 +157,27 @@ class _Job:
         tile.store(spare, 0, 0, tile.load(whole, 0, start * each.channels, (1, width)).astype(dtypes.float32))
         return each.add(tile.Descriptor(spare.base, None, None, each.channels), None, col, weights, acc)
 
+    def _sums_at_once(self, image: Any, top: Index, start: Index, col: Index, weights: Any, add: Any) -> Tile:
+        """With no branch: a row of the padding is read from the image's edge, and then left out."""
+        each, down, acc = self.each, self.down, tile.zeros(self.each.shape, dtypes.float32)
+        for tap in range(down.taps):
+            y = top + tap * down.dilation
+            nearest = tile.minimum(tile.maximum(y, 0), down.length - 1)
+            row = tile.Descriptor(image + nearest * self.x_strides[1], None, self.x_cols, self.x_strides[2])
+            added = add(row, start, col, _from_row(weights, tap * (each.taps * each.channels)), acc)
+            acc = emitter().settle(tile.where(y == nearest, added, acc))
+        return acc
+
     @tile.function
     def _sums(self, image: Any, top: Index, start: Index, col: Index, weights: Any, add: Any) -> Tile:
         each, down, acc = self.each, self.down, tile.zeros(self.each.shape, dtypes.float32)
+        if isinstance(down.taps, int):
+            return self._sums_at_once(image, top, start, col, weights, add)
         for tap in tile.at_least_once(0, down.taps, 1):
             y = top + tap * down.dilation
             if (y >= 0) & (y < down.length):
                 row = tile.Descriptor(image + y * self.x_strides[1], None, self.x_cols, self.x_strides[2])
-                if self.prefetches and tap + down.stride >= down.taps:  # what only the next line needs
+                if each.in_lanes and not self.waits and tap + down.stride >= down.taps:  # what only the next line needs
                     coming = tile.Descriptor(row.base + down.stride * self.x_strides[1], None, None, row.row_stride)
                     tile.prefetch(
                         coming, start, col, (each.shape[0] * each.stride, each.shape[1]), ("uncached", "cached")
@@ -175,9 +190,8 @@ class _Job:
         each, (height, width), room = self.each, self.outputs, tile.local_matrix(self.room, dtypes.float32)
         band, part = divmod(tile.group_id(), cdiv(self.filters, self.span))
         first, end = part * self.span, tile.minimum((part + 1) * self.span, self.filters)
-        spare = (
-            None if each.in_lanes else tile.local_matrix((1, round_up(each.reach * each.channels, 16)), dtypes.float32)
-        )
+        is_copied, reach = not (each.in_lanes or self.waits), round_up(each.reach * each.channels, 16)
+        spare = tile.local_matrix((1, reach), dtypes.float32) if is_copied else None
 
         def inside(row: Any, start: Index, col: Index, weights: Any, acc: Tile) -> Tile:
             return each.add(_from_row(row, start), None, col, weights, acc)
@@ -185,6 +199,7 @@ class _Job:
         def padded(row: Any, start: Index, col: Index, weights: Any, acc: Tile) -> Tile:
             return self._add_padded(row, start, col, weights, spare, acc)
 
+        emitter().hold(_RESIDENT)
         self._stage(room, first, end)
         below, beside = divmod(self._member, self.team[1])
         for line in range(band * self.share + below, tile.minimum((band + 1) * self.share, self.lines), self.team[0]):
@@ -195,13 +210,13 @@ class _Job:
             out = self.out.at((0, 0), (line + 1) * width, end)
             for pixel in range(beside * each.shape[0], width, self.team[1] * each.shape[0]):
                 start = pixel * each.stride - self.left
-                for col in range(first, end, each.shape[1]):
+                for col in [first] if self.room[1] == each.shape[1] else range(first, end, each.shape[1]):
                     out.prefetch(line * width + pixel + each.shape[0], col, each.shape)
                     weights = tile.Descriptor(room.base + (col - first), None, None, self.room[1])
                     if (start >= 0) & (start + each.reach <= each.length):
                         acc = self._sums(image, top, start, col, weights, inside)
                     else:
-                        acc = self._sums(image, top, start, col, weights, each.add if each.in_lanes else padded)
+                        acc = self._sums(image, top, start, col, weights, padded if is_copied else each.add)
                     out.store(line * width + pixel, col, acc)
 
 
@@ -219,13 +234,16 @@ def suits(x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], target
         return False
     if channels == x.shape[3]:
         dense = x.strides[2] == channels <= _FEW_CHANNELS and slides[1].dilation * slides[1].taps <= _WIDEST
-        return dense and target.habits.broadcasts and w.shape[0] > target.width // 2
+        if target.habits.broadcasts:
+            return dense and w.shape[0] > target.width // 2
+        on_engine = target.uses_engine(x.dtype, w.dtype, dtypes.float32, "xmx")
+        return dense and depth > channels and (channels == 1 or not on_engine)
     return w.shape[0] == x.shape[3] and target.width % channels == 0
 
 
 def _tile(pixels: int, filters: int, depth: int, in_lanes: bool, target: Backend) -> tuple[int, int]:
     """The one that takes the fewest loads and products for a line."""
-    registers = 28 if target.width == 16 else 16
+    registers = _GPU_REGISTERS if target.lanes > 1 else 28 if target.width == 16 else 16
     blocks = [1] if in_lanes else [1, 2, 4] if 4 * target.width * depth <= _STAGED else [1, 2]
 
     def cost(shape: tuple[int, int]) -> float:
@@ -247,17 +265,19 @@ def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, a
     parts = cdiv(filters, room[1])
     members = min(_TEAM, target.max_sub_groups)
     beside = min(members, next_power_of_two(cdiv(across.outputs, shape[0])))
-    share = cdiv(lines, cdiv(machine.cores * (6 if target.habits.broadcasts else 16), parts))
+    share = cdiv(lines, cdiv(machine.cores * (6 if target.habits.broadcasts else _GPU_GROUPS), parts))
     share = round_up(max(share, min(lines, cdiv(64, across.outputs))), members // beside)  # to repay the staging
+    waits = not target.habits.long_pieces
+    taps = down.taps if waits and depth <= _AT_ONCE else Size(down.taps)
     job = _Job(
         _Pass(channels, in_lanes, across.taps, across.stride, across.dilation, shape, Size(across.length)),
         Buffer(x.name, x.dtype),
-        (Stride(x.strides[0]), Stride(x.strides[1]), channels if not in_lanes else Stride(x.strides[2])),
+        (Stride(x.strides[0]), Stride(x.strides[1]), Stride(x.strides[2]) if in_lanes and not waits else x.strides[2]),
         Size(filters) if in_lanes and filters % shape[1] else None,
         Buffer(w.name, w.dtype),
         tuple(Size(step * (length > 1)) for step, length in zip(w.strides, w.shape, strict=True)),
         plain_writer(problem.as_matrices(), target),
-        _Down(*map(Size, (down.length, down.taps, down.stride, down.padding[0], down.dilation))),
+        _Down(Size(down.length), taps, *map(Size, (down.stride, down.padding[0], down.dilation))),
         (Size(down.outputs), Size(across.outputs)),
         left=Size(across.padding[0]),
         lines=Size(lines),
@@ -265,7 +285,7 @@ def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, a
         filters=Size(filters),
         span=Size(round_up(cdiv(filters, parts), shape[1])),
         room=room,
-        prefetches=in_lanes and target.habits.long_pieces,
+        waits=waits,
         team=(members // beside, beside),
     )
     cycles = lines * across.outputs * cdiv(filters, target.width) * (depth + 8) / machine.cores

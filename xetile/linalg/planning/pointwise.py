@@ -17,6 +17,7 @@ from xetile.linalg.problem import Problem
 
 FEWEST = 1024  # products that repay a kernel for their sizes
 _MOST_MULTIPLICATIONS = 128  # in a lane
+_OUTER = 64  # of an outer product's shorter side, that fills registers
 _SHORT, _SMALL = 16, 32  # sides of a lane's product, and of a sub-group's
 
 
@@ -115,6 +116,8 @@ def planned(problem: Problem, machine: Machine) -> Pointwise | None:
     m, n, k = problem.sizes
     if k == n == 1:
         return (m > 1 and _in_lanes(problem, machine)) or _elementwise(problem, machine)
+    if k == 1 and n >= _OUTER:
+        return _elementwise(problem, machine)
     if m == n == 1:
         return (k < _SHORT + (machine.target.lanes > 1) and _in_lanes(problem, machine)) or _reduction(problem, machine)
     if problem.is_complex and n == 1 and k >= _SHORT and problem.a.strides[-1] == 1:

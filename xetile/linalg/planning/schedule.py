@@ -6,11 +6,12 @@ from typing import Any
 
 from xetile.base import dtypes
 from xetile.core import Launch, Machine
-from xetile.linalg.planning import kernels, pointwise
+from xetile.linalg.planning import expanding, kernels, pointwise
 from xetile.linalg.planning.keys import honour
 from xetile.linalg.planning.repacking import Copy, repacked
 from xetile.linalg.planning.splitting.assembly import Split, native_launch
 from xetile.linalg.planning.splitting.choice import Trial, decided
+from xetile.linalg.planning.splitting.method import memory_of
 from xetile.linalg.problem import Problem
 from xetile.tuning import store
 from xetile.tuning.config import KEYS, Config, turned
@@ -29,11 +30,12 @@ class Schedule:
     flipped: bool = False  # `config` and `launch` are those of the problem's transpose
     copies: tuple[Copy, ...] = ()
     launched: Problem | None = None  # as `launch` has it
+    is_expanded: bool = False  # all of these are of the product with a plain copy of the quantised weights
 
     @property
     def tune(self) -> dict[str, Any]:
         """The configuration as the caller sees the product."""
-        if self.config.loop == _NO_LOOP:
+        if self.config.loop == _NO_LOOP or self.is_expanded:
             return {}
         return turned(self.config.tune()) if self.flipped else self.config.tune()
 
@@ -44,12 +46,13 @@ class Schedule:
             reason = target.gather_reason(source) or "K must be padded to whole words"
             then = f"; then {ways.pop(out.name)}" if out.name in ways else ""
             ways[source.name] = f"repacked by a launch of its own, as {reason}{then}"
+        ways |= {"the weights": "dequantised by a launch of its own"} if self.is_expanded else {}
         return {f"access to {name}": way for name, way in sorted(ways.items())}
 
     @property
     def keys(self) -> dict[str, Any]:
         """`tune`, with the precision that it is for."""
-        return self.tune | ({"precision": self.problem.precision} if self.problem.precision else {})
+        return self.tune | ({"precision": self.problem.precision} if self.problem.precision and self.tune else {})
 
     def _splitting(self) -> dict[str, str]:
         problem, split = self.problem, Split(self.problem, self.machine)
@@ -167,10 +170,26 @@ def _configure(problem: Problem, tune: dict[str, Any], machine: Machine) -> Sche
     return modelled(problem, tune, machine)
 
 
-def schedule(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None = None) -> Schedule:
-    """A product with no main loop has nothing to tune, so any tune key asks for one."""
-    problem = settle(problem, tune, machine, trial)
+def _expanded(given: Problem, problem: Problem, machine: Machine) -> Schedule:
+    """`problem` is the `given` one, settled."""
+    plain = expanding.plain_view(problem.b)
+    found = schedule(replace(problem, b=plain, weights=None, precision=given.precision), {}, machine)
+    assert found.launch is not None, "it is not empty"
+    launch = replace(
+        found.launch,
+        before=(expanding.launch_of(problem, machine.target), *found.launch.before),
+        temporaries=(*found.launch.temporaries, memory_of(plain)),
+        frugal=functools.partial(native_launch, problem, machine),
+    )
+    return replace(found, launch=launch, is_expanded=True)
+
+
+def schedule(given: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None = None) -> Schedule:
+    """Any tune key asks for a main loop on the operands as they are. Without one, there may be a better way."""
+    problem = settle(given, tune, machine, trial)
     if not tune and (found := pointwise.planned(problem, machine)):
         config = Config(_NO_LOOP, False, (1, 1), 1, (1, 1), "fpu", 0, reason=found.reason)
         return Schedule(problem, machine, config, found.launch)
+    if not tune and expanding.is_worth(problem, machine.target):
+        return _expanded(given, problem, machine)
     return _configure(problem, tune, machine)

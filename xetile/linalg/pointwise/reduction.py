@@ -15,6 +15,7 @@ from xetile.linalg.pointwise.operators import Operator
 from xetile.linalg.traversal import TINY
 from xetile.tile import Shape
 
+ALIGNMENT = 256  # of the partial results, in a workspace
 _LEAST_PART = 1 << 14  # elements that repay a work-group
 _LONGEST_PART = 1 << 20  # beyond it, rounding errors would gather in one sum
 _MOST_JOINED = 128  # parts that one launch joins; a GPU waits for each piece, and joins a quarter as many
@@ -160,6 +161,6 @@ class Reduction:
         first = replace(self, alpha=(), addend=None)._launch(machine, partials, parts)
         rest = replace(self, a=partials, operator=Operator.IDENTITY, factor=None, partials=f"{self.partials} of parts")
         most = _MOST_JOINED if machine.target.habits.long_pieces else _MOST_JOINED // 4
-        room = limit - 2 * partials.view.nbytes if parts > most else 0
+        room = limit - round_up(partials.view.nbytes, ALIGNMENT) if parts > most else 0
         launches, arrays = rest.launches(machine, room)
         return [first, *launches], (partials.view, *arrays)

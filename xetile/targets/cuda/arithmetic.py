@@ -39,6 +39,11 @@ class CudaArithmetic(Arithmetic):
         super().__init__(code)
         self._narrowed: dict[int, tuple[str, Any]] = {}  # by the identity of a 16-bit float: its type, and its source
 
+    def _float(self, name: str, x: Any, *more: Any) -> Any:
+        if name in ("min", "max") and x.type == F32:
+            return self.code.pure(f"{name}.NaN.f32 $0, $1, $2;", F32, x, *more)
+        return super()._float(name, x, *more)
+
     def function(self, name: str, x: Any, *more: Any) -> Any:
         if name == "reciprocal":  # within 1 ulp, and with no branch
             return self.code.pure("rcp.approx.ftz.f32 $0, $1;", F32, x)

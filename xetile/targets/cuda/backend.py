@@ -30,7 +30,7 @@ from xetile.core.views import pitch_of
 from xetile.group.weights import Paneled
 from xetile.group.work import Arena, Workers
 from xetile.targets.chain import chain
-from xetile.targets.cuda import costs, dequantising, loops, offline, slices, wide_loop
+from xetile.targets.cuda import costs, dequantising, few_rows, loops, offline, slices, wide_loop
 from xetile.targets.cuda.boxes import Banded, Boxed, BoxWriter, wanted_map
 from xetile.targets.cuda.feeds import COPIED, LOADED, Feed
 from xetile.targets.cuda.instructions import ROW
@@ -61,6 +61,7 @@ class CudaBackend(GpuBackend):
         reduced_columns=32,
         awaited_words=slices.AWAITED,
         window_bytes=ROW,
+        streamed_rows=2,
         reciprocals=True,
         repacks=True,
         permutes=True,
@@ -131,7 +132,7 @@ class CudaBackend(GpuBackend):
         )
 
     def launch_shape(self, work: Workload, config: Config, machine: Machine) -> LaunchShape:
-        if config.loop == costs.STREAMING:
+        if config.loop in (costs.STREAMING, few_rows.FEW_ROWS):
             return LaunchShape(1, config.wg_tile_shape, machine.cores, config.wg_tile_k, config.wg_tile_k, False, True)
         if config.loop == costs.WGMMA:
             tiling = tiling_of(work, config)
@@ -173,6 +174,8 @@ class CudaBackend(GpuBackend):
                 not work.groups,
             )
             return streaming, OneEach(pieces, warps)
+        if config.loop == few_rows.FEW_ROWS:
+            return few_rows.loop(work, config), OneEach(pieces, config.local_kslicing_ratio)
         if config.loop == dequantising.DEQUANTISING:
             return dequantising.loop(config), OneEach(pieces, math.prod(config.team))
         if config.loop == wide_loop.WIDE:
@@ -247,6 +250,11 @@ class CudaBackend(GpuBackend):
         from xetile.targets.cuda.attention import choice
 
         choice.attention(call)
+
+    def stores_scores(self, call: Any, is_backward: bool = False) -> bool:
+        from xetile.targets.cuda.attention import choice
+
+        return choice.stores_scores(call, is_backward)
 
     def attention_backward_tilings(self, call: Any) -> Any:
         from xetile.targets.cuda.attention import choice

@@ -11,7 +11,7 @@ from xetile.base import dtypes
 from xetile.core import COL_MAJOR, ROW_MAJOR, Backend, View, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
 from xetile.group.weights import GRANULE
-from xetile.targets.cuda import dequantising, slices, wide_loop
+from xetile.targets.cuda import dequantising, few_rows, slices, wide_loop
 from xetile.targets.cuda.feeds import LOADED, TURNED
 from xetile.targets.cuda.instructions import ROW
 from xetile.targets.cuda.tiling import Tiling, stage_types, tiling_of, widest
@@ -347,6 +347,12 @@ def _streaming_options(work: Workload, given: dict[str, Any], pace: Pace) -> dic
     return options
 
 
+def _few_rows_options(work: Workload, tune: dict[str, Any], pace: Pace) -> dict[Config, float]:
+    transposed = not work.fixed and work.n < work.m
+    work, tune = (work.transposed(), turned(tune)) if transposed else (work, tune)
+    return few_rows.options(work, {key: x for key, x in tune.items() if key in KEYS}, transposed, pace)
+
+
 def _ranked(options: dict[Config, float], pace: Pace) -> list[Config]:
     reason = f"the least modelled cost of {len(options)} choices on {pace.cores} SMs, by waves, padding and traffic"
     return [
@@ -357,7 +363,10 @@ def _ranked(options: dict[Config, float], pace: Pace) -> list[Config]:
 
 def candidates(work: Workload, tune: dict[str, Any], target: Backend, pace: Pace) -> list[Config]:
     """Every configuration that honours `tune`, the likeliest first."""
-    if engine_of(work, tune, target) == "fpu" or not work.k:
+    engine = engine_of(work, tune, target)
+    if streamed := _few_rows_options(work, tune, pace):
+        return _ranked(streamed, pace)
+    if engine == "fpu" or not work.k:
         return _ranked(_wide_options(work, tune, target, pace), pace)
     given = {key: x for key, x in tune.items() if key in KEYS}
     streaming = _streaming_options(work, given, pace)
@@ -381,7 +390,9 @@ def shortlist(work: Workload, target: Backend, pace: Pace) -> list[Config]:
     """
     a, b, out = work.plain
     is_plain = work.batch == 1 and work.layouts[0] == work.layouts[2] == ROW_MAJOR and not work.encoded
-    if not (a and out and is_plain and work.k) or a.windows or engine_of(work, {}, target) == "fpu":
+    if not (a and out and is_plain and work.k) or a.windows or engine_of(work, {}, target) == "fpu" :
+        return candidates(work, {}, target, pace)
+    if work.tf32 and min(work.m, work.n) <= few_rows.MOST_ROWS:
         return candidates(work, {}, target, pace)
     m = next((x for x in _WIDTHS if x >= work.m), round_up(work.m, 32 if work.m < 1024 else 64)) if work.m > 1 else 1
     a, out = (x._replace(shape=(*x.shape[:-2], m, x.shape[-1])) for x in (a, out))

@@ -26,7 +26,7 @@ from xetile.kernels.products import Operand
 from xetile.targets.cuda import slices
 from xetile.targets.cuda.boxes import Boxes
 from xetile.targets.cuda.feeds import Feed, OwnFeed
-from xetile.targets.cuda.instructions import ROW, cuda, from_local_memory, masked, pure_word
+from xetile.targets.cuda.instructions import ROW, cuda, from_local_memory, masked, pure_word, type_name
 from xetile.targets.cuda.memory import fragments_of
 from xetile.targets.cuda.streaming import subtrahend_of, twice
 from xetile.targets.cuda.tiling import BARRIERS, can_map, room_of
@@ -49,7 +49,7 @@ class _Part:
     dtype: DType
     each: int  # steps of K in a row; 0 for all
     shape: Shape
-    by_columns: bool
+    by_columns: bool  # as 8-bit floats are
     depth: int  # of a step
 
     size = property(lambda self: math.prod(self.shape) * self.dtype.itemsize)
@@ -62,7 +62,7 @@ class _Part:
         view = View(values.base.name, values.base.dtype, (matrices, *sides), (math.prod(sides), *strides))
         shape, by_columns = (each and cdiv(depth - math.gcd(each, depth), each)) + 1, strides[1] > 1
         box = (columns, shape) if by_columns else (shape, columns)
-        boxes = Boxes.of(view.mT if by_columns else view, box, swizzle="none")
+        boxes = Boxes.of(view.mT if by_columns else view, box, swizzle=f"{depth}B" if by_columns else "none")
         return cls(boxes, view.dtype, each, (shape, columns), by_columns, depth)
 
     def copy(self, col: Index, k: Index, to: Index, barrier: Index) -> None:
@@ -77,9 +77,15 @@ class _Part:
             self.each
             and (at.col + (step if self.each < 8 else k % self.each * (self.depth % self.each > 0))) // self.each
         )
-        place = (col + across) * self.shape[0] + row if self.by_columns else row * self.shape[1] + col + across
-        further = at.row * (self.shape[0] if self.by_columns else 1) * self.dtype.itemsize
-        return from_local_memory(address + place * self.dtype.itemsize, further, dtype)
+        place = row * self.shape[1] + col + across
+        return from_local_memory(address + place * self.dtype.itemsize, at.row * self.dtype.itemsize, dtype)
+
+    def read_pair(self, address: Scalar, col: Index, at: Fragment) -> Scalar:
+        """The two bytes of a fragment, where they lie by columns. Those are swizzled, or all would be in one bank."""
+        across, step = cuda().place(Fragment(0, 0, 0))
+        line = (col + across) * self.depth
+        chunk = at.col & -16 ^ line >> 3 & self.depth - 16
+        return from_local_memory(address + line + step + chunk, at.row * self.depth + at.col % 16, dtypes.uint16)
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,13 @@ class Weights:
             x = pure_word("fma.rn.bf16x2 $0, $1, $2, $3;", steps, _doubled(part), x)
         return x.register
 
+    def _floats(self, codes: Scalar, scale: Any) -> Register:
+        """Two of 8 bits at once."""
+        pair = pure_word(f"cvt.rn.f16x2.{type_name(self.b.floats)}x2 $0, $1;", codes)  # type: ignore[arg-type]
+        halves = (x.astype(dtypes.uint16).view(dtypes.float16) for x in (pair, pair >> 16))
+        low, high = (x.astype(dtypes.float32) * scale.astype(dtypes.float32) for x in halves)
+        return pure_word(f"cvt.rn.{type_name(self.b.dtype)}x2.f32 $0, $2, $1;", low, high).register
+
     def load(self, row: Index, col: Index, shape: Shape) -> Tile:
         """A warp's part of the stage."""
         (address, k), b = self.place, self.b
@@ -144,11 +157,18 @@ class Weights:
                 return part.read(start + (cuda().lane & 3), k, row, at, dtypes.uint8)
             return part.read(start, k, row, at, part.dtype)
 
+        def of_part(number: int, at: Fragment) -> Scalar:
+            part = self.parts[number]
+            return read(number, Fragment(at.row, at.col - at.col % math.gcd(part.each, part.depth), 0))
+
         def stored(at: Fragment) -> tuple[Any, Any, list[Any]]:
-            firsts = (Fragment(at.row, at.col - at.col % math.gcd(x.each, x.depth), 0) for x in self.parts)
-            word, scale, *zeros = itertools.starmap(read, enumerate(firsts))
+            word, scale, *zeros = (of_part(number, at) for number in range(len(self.parts)))
             return word, scale, zeros
 
+        if self.parts[0].by_columns:
+            places = fragments_of(shape)[::2]
+            pairs = [self._floats(self.parts[0].read_pair(address, row, at), of_part(1, at)) for at in places]
+            return from_pairs(shape, b.dtype, pairs)
         if in_pairs:
             return from_pairs(shape, b.dtype, [self._pair(*stored(at)) for at in fragments_of(shape)[::2]])
         return cuda().of_fragments(shape, dtypes.float32, lambda at: self._value(*stored(at), at.half)).astype(b.dtype)

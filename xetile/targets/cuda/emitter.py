@@ -99,7 +99,6 @@ class Cuda(Lanes):
         return "\n".join(lines + [".explicitcluster", f".reqnctapercluster {self.cluster}, 1, 1"] * (self.cluster > 1))
 
     def hold(self, resident: int) -> None:
-        """Limits the registers, so that a multiprocessor can hold so many work-groups."""
         self._least_resident = self._least_resident or resident
 
     def await_earlier(self) -> None:

@@ -17,10 +17,11 @@ from xetile.compiler.code import I32
 from xetile.compiler.values import Scalar, scalar
 from xetile.group.operands import Writer
 from xetile.group.weights import GRANULE, Groups, Quantised
-from xetile.group.work import Visitor, Work
+from xetile.group.work import Work
 from xetile.targets.cuda import wide
+from xetile.targets.cuda.few_rows import SlicedLoop
 from xetile.targets.cuda.instructions import cuda, masked, ptx, pure_word, type_name, type_names
-from xetile.tile import Index, Shape
+from xetile.tile import Index
 
 Words = list[Scalar]
 _MANTISSA = {dtypes.bfloat16: 7, dtypes.float16: 10}
@@ -85,18 +86,11 @@ def _mma(left: Words, right: Words, sums: list[Any], dtype: DType) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class StreamingLoop:
+class StreamingLoop(SlicedLoop):
     """Of each 32 columns and 8 rows, lane l has columns `l // 4 * 4` and on, and rows `l % 4 * 2` and the next."""
 
-    shape: Shape
-    step: int
-    warps: int
-    resident: int  # work-groups on a multiprocessor
     ahead: int  # steps that a prefetch runs ahead
     early: bool  # nothing was read before it starts
-
-    members, stays_inside = 1, True
-    member = staticmethod(tile.sub_group_id)
 
     def _columns(self, work: Work) -> list[Index]:
         first = (work.col + (cuda().lane >> 2) * 4).astype(dtypes.int64)
@@ -216,13 +210,10 @@ class StreamingLoop:
 
     @tile.function
     def multiply(self, a: Any, b: Any, work: Work, out: Writer) -> None:
-        (height, width), warp, lane = self.shape, tile.sub_group_id(), cuda().lane
+        width, lane = self.shape[1], cuda().lane
         cuda().hold(self.resident)
         a, b = a.at(work.batch, work.row_end, work.k_end), b.at(work.batch, None, None)
-        slots = tile.Descriptor(
-            tile.local_memory(self.warps * height * (width + 4), dtypes.float32), None, None, width + 4
-        )
-        slot, probe = slots.set_base(slots.base + warp * (height * (width + 4))), scalar(0.0)
+        (slots, slot), probe = self._slots(dtypes.float32), scalar(0.0)
         for band, blocks in enumerate(self._product(a, b, work)):
             for block, sums in enumerate(blocks):
                 for half in 0, 1:
@@ -234,17 +225,4 @@ class StreamingLoop:
                 probe += sum(sums) * 0
         if pure_word("{ .reg .pred p; vote.sync.any.pred p, $1, -1; selp.b32 $0, 1, 0, p; }", probe != probe):
             self._exactly(a, b, work, slot)
-        tile.barrier()
-        for row in range(warp, work.row_end - work.row, self.warps):
-            tile.store(
-                slots, row, 0, sum(tile.load(slots, row + at * height, 0, (1, width)) for at in range(self.warps))
-            )
-        tile.barrier()
-        if warp == 0:
-            self.sweep(work, lambda row, col, shape: out.store(row, col, tile.load(slots, row - work.row, 0, shape)))
-        tile.barrier()
-
-    @tile.function
-    def sweep(self, work: Work, visit: Visitor) -> None:
-        for row in tile.at_least_once(work.row, work.row_end, 8):
-            visit(row, work.col, (8, self.shape[1]))
+        self._join(slots, work, out)

@@ -11,7 +11,7 @@ from xetile.linalg import copies
 from xetile.linalg.planning import pointwise, repacking
 from xetile.linalg.planning import schedule as planning
 from xetile.linalg.pointwise.modes import Digit, Labelled, Mode
-from xetile.linalg.problem import NATIVE, NOTHING, Problem
+from xetile.linalg.problem import ARRAYS, NATIVE, NOTHING, Problem
 from xetile.tensor.kernels.contraction import Contraction, Grouping, peeled
 
 _LEAST, _MOST = 1 << 16, 2 << 30  # elements of the largest tensor, and bytes of the copies
@@ -58,15 +58,23 @@ def _twin(x: Labelled, outer: list[Digit], inner: list[Digit]) -> Labelled:
     strides = View.dense("", x.view.dtype, (1, *lengths[0], pitch)).strides[:-1]
     strides += View.dense("", x.view.dtype, tuple(lengths[1])).strides
     view = View(f"{x.view.name}, rearranged", x.view.dtype, (1, *lengths[0], *lengths[1]), strides)
-    return Labelled(view, (None, *(digit.mode for digit in outer + inner)))
+    return Labelled(view._replace(conjugate=x.view.conjugate), (None, *(digit.mode for digit in outer + inner)))
 
 
 def _misfits(problem: Problem, target: Backend, copies_out: bool) -> list[str]:
-    wanted = [role for role in "ab" if target.wants_copy(getattr(problem, role), role)]
-    return wanted + ["out"] * (copies_out and (problem.out.mapping is not None or layout_of(problem.out) == STRIDED))
+    """The real copies of a complex product can be made from matrices that lie either way."""
+
+    def is_misfit(role: str) -> bool:
+        x = getattr(problem, role)
+        if role == "out" or problem.is_complex:
+            return x.mapping is not None or layout_of(x) == STRIDED
+        return target.wants_copy(x, role)
+
+    return list(filter(is_misfit, ("a", "b", "out")[: 2 + copies_out]))
 
 
 def _ways(whole: Contraction, target: Backend, copies_out: bool) -> Iterator[_Way]:
+    copyable = ARRAYS if whole.dtype.kind == "c" else NOTHING  # a complex product still needs its real copies
     for by in _groupings(whole, target.habits.least_side):
         along_m = any(digit.mode == whole.out.by_speed()[0] for digit in by.m)
         sides = {"a": (by.m, by.k), "b": (by.n, by.k), "out": (by.n, by.m) if along_m else (by.m, by.n)}
@@ -74,7 +82,7 @@ def _ways(whole: Contraction, target: Backend, copies_out: bool) -> Iterator[_Wa
             role: _twin(getattr(whole, role), by.batch + sides[role][0], sides[role][1])
             for role in _misfits(whole.grouped(by), target, copies_out)
         }
-        way = _Way(replace(replace(whole, **twins).grouped(by), copyable=NOTHING), twins)  # type: ignore[arg-type]
+        way = _Way(replace(replace(whole, **twins).grouped(by), copyable=copyable), twins)  # type: ignore[arg-type]
         if not _misfits(way.problem, target, copies_out) and way.size <= _MOST:
             yield way
 
@@ -85,7 +93,7 @@ def launch_of(whole: Contraction, machine: Machine, copies_out: bool = True) -> 
     With `copies_out`, the result may be made in a copy too, and so the steps must read no array.
     """
     target, tensors = machine.target, (whole.a, whole.b, whole.out)
-    plain = all(x.view == View(*x.view[:5]) and x.view.dtype.kind not in "bc" for x in tensors)
+    plain = all(x.view._replace(conjugate=False) == View(*x.view[:5]) and x.view.dtype.kind != "b" for x in tensors)
     if not (target.habits.permutes and plain and max(x.size for x in tensors) >= _LEAST and whole.out.size > 1):
         return None
     direct = whole.problem(target)
@@ -103,10 +111,10 @@ def launch_of(whole: Contraction, machine: Machine, copies_out: bool = True) -> 
     launch = planning.schedule(best.problem, {}, machine).launch
     assert launch is not None, "a contraction is not empty"
     for role, twin in best.twins.items():
-        views = getattr(whole, role).over(twin.modes, twin.extents), twin.view
+        views = [x._replace(conjugate=False) for x in (getattr(whole, role).over(twin.modes, twin.extents), twin.view)]
         launch = replace(launch, temporaries=(*launch.temporaries, best.rooms[role]), frugal=None)
         if role == "out":
-            launch = replace(launch, after=(*launch.after, copies.launch_of(*views[::-1], target)))
+            launch = replace(launch, after=(*launch.after, copies.launch_of(views[1], views[0], target)))
         else:
-            launch = replace(launch, before=(copies.launch_of(*views, target), *launch.before))
+            launch = replace(launch, before=(copies.launch_of(views[0], views[1], target), *launch.before))
     return launch

@@ -9,18 +9,22 @@ from xetile.base.dtypes import DType
 from xetile.core import Launch, Machine, Number, View, round_up
 from xetile.epilogue.operation import Step
 from xetile.epilogue.scaling import ALPHA, BETA
+from xetile.linalg.planning.schedule import schedule
 from xetile.linalg.pointwise import elementwise
 from xetile.linalg.pointwise.elementwise import Term
 from xetile.linalg.pointwise.modes import Labelled, extents_of
 from xetile.linalg.pointwise.operators import Operator
-from xetile.linalg.pointwise.reduction import Reduction
+from xetile.linalg.pointwise.reduction import ALIGNMENT, Reduction
 from xetile.tensor.enums import Compute
 from xetile.tensor.kernels import rearranging
 from xetile.tensor.kernels.contraction import Contraction
 from xetile.tensor.plans.operations import Operand, OperationDescriptor
 
-ALIGNMENT = 256  # of what lies in a workspace
 _ROUNDED = {Compute.F16: dtypes.float16, Compute.BF16: dtypes.bfloat16, Compute.F32: dtypes.float32}
+
+
+def _scratch(launch: Launch) -> int:
+    return max([launch.scratch, *map(_scratch, launch.before + launch.after)])
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Recipe:
 
     @classmethod
     def of(cls, launch: Launch) -> "Recipe":
-        return cls([replace(launch, temporaries=())], launch.temporaries)
+        return cls([replace(launch, temporaries=(), frugal=None)], launch.temporaries)
 
     @property
     def starts(self) -> list[int]:
@@ -41,7 +45,7 @@ class Recipe:
 
     @property
     def size(self) -> int:
-        return self.starts[-1] + max((x.scratch for x in self.launches), default=0)
+        return self.starts[-1] + max(map(_scratch, self.launches), default=0)
 
 
 def least_workspace(operation: OperationDescriptor) -> int:
@@ -103,6 +107,14 @@ class Call:
         conjugate = x.operator is Operator.CONJ and view.dtype.kind == "c"
         return Labelled(view._replace(conjugate=conjugate, rounded=rounded if narrower else None), x.modes)
 
+    def _with_copies(self, contraction: Contraction) -> list[Launch]:
+        """The launch that `einsum` would make, if that copies or splits its tensors."""
+        free, machine = replace(contraction, precision=""), self.machine
+        if not machine.target.habits.repacks:
+            return []
+        launch = rearranging.launch_of(free, machine, False) or schedule(free.problem(machine.target), {}, machine).launch
+        return [launch] if launch and launch.temporaries else []
+
     def _product(self, a: Labelled, b: Labelled, out: Labelled, steps: tuple[Step, ...], limit: float) -> Recipe:
         dtype: DType = self.operation._widest
         if self.operation.compute is Compute.F32 and dtypes.real_part(dtype) == dtypes.float64:
@@ -111,10 +123,8 @@ class Call:
             a, b = (x._replace(view=x.view._replace(tf32=True)) for x in (a, b))
         tf32 = self.operation.compute is Compute.TF32 and dtype.kind != "c"
         contraction = Contraction(a, b, out, steps, dtype, tf32)
-        rearranged = (
-            rearranging.launch_of(contraction, self.machine, False) if self.operation.kind == "contract" else None
-        )
-        recipes = map(Recipe.of, itertools.chain(filter(None, [rearranged]), contraction.candidates(self.machine)))
+        launches = itertools.chain(self._with_copies(contraction), contraction.candidates(self.machine))
+        recipes = map(Recipe.of, launches)
         return list(itertools.islice((x for x in recipes if x.size <= limit), self.rank + 1))[-1]
 
     def _contractions(self, steps: tuple[Step, ...]) -> Recipe:
@@ -129,5 +139,6 @@ class Call:
                 f"workspace_limit is {self.limit:,}, but the first product takes {recipe.size:,} bytes; allow that"
             )
         first = self._product(self._factor(x), self._factor(y), Labelled(view, between.modes), (), left)
-        second = self._product(self._factor(between, view), self._factor(third), out, steps, left)
-        return replace(recipe, launches=first.launches + second.launches)
+        second = self._product(self._factor(between, view), self._factor(third), out, steps, left - first.starts[-1])
+        shared = {x.name: x for x in sorted(first.arrays + second.arrays, key=lambda x: x.nbytes)}
+        return Recipe(first.launches + second.launches, (view, *shared.values()))

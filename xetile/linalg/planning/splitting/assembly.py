@@ -11,11 +11,10 @@ from typing import Any
 
 from xetile.base import dtypes
 from xetile.core import Launch, Machine, View
-from xetile.linalg import surfaces, traversal
-from xetile.linalg.planning import kernels, repacking
+from xetile.linalg.planning import expanding, kernels, repacking
 from xetile.linalg.planning.splitting import blocks
 from xetile.linalg.planning.splitting.in_place import Halves, RotatedCopy
-from xetile.linalg.planning.splitting.method import Method, memory_of, own_batch
+from xetile.linalg.planning.splitting.method import Method, memory_of
 from xetile.linalg.planning.splitting.parts import Copies, Parts
 from xetile.linalg.planning.splitting.residues import Residues
 from xetile.linalg.problem import Problem
@@ -43,7 +42,7 @@ class Split:
         weights, b = self.given.weights, self.given.b
         if weights is None or (weights.is_split and self.given.precision == "split" and self.given.acc == b.dtype):
             return None
-        return View.dense(f"{b.name}, unpacked", b.dtype, (*own_batch(b), *b.shape[-2:])).broadcast(b.shape)
+        return expanding.plain_view(b)
 
     @cached_property
     def _way(self) -> tuple[type[Method], Problem]:
@@ -95,16 +94,10 @@ class Split:
         others = method.moved() / constants.bandwidth + method.launch_count * _FLOOR * constants.launch
         return float(constants.launch + self.stretches * (product * (1 + method.checking) + others))
 
-    def _unpacking(self) -> list[Launch]:
-        if (out := self._unpacked) is None:
-            return []
-        weights: Any = self.given.weights
-        source, shape, target = weights.loader(self.given.b, out.dtype), out.shape[-2:], self.machine.target
-        return [traversal.copy_launch(source, surfaces.matrix(out), own_batch(out) + shape, target, (8, target.width))]
-
     def launch(self, config: Config, tune: dict[str, Any]) -> Launch:
         """The first narrow product, with all the others before and after it. A smaller block is configured anew."""
-        launches, products, configs = self._unpacking(), [], {self.first.problem.out.shape: config}
+        launches = [] if self._unpacked is None else [expanding.launch_of(self.given, self.machine.target)]
+        products, configs = [], {self.first.problem.out.shape: config}
         last: list[Any] = [None, None]
         for block, places in blocks.blocks(self.problem, self.blocking):
             method = self._method(block, self.blocking.depth)

@@ -7,7 +7,7 @@ from typing import Any
 
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
-from xetile.core import Machine
+from xetile.core import ROW_MAJOR, Machine, layout_of
 from xetile.group.parts import RUN
 from xetile.linalg.planning import kernels
 from xetile.linalg.planning.splitting import blocks
@@ -70,6 +70,7 @@ def is_better_copied(problem: Problem, machine: Machine) -> bool:
     may_copy = machine.target.habits.repacks and problem.copyable != NOTHING and not problem.no_scratch
     (m, n, k), count = problem.sizes, math.prod(problem.sizes + problem.batch)
     is_worth = min(max(m, n), k) >= SHORTEST and count >= _LEAST_COPIED
+    is_worth &= not (m <= machine.target.habits.streamed_rows and layout_of(problem.b) == ROW_MAJOR)
     if not (may_copy and problem.is_complex and is_worth) or _obstacle(replace(problem, precision=SPLIT)):
         return False
     split = Split(problem, machine)

@@ -11,6 +11,7 @@ from xetile.targets.cuda.attention import decoding
 from xetile.targets.cuda.tiling import can_map
 
 _DEEPEST = 256  # of the queries that local memory holds, and of the results that the registers do
+_FEWEST = 32  # queries, that fill a plain product's tiles
 
 
 def _mask_bytes(call: Attention) -> int:
@@ -47,6 +48,13 @@ def _on_wgmma(call: Attention) -> Tiling:
         is_persistent=is_paired or (is_even and side <= 128 and not (resident > 1 and _mask_bytes(call))),
         resident=resident,
     )
+
+
+def stores_scores(call: Attention, is_backward: bool) -> bool:
+    """A plain product would read the keys that lie past a request's length."""
+    depth = max(call.q.shape[-1], call.v.shape[-1])
+    is_wide = call.q.dtype == dtypes.float64 or (is_backward and call.q.dtype == dtypes.float32)
+    return call.is_plain and call.lengths is None and call.q.shape[2] >= _FEWEST and (is_wide or depth > _DEEPEST)
 
 
 def for_gradients(call: Attention) -> Tilings:
