@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from nn_support import on_device
 from sample_kernels import clean_reports
 from serving import check, exact
-from support import GPUS, SLOW_GPUS, bf16, random, wide
+from support import GPUS, SLOW_GPUS, bf16, epsilon, random, wide
 
 import xetile as xt
+from xetile.core.program import Planner
 
 E4M3, E5M2 = map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2))
 
@@ -121,3 +122,22 @@ def test_writing_saturates_and_stays_inside():
         np.testing.assert_array_equal(wide(xt.asnumpy(cache))[:, 0, :, 0], [[0, 0], [0, most]])
     with pytest.raises(ValueError, match="k_cache is written to, but overlaps v_cache"):
         xt.nn.write_cache(x, x, caches[0], caches[0], [[0, 1, 2]], block_table=[[0, 1]])
+
+
+@pytest.mark.parametrize(("dtype", "options"), [("f4", {}), (bf16, {"window": 300, "causal": "lower_right"})])
+def test_a_cache_that_grows_by_copies_is_seldom_planned(monkeypatch, dtype, options):
+    """As transformers keeps it: the strides change with the length. Each result has the bits of a plan of its own."""
+    plans, finish = [], Planner.finish
+    monkeypatch.setattr(Planner, "finish", lambda *args: plans.append(1) or finish(*args))
+    q, k, v = (random((2, heads, rows, 32), dtype, rows + heads) for heads, rows in ((4, 1), (2, 1100), (2, 1101)))
+    calls = [on_device(q, k[:, :, :length].copy(), v[:, :, :length].copy()) for length in range(1010, 1070, 3)]
+    plans.clear()
+    results = [xt.asnumpy(xt.nn.attention(*call, **options)) for call in calls]
+    assert len(plans) <= 4
+    for call, y in zip(calls, results, strict=True):
+        seen = slice(call[1].shape[2] - options.get("window", call[1].shape[2]), call[1].shape[2])
+        keys, values = (np.repeat(wide(x[:, :, seen]), 2, 1) for x in (k, v))
+        weights = np.exp(wide(q) @ keys.mT / 32**0.5)
+        np.testing.assert_allclose(wide(y), weights @ values / weights.sum(-1, keepdims=True), atol=2 * epsilon(dtype))
+        own = xt.nn.attention(*call, **options, out=on_device(np.zeros_like(y))[0])
+        assert xt.asnumpy(own).tobytes() == y.tobytes()

@@ -168,7 +168,7 @@ class Emitter(ABC):
     def from_registers(self, like: Tile, registers: list[Register]) -> Tile:
         return Tile(like.shape, like.dtype, lambda row, block: registers[row * like.blocks + block])
 
-    def hold(self, resident: int) -> None:
+    def hold(self, resident: int) -> None:  # noqa: B027
         """Limits the registers, so that a core can hold so many work-groups, on a target where that is open."""
 
     def settle(self, x: Tile) -> Tile:

@@ -225,7 +225,7 @@ class Backend(ABC):
     def attention(self, call: Any) -> None:
         """Launches the target's kernels for an `Attention` of `kernels`."""
 
-    def stores_scores(self, call: Any, is_backward: bool = False) -> bool:
+    def stores_scores(self, call: Any, can_split: bool) -> bool:
         """Whether plain products are faster than those kernels, although the scores must then go through memory."""
         return False
 

@@ -1,5 +1,6 @@
 """A program on its device: it allocates, launches and gives its results."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -72,6 +73,12 @@ class LoadedProgram:
         ]
         self.limits += [(first, second, at - 1, at + 1) for first, second, at in program.compared]
         self.planned_overlaps = self.overlaps(addresses)
+
+    def with_numbers(self, numbers: list[float]) -> "LoadedProgram":
+        """For calls that give none of their own."""
+        twin, execute = copy.copy(self), self._execute
+        twin._execute = lambda addresses, held, _: execute(addresses, held, numbers)
+        return twin
 
     def overlaps(self, addresses: list[int]) -> Overlaps:
         """Of the arguments that it writes with any others, and of those that it has compared."""

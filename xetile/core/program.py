@@ -35,6 +35,7 @@ class Slot:
     name: str
     pointer: int  # while it is planned
     index: int = -1  # among a call's addresses
+    sizes: tuple[IntVariable, ...] = ()  # of an argument that is planned with typical ones, as `growing.py` has them
 
 
 class IntVariable(int):

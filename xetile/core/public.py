@@ -9,23 +9,24 @@ A call that cannot be planned, or that is recorded or only compiled, makes the s
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
-from xetile.core import table
+from xetile.core import growing, table
 from xetile.core.calls import CallNotes, current_call
-from xetile.core.device import compiling, recording
+from xetile.core.device import Device, compiling, recording
 from xetile.core.home import environment, recent_tuning_stamp
 from xetile.core.loading import LoadedProgram
 from xetile.core.program import Planner, Program, UnplannableError, planner
 from xetile.core.signatures import Specs, readers, variable_readers
-from xetile.core.tensor import Tensor
+from xetile.core.tensor import Spec, Tensor
 from xetile.core.torch_state import is_followed, transform_test
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 Options = dict[str, Any]
+Caches = Callable[..., Sequence[Spec]]  # takes a call's arguments, and gives those that may grow
 
 
 def _torch_calls() -> Any:
@@ -89,13 +90,41 @@ def unplanned(function: Callable[_P, _T]) -> Callable[_P, _T]:
 class _Operation:
     """The ways of a call that is not known yet."""
 
-    def __init__(self, function: Callable[..., Any], variables: Collection[str | int]) -> None:
-        self.function, self.variables = function, variables
+    def __init__(self, function: Callable[..., Any], variables: Collection[str | int], caches: Caches | None) -> None:
+        self.function, self.variables, self.caches = function, variables, caches
+
+    def _stand_ins(self, specs: Specs, args: tuple[Any, ...], options: Options) -> tuple[tuple[Any, ...], Options]:
+        args = tuple([specs.of(x, place in self.variables) for place, x in enumerate(args)])
+        return args, {name: specs.of(x, name in self.variables) for name, x in options.items()}
+
+    def for_many_lengths(
+        self, key: list[Any], args: tuple[Any, ...], options: Options, addresses: list[int], held: list[Any]
+    ) -> tuple[LoadedProgram, Device] | None:
+        """If the call has caches that may grow. Where an argument is at fault, planning it as it is will say so."""
+        assert self.caches is not None
+        numbers: list[float] = []
+        try:
+            args, options = self._stand_ins(specs := Specs(held, []), args, options)
+            if not (caches := self.caches(*args, **options)) or not all(map(growing.can_grow, caches)):
+                return None
+            for x in caches:
+                growing.make_typical(x, numbers)
+            for item in self.caches, *args, *options, *options.values():
+                readers[type(item)](item, key, [], [], [])
+            found = table.programs.get(signature := tuple(key))
+            if found is None:
+                program = self._planned(specs, args, options)
+                found = _enter(signature, program if growing.is_general(program) else None, addresses)
+        except (UnplannableError, TypeError, ValueError):
+            return None
+        return (found.with_numbers(numbers), specs.arguments[0].device) if isinstance(found, LoadedProgram) else None
 
     def plan(self, args: tuple[Any, ...], options: Options, held: list[Any], numbers: list[float]) -> Program:
-        specs, notes = Specs(held, numbers), CallNotes()
-        args = tuple([specs.of(x, place in self.variables) for place, x in enumerate(args)])
-        options = {name: specs.of(x, name in self.variables) for name, x in options.items()}
+        specs = Specs(held, numbers)
+        return self._planned(specs, *self._stand_ins(specs, args, options))
+
+    def _planned(self, specs: Specs, args: tuple[Any, ...], options: Options) -> Program:
+        notes = CallNotes()
         plan = Planner(specs.arguments)
         try:
             current_call.set(notes)
@@ -124,18 +153,21 @@ def _enter(key: Any, program: Program | None, addresses: list[int]) -> LoadedPro
     return loaded
 
 
-def planned_with(*variables: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
-    return functools.partial(planned, variables=variables)
+def planned_with(*variables: str, caches: Caches | None = None) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
+    return functools.partial(planned, variables=variables, caches=caches)
 
 
-def planned(function: Callable[_P, _T], variables: Collection[str | int] = ()) -> Callable[_P, _T]:
+def planned(
+    function: Callable[_P, _T], variables: Collection[str | int] = (), caches: Caches | None = None
+) -> Callable[_P, _T]:
     """Marks a public operation. It must depend on nothing but its arguments' signature, and its `check_each_call`.
 
-    A Python number is part of the signature, unless it is in an epilogue, or `variables` has its name or place.
+    A Python number is part of the signature, unless it is in an epilogue, or `variables` has its name or place. An
+    operation with no variables may have `caches`, as in `growing.py`.
     """
     places = {place for place, name in enumerate(inspect.signature(function).parameters) if name in variables}
     varying: set[str | int] = {*places, *variables}
-    operation = _Operation(function, varying)
+    operation = _Operation(function, varying, caches)
     known, modules, setting = table.programs, sys.modules, environment.get
 
     @functools.wraps(function)
@@ -167,6 +199,13 @@ def planned(function: Callable[_P, _T], variables: Collection[str | int] = ()) -
             if overlaps != found.planned_overlaps:
                 signature = signature, overlaps
                 found = known.get(signature)
+        if (
+            found is None
+            and caches
+            and (general := operation.for_many_lengths(key[:4], args, options, addresses, held))
+        ):
+            table.enter(signature, *general)
+            found = general[0]
         if found is None:
             try:
                 program = operation.plan(args, options, held, numbers)

@@ -80,7 +80,7 @@ def _composite(x: Any, key: list[Any], addresses: list[int], held: list[Any], nu
 
 def read_array(x: Any, key: list[Any], addresses: list[int], held: list[Any], numbers: list[float]) -> None:
     """Of any library. A runtime may enter a quicker reader for its own."""
-    tensor = x if type(x) is Tensor else arrays.as_it_lies(x, "an argument")
+    tensor = x if isinstance(x, Tensor) else arrays.as_it_lies(x, "an argument")
     key += tensor.device, tensor.shape, tensor.strides, tensor.dtype, tensor.pointer % ALIGNMENT
     key += tensor.writable, tensor.space, tensor.marks
     addresses.append(tensor.pointer)
@@ -103,7 +103,7 @@ def _unreadable(*_: object) -> None:
 def _reader_for(kind: type) -> Reader:
     if hasattr(kind, "_split"):
         return _composite
-    if kind is Tensor:
+    if issubclass(kind, Tensor):
         return read_array
     if (runtime := arrays.runtime_of(kind)) is not None:
         return getattr(runtime, "reader_for", lambda _: None)(kind) or read_array

@@ -57,13 +57,15 @@ class PairDispatch:
 
     dispatch: BlockDispatch
     pieces: Index  # of each product
-    b: Any  # of the first
+    role: str  # of the operand in which they differ: "b", or "a" if they are transposed
+    operand: Any  # of the first
     out: Writer
 
     @tile.function
     def run(self, group: Index, product: Product) -> None:
         for turn in range(tile.scalar(2)):
             first: Any = turn == 0
-            b, out = _either(first, self.b, product.b), _EitherWriter(first, self.out, product.out)
-            self.dispatch.run(group + turn * self.pieces, replace(product, b=b, out=out))
+            own = {self.role: _either(first, self.operand, getattr(product, self.role))}
+            own["out"] = _EitherWriter(first, self.out, product.out)
+            self.dispatch.run(group + turn * self.pieces, replace(product, **own))
             tile.fence(scope="group")

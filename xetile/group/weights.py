@@ -147,6 +147,11 @@ class Quantised(Packed):
 
     bits = property(lambda self: 32 // self.share)
 
+    @property
+    def has_whole_zeros(self) -> bool:
+        """Whether each zero point is a level. Those that were searched for are, and only they are held in 16 bits."""
+        return not isinstance(self.zeros, Groups) or self.zeros.values.base.dtype.itemsize == 2
+
     def _matrix(self, index: Index) -> Self:
         zeros = self.zeros.matrix(index) if isinstance(self.zeros, Groups) else self.zeros
         return replace(super()._matrix(index), scales=self.scales.matrix(index), zeros=zeros)
@@ -175,7 +180,7 @@ class Quantised(Packed):
 
     def nearest_level(self, zero: Any) -> Any:
         """A zero point may lie between the levels or beyond them. Taking this level off first cancels nothing."""
-        if isinstance(zero, int):
+        if self.has_whole_zeros:
             return zero
         return tile.rint(tile.where(zero > 0, tile.where(zero < 2**self.bits - 1, zero, 2**self.bits - 1), 0))
 
@@ -184,7 +189,7 @@ class Quantised(Packed):
         if self.floats is not None:
             return levels * scale
         biased = zero + 2**self.bits
-        if isinstance(zero, int) or self.dtype.itemsize < 4 or self.scales.index is not None:
+        if self.has_whole_zeros or self.dtype.itemsize < 4 or self.scales.index is not None:
             return (levels - biased) * scale
         return tile.multiply_add(levels - biased, scale, (biased - 2**self.bits - zero) * scale)
 
@@ -219,7 +224,7 @@ class Quantised(Packed):
         level = self.nearest_level(zero)
         levels = self._levels_less(row, col, shape, level) if self.floats is None else self._levels(row, col, shape)
         sums = tile.mma(left, levels, tile.zeros(acc.shape, acc.dtype))
-        if isinstance(self.zeros, Groups):
+        if not self.has_whole_zeros:
             sums = tile.multiply_add(row_sum(left), level - zero, sums)
         result: Tile = tile.multiply_add(sums, scale, acc)
         return result

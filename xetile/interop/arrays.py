@@ -16,6 +16,8 @@ from xetile.linalg.weights.classes import Weights
 from xetile.runtime.array import is_held
 from xetile.runtime.devices import card_named
 
+_NARROW = frozenset(map(str, dtypes.NARROW))
+
 
 def _as_array(x: Any) -> Any:
     """Views, tensor maps and weights stand for arrays."""
@@ -71,7 +73,7 @@ def asarray(
     )
     if wanted is not None and (usm_type is not None or sycl_queue is not None):
         raise ValueError(f"device is {device!r}, but usm_type and sycl_queue describe SYCL devices; leave them out")
-    if wanted is not None and str(getattr(x, "dtype", "") if dtype is None else dtype) in map(str, dtypes.NARROW):
+    if wanted is not None and str(getattr(x, "dtype", "") if dtype is None else dtype) in _NARROW:
         raise TypeError("on a card, asarray has no such narrow type; use int8, uint8 or an 8-bit float")
     if card and card.index == wanted:
         return x if dtype is None or dtype == adopt(x, "x").dtype else convert(x, dtype)

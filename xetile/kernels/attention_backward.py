@@ -22,7 +22,8 @@ class Tilings(NamedTuple):
     """A `depth` that is less than the arrays' is a step of it. `width` is of each gradient, in a work-group."""
 
     by_queries: Tiling
-    by_keys: Tiling  # its `queries` are a work-group's keys, and its `keys` are queries that divide the other's
+    # Its `queries` are a work-group's keys. Its `keys` are queries, and divide the other's unless it `overlaps`.
+    by_keys: Tiling
     sub_groups: int | None = None
     is_in_steps: bool = False
     are_apart: bool = False  # the gradients by k and by v have a launch each, and so need half the registers
@@ -72,6 +73,7 @@ def dots_of(walk: Walk, dy: Any) -> Any:
 def by_queries(call: Attention, dy: Any, dq: Any, notes: Any, tilings: Tilings) -> None:
     """The sums fade as attention's own do, so they need nothing from the forward pass but its result."""
     tiling, head, own = tilings.by_queries, call.head(), (tile.group_id(0), tile.group_id(1))
+    group.schedule(persistent=tiling.is_persistent, resident=tiling.resident)
     row = tile.maximum(tile.cdiv(call.q.rows, tiling.queries) - 1 - tile.group_id(3), 0) * tiling.queries
     walk, powers = Walk(head, row, tile.group_id(2) * tiling.width, tiling), head.powers()
     dots = group.hold(dots_of(walk, dy[own]))
@@ -105,6 +107,7 @@ def _weights(walk: Walk, head: Head, products: Any, origins: Any, levels: Any, r
 def by_keys(call: Attention, dy: Any, notes: Any, dk: Any, dv: Any, tilings: Tilings) -> None:
     """Either gradient may be None. Each of their heads sums over several of the queries', which it takes in turn."""
     tiling, (request, shared) = tilings.by_keys, map(tile.group_id, (0, 1))
+    group.schedule(persistent=tiling.is_persistent, resident=tiling.resident)
     served, key = call.q.shape[1] // (dv if dk is None else dk).shape[1], tile.group_id(3) * tiling.queries
     first = replace(call.head(shared * served), is_turned=True)
     walk = Walk(first, key, tile.group_id(2) * tiling.width, tiling)

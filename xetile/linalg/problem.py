@@ -138,7 +138,15 @@ class Problem:
 
     def transposed(self) -> Self:
         terms = tuple((right, left) for left, right in self.terms)
-        return replace(self.with_outputs(lambda x: x.mT), a=self.b.mT, b=self.a.mT, terms=terms)
+        first = self.first and self.first.transposed()
+        return replace(self.with_outputs(lambda x: x.mT), a=self.b.mT, b=self.a.mT, terms=terms, first=first)
+
+    def unpacked(self) -> Self:
+        """With packed 16-bit weights as the plain matrices that they are, if they are. Those can change places."""
+        if not self.weights or self.weights.dtype not in dtypes.HALVES or self.groups is not None:
+            return self
+        b = self.weights.matrix(self.b)
+        return self if b is None else replace(self, b=b, weights=None, first=self.first and self.first.unpacked())
 
     def _folded(self) -> Self:
         """Where one B serves a batch axis and the rows continue along it, that axis joins M."""

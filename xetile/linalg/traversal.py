@@ -103,7 +103,11 @@ def _widest(x: View) -> int:
 
 def _registers(out: View, target: Backend) -> int:
     """Of a piece of a plain row. A GPU waits for each piece, so there it must have enough bytes."""
-    return 4 if target.habits.long_pieces else min(max(_GPU_PIECE // out.dtype.itemsize, 4), 16, cdiv(out.shape[-1], 128) * 4)
+    return (
+        4
+        if target.habits.long_pieces
+        else min(max(_GPU_PIECE // out.dtype.itemsize, 4), 16, cdiv(out.shape[-1], 128) * 4)
+    )
 
 
 def traversal(source: Loader, out: Writer, views: Sequence[View], target: Backend) -> Launch:

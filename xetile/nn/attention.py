@@ -1,5 +1,6 @@
 """Fused attention: keys come a block at a time, and each query keeps only its running maximum, total and result."""
 
+import contextlib
 import functools
 import math
 from dataclasses import replace
@@ -8,8 +9,8 @@ from typing import Any
 from xetile.base import dtypes
 from xetile.base.checks import as_flag, in_range
 from xetile.core import SIZE_LIMIT, Tensor
-from xetile.core.public import planned
-from xetile.core.tensor import is_array
+from xetile.core.public import planned_with
+from xetile.core.tensor import Spec, is_array
 from xetile.group.parts import TERMS
 from xetile.kernels.heads import QUICK_CAP, Attention, Form
 from xetile.linalg.integers import check_known
@@ -18,6 +19,7 @@ from xetile.nn import pages, split_attention, stored_scores
 from xetile.nn.arrays import Arrays, common_type, is_scaled_first, real
 
 _DEEPEST = 1024
+_OF_ANY_LENGTH = "window", "softcap", "sinks"
 
 
 def _broadcast(x: Any, shape: tuple[int, ...], argument: str, what: str) -> Any:
@@ -108,7 +110,23 @@ def checked(
     return call
 
 
-@planned
+def _launch(call: Attention, precision: str, arrays: Arrays) -> None:
+    is_split = bool(call.keys) and (precision in TERMS if precision else split_attention.is_default(call))
+    if call.keys and precision not in TERMS and arrays.target.stores_scores(call, is_split):
+        with contextlib.suppress(stored_scores.NoRoomError):
+            return stored_scores.attend(call)
+    return split_attention.attend(call, precision) if is_split else arrays.target.attention(call)
+
+
+def _caches(q: Any, k: Any, v: Any, mask: Any = None, causal: Any = False, scale: Any = None, **options: Any) -> Any:
+    """Those of a decoding call in which nothing else depends on their length."""
+    is_plain = mask is None and all(x is None or name in _OF_ANY_LENGTH for name, x in options.items())
+    if not (is_plain and all(isinstance(x, Spec) and x.ndim == 4 for x in (q, k, v))):
+        return ()
+    return (k, v) if q.shape[2] == 1 and k.shape[:3] == v.shape[:3] and causal in (False, "lower_right") else ()
+
+
+@planned_with(caches=_caches)
 def attention(
     q: Any,
     k: Any,
@@ -149,10 +167,6 @@ def attention(
         split_attention.check(call, precision)
     shape = *call.q.shape[:3], call.v.shape[-1]
     call = replace(call, out=arrays.result(shape, common_type(call.q, call.k, call.v), out))
-    if call.out.size and call.keys and (precision in TERMS if precision else split_attention.is_default(call)):
-        split_attention.attend(call, precision)
-    elif call.out.size and call.keys and arrays.target.stores_scores(call):
-        stored_scores.attend(call)
-    elif call.out.size:
-        arrays.target.attention(call)
+    if call.out.size:
+        _launch(call, precision, arrays)
     return arrays.wrap(call.out)

@@ -1,6 +1,6 @@
 """Attention's gradients, in memory that grows only in step with the sequences."""
 
-import functools
+import contextlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -44,6 +44,13 @@ def _fused(arrays: Arrays, call: Attention, dy: Tensor, dq: Tensor, dk: Tensor, 
     return notes[:, :, 3, :queries]
 
 
+def _launch(arrays: Arrays, call: Attention, dy: Tensor, *results: Tensor) -> Tensor:
+    if arrays.target.stores_scores(call, can_split=False):
+        with contextlib.suppress(stored_scores.NoRoomError):
+            return stored_scores.gradients(call, dy, *results)
+    return _fused(arrays, call, dy, *results)
+
+
 @planned
 def attention_backward(
     dy: Any, y: Any, q: Any, k: Any, v: Any, mask: Any = None, causal: bool | str = False, scale: float | None = None,
@@ -66,9 +73,7 @@ def attention_backward(
         for x in results:
             copies.clear(x)
     else:
-        is_stored = arrays.target.stores_scores(call, is_backward=True)
-        launch = stored_scores.gradients if is_stored else functools.partial(_fused, arrays)
-        by_sinks = launch(call, dy, *results[:3])
+        by_sinks = _launch(arrays, call, dy, *results[:3])
         if sinks is not None:
             einsum("bhq->h", by_sinks, out=results[3])
     return tuple(map(arrays.wrap, results))

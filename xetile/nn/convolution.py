@@ -137,7 +137,9 @@ def _window_depth(x: Any, w: Any, slides: list[Slide], target: Backend) -> int:
     fits = reach <= _MOST_REACH and all(s.stride <= _MOST_STRIDE for s in slides) and x.strides[3] == w.strides[3] == 1
     aligned = all(0 < step < 2**40 for step in steps) and math.gcd(x.pointer, w.pointer, *steps) % _RUN_BYTES == 0
     on_engine = target.uses_engine(x.dtype, w.dtype, accumulator(x.dtype), "xmx")
-    return int(round_up(x.shape[3], size // x.itemsize)) if fits and aligned and on_engine else 0
+    depth = int(round_up(x.shape[3], size // x.itemsize))
+    is_worth = on_engine or (x.dtype in (dtypes.float32, dtypes.float64) and 2 * depth <= 3 * x.shape[3])
+    return depth if fits and aligned and is_worth else 0
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ import numpy as np
 from xetile import tile
 from xetile.base import dtypes
 from xetile.base.checks import as_flag
-from xetile.core import cdiv
+from xetile.core import cdiv, round_up
 from xetile.core.public import planned
 from xetile.epilogue.formulas import saturate
 from xetile.kernels.sums import sum_type
@@ -16,7 +16,7 @@ from xetile.linalg.integers import check_known
 from xetile.nn import pages
 from xetile.nn.arrays import Arrays
 from xetile.nn.attention import add_cache, add_scale
-from xetile.tile import Index
+from xetile.tile import Index, Shape
 
 
 def _grid(x: Any, arrays: Arrays) -> tuple[tuple[int, int, int], int]:
@@ -29,6 +29,12 @@ def _tokens(x: Any, share: Index) -> tuple[Index, Index]:
     return tile.group_id(2) * share, tile.minimum((tile.group_id(2) + 1) * share, x.rows)
 
 
+def _piece(cols: int, arrays: Arrays) -> Shape:
+    """A GPU waits for each, so there a head is best one piece."""
+    width = arrays.target.width
+    return 1, width if arrays.target.habits.long_pieces else min(round_up(cols, width), 8 * width)
+
+
 def _position(positions: Any, token: Index) -> Any:
     """-1 if it does not fit 32 bits."""
     position = tile.item(tile.load(positions, tile.group_id(0), token, (1, 1))).astype(dtypes.int64)
@@ -36,8 +42,10 @@ def _position(positions: Any, token: Index) -> Any:
 
 
 @tile.kernel(streams=True)
-def _rope(first: Any, second: Any, cos: Any, sin: Any, positions: Any, left: Any, right: Any, share: int) -> None:
-    own, shape, dtype = (tile.group_id(0), tile.group_id(1)), (1, tile.target().width), sum_type(first, cos, sin)
+def _rope(
+    first: Any, second: Any, cos: Any, sin: Any, positions: Any, left: Any, right: Any, share: int, shape: tile.Constant
+) -> None:
+    own, dtype = (tile.group_id(0), tile.group_id(1)), sum_type(first, cos, sin)
     for token in range(*_tokens(first, share)):
         position = token if positions is None else _position(positions, token)
         for col in range(0, first.cols, shape[1]):
@@ -69,14 +77,22 @@ def rope(x: Any, cos: Any, sin: Any, interleaved: bool = False, *, positions: An
     out = arrays.result(x.shape, x.dtype, out)
     if x.size:
         grid, share = _grid(x, arrays)
-        _rope[grid](*(x[..., at] for at in halves), cos, sin, positions, *(out[..., at] for at in halves), share)
+        _rope[grid](
+            *(x[..., at] for at in halves),
+            cos,
+            sin,
+            positions,
+            *(out[..., at] for at in halves),
+            share,
+            _piece(depth // 2, arrays),
+        )
     return arrays.wrap(out)
 
 
 @tile.function
-def _put(x: Any, token: Index, cache: Any, row: Index, factor: Any, scales: Any) -> None:
+def _put(x: Any, token: Index, cache: Any, row: Index, factor: Any, scales: Any, shape: Shape) -> None:
     """With `scales`, each key gets the one that just fits it."""
-    shape, dtype = (1, tile.target().width), sum_type(x)
+    dtype = sum_type(x)
     most = float((ml_dtypes.finfo if dtypes.is_float(cache.dtype) else np.iinfo)(cache.dtype).max)
     if scales is not None:
         reach = tile.zeros(shape, dtype)
@@ -105,6 +121,7 @@ def _write(
     k_scales: Any,
     v_scales: Any,
     share: int,
+    shape: tile.Constant,
 ) -> None:
     own = tile.group_id(0), tile.group_id(1)
     for token in range(*_tokens(k, share)):
@@ -117,7 +134,7 @@ def _write(
             )
         if known & (row >= 0):
             for x, cache, factor, scales in (k, k_cache, k_factor, k_scales), (v, v_cache, v_factor, v_scales):
-                _put(x[own], token, cache[place], row, factor, None if scales is None else scales[place])
+                _put(x[own], token, cache[place], row, factor, None if scales is None else scales[place], shape)
 
 
 @planned
@@ -165,4 +182,4 @@ def write_cache(
     arrays.check_written("k_cache", "v_cache", "k_scale", "v_scale")
     if k.size and v.size and all(sides):
         grid, share = _grid(k, arrays)
-        _write[grid](k, v, *caches, positions, table, *factors, *scales, share)
+        _write[grid](k, v, *caches, positions, table, *factors, *scales, share, _piece(max(depth, width), arrays))

@@ -34,7 +34,7 @@ from xetile.linalg.problem import Problem
 from xetile.tile import Index, Tile
 from xetile.tile.shaping import exchange_columns
 
-_STAGED = 1 << 13  # weights that a work-group keeps in local memory
+_STAGED, _MOST_STAGED = 1 << 13, 3 << 12  # weights that a work-group keeps in local memory, and if it must
 _UNROLLED = 64  # taps of a row times channels
 _FEW_CHANNELS, _WIDEST = 4, 64  # of a filter whose channels are broadcast
 _STAGED_ROWS, _AT_ONCE = 16, 25  # of the weights, and taps times channels, that a GPU loads together
@@ -68,7 +68,9 @@ class _Pass:
         """`row` begins at the first window or, if that has a `start`, at the image's edge."""
         place = at if start is None else tile.minimum(tile.maximum(start + at, 0), self.length - 1)
         x = tile.load(row, place, col, (1, self.shape[1])) if self.in_lanes else tile.load(row, place, channel, (1, 1))
-        return x.astype(dtypes.float32) if start is None else tile.where(place == start + at, x.astype(dtypes.float32), 0)
+        return (
+            x.astype(dtypes.float32) if start is None else tile.where(place == start + at, x.astype(dtypes.float32), 0)
+        )
 
     def _taps(self, row: Any, start: Index | None, col: Index, weights: Any, count: int, acc: Tile) -> Tile:
         """Each pixel is loaded once, and the taps that meet it come in a row. Lane i's channel j is `i ^ j`."""
@@ -230,7 +232,9 @@ def suits(x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], target
     near = max(slides[1].stride, slides[1].dilation) <= _MOST_STEP
     small = max(x.size, out.size, *(abs(step) * n for step, n in zip(w.strides, w.shape, strict=True))) < 2**30
     small &= all(s.length + sum(s.padding) + s.stride < 2**30 for s in slides)
-    if not (narrow and near and small and out.itemsize <= 4 and x.strides[3] == 1 and depth * target.width <= _STAGED):
+    if not (
+        narrow and near and small and out.itemsize <= 4 and x.strides[3] == 1 and depth * target.width <= _MOST_STAGED
+    ):
         return False
     if channels == x.shape[3]:
         dense = x.strides[2] == channels <= _FEW_CHANNELS and slides[1].dilation * slides[1].taps <= _WIDEST

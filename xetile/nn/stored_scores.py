@@ -5,9 +5,8 @@ step with the sequences.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from xetile.base.dtypes import DType
 from xetile.core import Tensor, View, cdiv, round_up
@@ -33,8 +32,21 @@ class _Gradients(Parts):
     by_sinks: Any
 
 
+class Band(NamedTuple):
+    queries: slice
+    keys: slice  # among which are all that they see
+
+    shape = property(lambda self: tuple(x.stop - x.start for x in self))
+
+
+class NoRoomError(Exception):
+    """The device lacks the memory for the scores. Nothing has been launched."""
+
+
 def _empty(call: Attention, shape: tuple[int, ...], dtype: DType) -> Tensor:
-    empty: Tensor = call.q.device.empty(View.dense("", dtype, shape))
+    if (found := call.q.device.temporaries([View.dense("", dtype, shape)], is_optional=True)) is None:
+        raise NoRoomError
+    empty: Tensor = found[""]
     return empty
 
 
@@ -42,28 +54,33 @@ def _copy(x: Tensor, out: Tensor) -> None:
     copies.copy(x.view("x"), out.view("out"), {"x": x, "out": out}, out.device)
 
 
+def _reach(call: Attention) -> int:
+    """The most keys that a query sees. Without causality, a window hides none of the later ones."""
+    return call.reach if call.form.causal else int(call.keys)
+
+
 def _height(call: Attention, matrices: int) -> int:
     """Of a band with so many matrices of scores. Causality and windows hide more keys from a lower one."""
-    batch, heads, queries, _ = call.q.shape
+    (batch, heads, queries, _), tallest = call.q.shape, max(_reach(call), 4 * _BAND)
     room = max(LEAST_ROOM, sum(x.nbytes for x in (call.q, call.k, call.v, call.out)))
-    row = batch * heads * round_up(call.keys, _LINE)
+    row = batch * heads * round_up(min(call.keys, 3 * tallest), _LINE)
     most = room // (row * matrices * (sum_type(call.q).itemsize + 2 * (call.q.itemsize == 2)))
     if call.form.causal:
-        most = min(most, max(queries // 4, _WORTH_SKIPPING // row))
+        most = min(most, tallest, max(queries // 4, _WORTH_SKIPPING // row))
     bands = cdiv(queries, max(most // _BAND, 1) * _BAND)
     return int(min(queries, round_up(cdiv(queries, bands), _BAND)))
 
 
-def _bands(call: Attention, height: int) -> Iterator[tuple[slice, slice]]:
-    """The queries of each, and keys among which are all that they see."""
-    queries, keys = call.q.shape[2], call.keys
-    first, unit = (keys - queries) * call.form.last, round_up(cdiv(keys, _SPANS), _BAND)
+def _bands(call: Attention, matrices: int) -> list[Band]:
+    queries, keys, height, bands = call.q.shape[2], call.keys, _height(call, matrices), []
+    first, unit = (keys - queries) * call.form.last, round_up(cdiv(_reach(call), _SPANS), _BAND)
     for top in range(0, queries, height):
         bottom = min(top + height, queries)
         start = max(top + first + 1 - (call.window or math.inf), 0)
         end = bottom + first if call.form.causal else keys
         start = int(min(start, keys - 1)) // unit * unit
-        yield slice(top, bottom), slice(start, min(round_up(max(end, start + 1), unit), keys))
+        bands.append(Band(slice(top, bottom), slice(start, min(round_up(max(end, start + 1), unit), keys))))
+    return bands
 
 
 class _Room:
@@ -89,10 +106,11 @@ class _Room:
         return self.stacked(*x.shape[2:])
 
 
-def _score_rooms(call: Attention, height: int) -> tuple[_Room, _Room]:
+def _score_rooms(call: Attention, bands: list[Band]) -> tuple[_Room, _Room]:
     """For products, and for what is made of them."""
-    wide = _Room(call, height, call.keys, sum_type(call.q))
-    return wide, _Room(call, height, call.keys, call.q.dtype) if call.q.itemsize == 2 else wide
+    height, width = (max(sides) for sides in zip(*(band.shape for band in bands), strict=True))
+    wide = _Room(call, height, width, sum_type(call.q))
+    return wide, _Room(call, height, width, call.q.dtype) if call.q.itemsize == 2 else wide
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> None:
@@ -116,9 +134,9 @@ def _weigh(call: Attention, rows: slice, keys: slice, products: Tensor, *results
 
 
 def attend(call: Attention) -> None:
-    rooms = _score_rooms(call, height := _height(call, 1))
-    for rows, keys in _bands(call, height):
-        products, weights = (x.by_head(rows.stop - rows.start, keys.stop - keys.start) for x in rooms)
+    rooms = _score_rooms(call, bands := _bands(call, 1))
+    for band in bands:
+        (rows, keys), (products, weights) = band, (x.by_head(*band.shape) for x in rooms)
         _multiply(call.q[:, :, rows], _turned(call.k[:, :, keys]), products)
         _weigh(call, rows, keys, products, weights, None)
         _multiply(weights, call.v[:, :, keys], call.out[:, :, rows])
@@ -128,16 +146,16 @@ def attend(call: Attention) -> None:
 
 def gradients(call: Attention, dy: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> Tensor:
     """Gives each query's part of the gradient by its head's sink."""
-    height, dtype = _height(call, 2), sum_type(dq)
-    bands, by_sinks = list(_bands(call, height)), _empty(call, (*dq.shape[:3], 1), dtype)
-    scores, slopes = _score_rooms(call, height), _score_rooms(call, height)
-    q_room, dy_room = (_Room(call, height, x.shape[3], x.dtype) for x in (dq, dy))
-    adds = bands != [(slice(0, dq.shape[2]), slice(0, call.keys))]
+    bands, dtype = _bands(call, 2), sum_type(dq)
+    by_sinks = _empty(call, (*dq.shape[:3], 1), dtype)
+    scores, slopes = _score_rooms(call, bands), _score_rooms(call, bands)
+    q_room, dy_room = (_Room(call, bands[0].shape[0], x.shape[3], x.dtype) for x in (dq, dy))
+    adds = bands[0].shape != (dq.shape[2], call.keys)
     sums = [_empty(call, x.shape, dtype) if adds and x.dtype != dtype else x for x in (dk, dv)]
     for x in sums * adds:
         copies.clear(x)
-    for rows, keys in bands:
-        sides = rows.stop - rows.start, keys.stop - keys.start
+    for band in bands:
+        (rows, keys), sides = band, band.shape
         products, weights, by_weights, by_products = (x.by_head(*sides) for x in (*scores, *slopes))
         q, k, v, by_results = call.q[:, :, rows], call.k[:, :, keys], call.v[:, :, keys], dy[:, :, rows]
         _multiply(q, _turned(k), products)

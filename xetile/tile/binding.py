@@ -11,7 +11,8 @@ from xetile.base import dtypes
 from xetile.compiler.descriptors import Descriptor, Origin
 from xetile.compiler.facts import NATURAL, Facts
 from xetile.compiler.values import Scalar
-from xetile.core import COL_MAJOR, SIZE_LIMIT, Backend, Buffer, Number, Operands, Size, Stride, View, layout_of
+from xetile.core import COL_MAJOR, SIZE_LIMIT, Backend, Buffer, Number, Operands, Size, Stride, View, growing, layout_of
+from xetile.core.arguments import type_of
 from xetile.core.program import Variable
 from xetile.core.tensor import is_array
 from xetile.core.views import matrix_strides
@@ -73,6 +74,7 @@ class Operand:
     view: View
     read_only: bool
     extras: tuple[tuple[str, Any], ...] = ()  # a tensor map's
+    grows: bool = False  # each call gives its rows and its batch's strides
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,9 @@ def describe(name: str, x: Any, data: Operands) -> Any:
     """All that a kernel depends on of a run-time argument, whose contents go into `data`."""
     if isinstance(x, TensorView) or is_array(x):
         view = data.add(name, x, action="")
-        return Operand(view, not data.arrays[name].writable)
+        sizes = growing.sizes_of(data.arrays[name])
+        data.values |= {f"{name} size {at}": size for at, size in enumerate(sizes)}
+        return Operand(view, not data.arrays[name].writable, grows=bool(sizes))
     if isinstance(x, TensorMap):
         boxes = replace(BoxMap.of(x, f"{name} boxes", name), nbytes=x.box_nbytes)
         data.add(f"{name} boxes", x.array, name)
@@ -172,14 +176,16 @@ def _surface(operand: Operand, target: Backend) -> Descriptor | Mapped:
     if view.mapping is not None:
         return Mapped.of(base, view.mapping, view.operation, view.hints)
     view = view if all(view.shape) else view._replace(strides=(0,) * len(view.shape))
-    batch = tuple((Size(extent), Stride(stride)) for extent, stride in zip(view.shape[:-2], view.strides, strict=False))
-    rows, cols = (Size(extent) for extent in view.shape[-2:])
+    sizes: list[Any] = [Size(view.shape[-2]), *map(Stride, view.strides[:-2])]
+    if operand.grows:
+        sizes = [Number(f"{view.name} size {at}", type_of(x)) for at, x in enumerate(sizes)]
+    rows, cols, batch = sizes[0], Size(view.shape[-1]), tuple(zip(map(Size, view.shape[:-2]), sizes[1:], strict=True))
     blocks = all(view.shape) and target.takes_blocks(view)
     reason = "" if blocks or not all(view.shape) else target.gather_reason(view)
     more: dict[str, Any] = {"batch": batch, "hints": view.hints, "promotion": view.promotion, **dict(operand.extras)}
     more |= {"whole_words": blocks and target.has_whole_words(view), "gather_reason": reason}
     more["alignment"] = target.alignment_of(view)
-    if not operand.extras and all(view.shape) and target.can_map(view):
+    if not (operand.extras or operand.grows) and all(view.shape) and target.can_map(view):
         more["origin"] = Origin(view.name, layout_of(view) == COL_MAJOR)
     return (MapSurface if operand.extras else Descriptor)(base, rows, cols, *matrix_strides(view), blocks, **more)
 

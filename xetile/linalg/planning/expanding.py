@@ -9,7 +9,7 @@ from xetile.linalg.planning.repacking import MOST_COPIED
 from xetile.linalg.planning.splitting.method import memory_of, own_batch
 from xetile.linalg.problem import NOTHING, Problem
 
-_FEWEST = 16  # rows that repay it
+_FEWEST = 33  # rows that repay it
 
 
 def plain_view(b: View) -> View:
@@ -20,7 +20,9 @@ def launch_of(problem: Problem, target: Backend) -> Launch:
     """It fills the `plain_view` of the problem's weights."""
     out, weights = plain_view(problem.b), problem.weights
     source: Any = weights and weights.loader(problem.b, out.dtype)
-    return traversal.copy_launch(source, surfaces.matrix(out), own_batch(out) + out.shape[-2:], target, (8, target.width))
+    return traversal.copy_launch(
+        source, surfaces.matrix(out), own_batch(out) + out.shape[-2:], target, (8, target.width)
+    )
 
 
 def is_worth(problem: Problem, target: Backend) -> bool:

@@ -123,7 +123,9 @@ def workload(problem: Problem, target: Backend) -> Workload:
         layouts=(layouts[0], layouts[1], layouts[2]),
         tf32=problem.tf32,
         aligned=aligned,
-        fixed=problem.is_complex or universal or not problem.is_turnable,
+        fixed=problem.is_complex
+        or universal
+        or not (replace(problem, first=None) if target.copies_boxes else problem).is_turnable,
         granule=GRANULE if problem.weights else twice,
         n_granule=min(target.width, 16) if problem.weights else twice,
         universal=universal,
@@ -266,8 +268,9 @@ def launch_of(problem: Problem, config: Config, machine: Machine) -> Launch:
     sharers, first_together = (1, dispatch.plan.sk_groups) if policy is _stream_k else (dispatch.parts, 0)
     if problem.first:
         first = Loaders(problem.first, own := workload(problem.first, target), config, target)
-        b_first = target.operand(first.b()[0], 1, own, config)
-        dispatch = PairDispatch(dispatch, Size(pieces // turns), b_first, first.writer(read_back=True))
+        role, place = ("a", 0) if config.transposed else ("b", 1)
+        operand = target.operand(getattr(first, role)()[0], place, own, config)
+        dispatch = PairDispatch(dispatch, Size(pieces // turns), role, operand, first.writer(read_back=True))
     loop, workers = target.main_loop(work, config, machine, arena, pieces // turns, (a_blocks, b_blocks))
     product = Product(target.operand(a, 0, work, config), target.operand(b, 1, work, config), loaders.writer(), loop)
     launch = Launch(

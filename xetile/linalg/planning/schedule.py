@@ -118,7 +118,7 @@ def _rewritten(problem: Problem, tune: dict[str, Any], machine: Machine) -> tupl
     """The product that is launched, its keys, whether it has been turned, and the copies before it."""
     if problem.precision or problem.is_copied:
         return Split(problem, machine).first.product, tune, False, ()
-    inner, copies = repacked(problem, machine)
+    inner, copies = repacked(problem.unpacked() if machine.target.copies_boxes else problem, machine)
     return *kernels.oriented(inner, tune, machine), copies
 
 

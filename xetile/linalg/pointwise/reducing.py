@@ -9,6 +9,7 @@ from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.core import cdiv
 from xetile.epilogue.scaling import times
+from xetile.group.operands import Batch
 from xetile.kernels.sums import RUN, Total, add_to
 from xetile.linalg.pointwise import operators
 from xetile.linalg.pointwise.elementwise import Combined, Term
@@ -27,6 +28,7 @@ class Job:
     alpha: tuple[Any, ...]
     addend: Term | None
     out: Any
+    matrices: Index | None  # of a batch
     kept: Index
     reduced: Index
     block: Index
@@ -45,18 +47,19 @@ class Job:
     def start(self, shape: Shape) -> Tile:
         return operators.identity(self.op, self.dtype.kind == "c", shape, dtypes.real_part(self.dtype))
 
-    def place(self) -> tuple[Index, Index, Index, Index, Index]:
-        """The part, and the bounds of the kept and of the reduced elements."""
+    def place(self) -> tuple[Batch, Index, Index, Index, Index]:
+        """The matrix and the part, and the bounds of the kept and of the reduced elements."""
         part, block = divmod(tile.group_id(), cdiv(self.kept, self.block))
+        part, matrix = (part, 0) if self.matrices is None else divmod(part, self.matrices)
         first, begin = block * self.block, part * self.share
         last, end = tile.minimum(first + self.block, self.kept), tile.minimum(self.reduced - begin, self.share) + begin
-        return part, first, last, begin, end
+        return (matrix, part), first, last, begin, end
 
-    def finish(self, part: Index, extents: tuple[Index, Index], row: Index, col: Index, x: Tile) -> None:
+    def finish(self, place: Batch, extents: tuple[Index, Index], row: Index, col: Index, x: Tile) -> None:
         x = times(x, *self.alpha) if self.alpha else x
         if self.addend is not None:
-            x += self.addend.at((0, 0), *extents).value(row, col, x.shape, self.dtype)
-        self.out.at((0, part), *extents).store(row, col, x)
+            x += self.addend.at((place[0], 0), *extents).value(row, col, x.shape, self.dtype)
+        self.out.at(place, *extents).store(row, col, x)
 
 
 @tile.function
@@ -74,8 +77,8 @@ def _run_along(job: Job, source: Combined, row: Index, begin: Index, end: Index)
 @tile.function
 def along(job: Job) -> None:
     """The reduced elements are the columns: each row's are combined in registers."""
-    (part, first, last, begin, end), lanes, parts = job.place(), tile.target().width, 1 + (job.dtype.kind == "c")
-    source, (height, width) = job.source.at((0, 0), job.kept, job.reduced), job.piece
+    (place, first, last, begin, end), lanes, parts = job.place(), tile.target().width, 1 + (job.dtype.kind == "c")
+    source, (height, width) = job.source.at((place[0], 0), job.kept, job.reduced), job.piece
     for row in range(first, last, height):
         if job.adds_floats and job.is_long:
             sums = Total.zeros(job.piece, dtypes.real_part(job.dtype))
@@ -87,14 +90,14 @@ def along(job: Job) -> None:
         total = functools.reduce(job.combine, [acc[:, left : left + lanes] for left in range(0, width, lanes)])
         for bit in range(parts - 1, lanes.bit_length() - 1):
             total = job.combine(total, exchange_columns(total, 1 << bit))
-        job.finish(part, (last, parts), row, 0, total[:, :parts])
+        job.finish(place, (last, parts), row, 0, total[:, :parts])
 
 
 @tile.function
 def down(job: Job, room: int) -> None:
     """The reduced elements are the rows: a few at a time join a long row of results in local memory."""
-    (part, first, last, begin, end), (height, width) = job.place(), job.piece
-    source = job.source.at((0, 0), job.reduced, job.kept)
+    (place, first, last, begin, end), (height, width) = job.place(), job.piece
+    source = job.source.at((place[0], 0), job.reduced, job.kept)
     totals = tile.Descriptor(tile.local_memory(2 * room, dtypes.real_part(job.dtype)), None, None, room)
     for col in range(0, last - first, width):
         tile.store(totals, 0, col, job.start((2, width)))
@@ -108,4 +111,4 @@ def down(job: Job, room: int) -> None:
             else:
                 tile.store(totals, 0, col, functools.reduce(job.combine, rows, tile.load(totals, 0, col, (1, width))))
     for col in range(0, last - first, width):
-        job.finish(part, (1, last), 0, first + col, tile.load(totals, 0, col, (1, width)))
+        job.finish(place, (1, last), 0, first + col, tile.load(totals, 0, col, (1, width)))

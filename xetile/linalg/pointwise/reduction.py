@@ -1,7 +1,9 @@
 """Planning a reduction. Where few elements are kept, the reduced ones go in parts that a second launch joins."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +22,7 @@ _LEAST_PART = 1 << 14  # elements that repay a work-group
 _LONGEST_PART = 1 << 20  # beyond it, rounding errors would gather in one sum
 _MOST_JOINED = 128  # parts that one launch joins; a GPU waits for each piece, and joins a quarter as many
 _AHEAD = 1024  # elements of all its rows, between a prefetch and its load in a long row
+_MANY = 1 << 17  # kept elements, that are too many for a GPU to start a work-group for each register of
 _SHORT = 16  # reduced elements, that are too few to fill registers
 
 
@@ -47,18 +50,31 @@ class Reduction:
         return kept, [mode for mode in self.a.by_speed()[::-1] if mode not in kept]
 
     @functools.cached_property
+    def _batch(self) -> list[Mode]:
+        """The kept modes that lie outside the reduced ones, where enough others lie inside. Rows then need no map."""
+        extents, kept = extents_of(self.a, self.out), self._modes[0]
+        inner = list(itertools.takewhile(kept.__contains__, self.a.by_speed()))
+        is_worth = math.prod(extents[mode] for mode in inner) >= 2 * _SHORT and self.a.size > TINY
+        return [mode for mode in kept if mode not in inner] if is_worth and self._modes[1] else []
+
+    @property
+    def _matrices(self) -> int:
+        return math.prod(map(extents_of(self.a, self.out).__getitem__, self._batch))
+
+    @functools.cached_property
     def _counts(self) -> tuple[int, int]:
+        """The kept and the reduced elements of one matrix of the batch."""
         extents = extents_of(self.a, self.out)
         kept, reduced = (math.prod(extents[mode] for mode in modes) for modes in self._modes)
         if max(kept, reduced) > SIZE_LIMIT // 2:
             raise ValueError(
                 f"it keeps {kept:,} elements of {reduced:,} each; take at most {SIZE_LIMIT // 2:,} at once"
             )
-        return kept, reduced
+        return kept // self._matrices, reduced
 
     def _is_tiny(self, target: Backend) -> bool:
         """Tiny products have a kernel of their own, and do not come here."""
-        return target.habits.shares_tiny and math.prod(self._counts) <= TINY and self.factor is None
+        return target.habits.shares_tiny and self._matrices * math.prod(self._counts) <= TINY and self.factor is None
 
     def _is_along(self, target: Backend) -> bool:
         kept, reduced = self._counts
@@ -76,6 +92,9 @@ class Reduction:
         height = (4 if kept >= 4 else 1) if is_along else (1 if self._is_tiny(target) else 8)
         if self._is_tiny(target):
             return height, target.width
+        if not (target.habits.long_pieces or is_along) and reduced <= _SHORT and self._matrices * kept >= _MANY:
+            height = min(height, next_power_of_two(reduced))
+            return height, target.width * min(32 // max(height, 4), next_power_of_two(cdiv(columns, target.width)))
         if not target.habits.long_pieces:  # A GPU waits for each piece, so that of a long row is wide.
             most = max(8, target.habits.awaited_words * 2 // max(4, self.dtype.itemsize)) // height if is_along else 1
             return height, target.width * min(most, next_power_of_two(cdiv(columns, target.width)))
@@ -104,10 +123,10 @@ class Reduction:
     def _parts(self, machine: Machine, limit: float) -> int:
         """Into how many the reduced elements are cut, with at most `limit` bytes of partial results."""
         (kept, reduced), block = self._counts, self._geometry(machine)[1]
-        wanted = cdiv(machine.cores * machine.target.habits.groups_per_core, cdiv(kept, block))
+        wanted = cdiv(machine.cores * machine.target.habits.groups_per_core, self._matrices * cdiv(kept, block))
         least = min(_LEAST_PART, machine.target.habits.copy_block)
         wanted = min(max(wanted, reduced // _LONGEST_PART), reduced * min(kept, block) // least, reduced // _SHORT)
-        parts = max(1, int(min(wanted, limit / (kept * self.dtype.itemsize))))
+        parts = max(1, int(min(wanted, limit / (self._matrices * kept * self.dtype.itemsize))))
         return int(cdiv(reduced, self._share(parts, machine.target)))
 
     def _partials(self, parts: int) -> Labelled:
@@ -119,11 +138,12 @@ class Reduction:
         """`result` has a further mode if there are several parts."""
         target, (kept, reduced), (piece, block) = machine.target, self._counts, self._geometry(machine)
         extents, along = {self.partials: parts} | extents_of(self.a, self.out), self._is_along(target)
-        kept_digits, reduced_digits = ([Digit(mode, extents[mode]) for mode in modes] for modes in self._modes)
+        groups = self._batch, [mode for mode in self._modes[0] if mode not in self._batch], self._modes[1]
+        batch_digits, kept_digits, reduced_digits = ([Digit(mode, extents[mode]) for mode in x] for x in groups)
 
-        def matrix(x: Labelled, others: list[Digit], *batch: list[Digit]) -> Any:
+        def matrix(x: Labelled, others: list[Digit], part: Sequence[Digit] = ()) -> Any:
             sides = (kept_digits, others) if along else (others, kept_digits)
-            return surface(x.grouped([*batch, *sides], extents), self.dtype, self._is_tiny(target))
+            return surface(x.grouped([batch_digits, part, *sides], extents), self.dtype, self._is_tiny(target))
 
         addend, share = self.addend, self._share(parts, target)
         if addend is not None:
@@ -134,7 +154,9 @@ class Reduction:
         terms = [Term(matrix(self.a, reduced_digits), self.operator)]
         if self.factor is not None:
             terms.append(Term(matrix(self.factor, reduced_digits), conjugating(self.factor.view)))
+        count = self._matrices
         job = reducing.Job(
+            matrices=Size(count) if self._batch else None,
             source=Combined(tuple(terms), (Operator.MUL,) * (len(terms) - 1), self.dtype),
             op=self.op,
             dtype=self.dtype,
@@ -151,7 +173,7 @@ class Reduction:
         )
         room = target.habits.reduced_columns + 2 * piece[1]
         kernel, arguments = (reducing.along, (job,)) if along else (reducing.down, (job, room))
-        return Launch(kernel, arguments, target, cdiv(kept, block) * parts, elements=kept * reduced)
+        return Launch(kernel, arguments, target, count * cdiv(kept, block) * parts, elements=count * kept * reduced)
 
     def launches(self, machine: Machine, limit: float = math.inf) -> tuple[list[Launch], tuple[View, ...]]:
         """And the arrays of partial results that they pass on. Very many parts are themselves joined in parts."""

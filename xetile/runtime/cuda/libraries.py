@@ -123,10 +123,16 @@ def _device(kind: Any, index: int) -> Any:
     return kind(card(index))
 
 
+@functools.cache
+def _default_library() -> type[CudaDevice]:
+    """CuPy, since its arrays behave as dpnp's do; or else PyTorch."""
+    if find_spec("cupy"):
+        return CupyDevice
+    return TorchDevice if find_spec("torch") and importlib.import_module("torch").version.cuda else BareDevice
+
+
 def default_device(index: int) -> CudaDevice:
-    """CuPy's, since its arrays behave as dpnp's do; or else PyTorch's."""
-    with_torch = not find_spec("cupy") and find_spec("torch") and importlib.import_module("torch").version.cuda
-    device: CudaDevice = _device(CupyDevice if find_spec("cupy") else TorchDevice if with_torch else BareDevice, index)
+    device: CudaDevice = _device(_default_library(), index)
     return device
 
 

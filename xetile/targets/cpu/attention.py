@@ -5,6 +5,7 @@ from typing import Any
 
 from xetile import tile
 from xetile.core import Backend, cdiv, round_up
+from xetile.core.growing import rounded_rows
 from xetile.kernels import decoding
 from xetile.kernels.attention import Tiling
 from xetile.kernels.attention_backward import Tilings
@@ -54,7 +55,7 @@ def _decode(call: Attention, target: Backend) -> None:
     flushes = subnormals.are_flushed(call.q.dtype, call.k.dtype, sum_type(call.out), target)
     reader = (_Reader if flushes else decoding.Reader)(*sizes, prefetches=True)
     wanted = cdiv(_PARTS_PER_CORE * call.out.device.machine.cores, math.prod(reader.grid(call)))
-    decode(call, reader, min(wanted, call.reach // _SHORT_PART))
+    decode(call, reader, min(wanted, rounded_rows(call.reach) // _SHORT_PART))
 
 
 def for_parts(depth: int, width: int) -> Tiling:

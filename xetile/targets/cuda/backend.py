@@ -251,10 +251,10 @@ class CudaBackend(GpuBackend):
 
         choice.attention(call)
 
-    def stores_scores(self, call: Any, is_backward: bool = False) -> bool:
+    def stores_scores(self, call: Any, can_split: bool) -> bool:
         from xetile.targets.cuda.attention import choice
 
-        return choice.stores_scores(call, is_backward)
+        return choice.stores_scores(call, can_split)
 
     def attention_backward_tilings(self, call: Any) -> Any:
         from xetile.targets.cuda.attention import choice

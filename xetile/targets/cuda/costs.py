@@ -390,9 +390,9 @@ def shortlist(work: Workload, target: Backend, pace: Pace) -> list[Config]:
     """
     a, b, out = work.plain
     is_plain = work.batch == 1 and work.layouts[0] == work.layouts[2] == ROW_MAJOR and not work.encoded
-    if not (a and out and is_plain and work.k) or a.windows or engine_of(work, {}, target) == "fpu" :
+    if not (a and out and is_plain and work.k) or a.windows or engine_of(work, {}, target) == "fpu":
         return candidates(work, {}, target, pace)
-    if work.tf32 and min(work.m, work.n) <= few_rows.MOST_ROWS:
+    if work.tf32 and _few_rows_options(work, {}, pace):
         return candidates(work, {}, target, pace)
     m = next((x for x in _WIDTHS if x >= work.m), round_up(work.m, 32 if work.m < 1024 else 64)) if work.m > 1 else 1
     a, out = (x._replace(shape=(*x.shape[:-2], m, x.shape[-1])) for x in (a, out))

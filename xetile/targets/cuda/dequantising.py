@@ -124,7 +124,9 @@ class Weights:
         zero = zeros[0].astype(dtypes.float32) if zeros else b.zeros
         level, bias = b.nearest_level(zero), np.float32(2.0 ** (23 - bits))  # whose last place is the code's lowest bit
         steps = masked(word, 2**b.bits - 1 << bits, int(bias.view(np.int32))).view(dtypes.float32) - (level + bias)
-        return (tile.multiply_add(steps, scale, (level - zero) * scale) if zeros else steps * scale).register
+        return (
+            steps * scale if b.has_whole_zeros else tile.multiply_add(steps, scale, (level - zero) * scale)
+        ).register
 
     def _pair(self, byte: Scalar, scale: Any, zeros: list[Any]) -> Register:
         """Two 4-bit levels at once, in bfloat16. A float32 scale is the sum of two such numbers."""
@@ -133,7 +135,7 @@ class Weights:
         level, high = b.nearest_level(zero), (wide.view(dtypes.int32) & -0x10000).view(dtypes.float32)
         biased = masked(byte * 0x1001, 0xF000F, twice(128, b.dtype))
         steps = pure_word("sub.rn.bf16x2 $0, $1, $2;", biased, subtrahend_of(level, b))
-        x = _doubled((level - zero) * wide) if zeros else tile.scalar(0)
+        x = tile.scalar(0) if b.has_whole_zeros else _doubled((level - zero) * wide)
         for part in [wide - high, high][scale.dtype == b.dtype :]:
             x = pure_word("fma.rn.bf16x2 $0, $1, $2, $3;", steps, _doubled(part), x)
         return x.register

@@ -4,12 +4,13 @@ Each warp takes a slice of K, and has many loads on their way at once, straight 
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from xetile import tile
 from xetile.base.dtypes import DType
-from xetile.core import ROW_MAJOR, Workload, cdiv
+from xetile.core import ROW_MAJOR, Workload, cdiv, next_power_of_two
 from xetile.core.constants import Pace
 from xetile.group.operands import Writer
 from xetile.group.weights import GRANULE
@@ -18,12 +19,14 @@ from xetile.targets.cuda.instructions import cuda
 from xetile.tile import Index, Shape, Tile
 from xetile.tuning.config import Config
 
-FEW_ROWS = "multiply-adds, streamed from memory"
-MOST_ROWS = 8
+FEW_ROWS = "multiply-adds, with B streamed from memory"
+_MOST_BYTES, MOST_ENCODED = 32, 32  # of a column of the sums; and rows, where the weights are quantised
 WARPS = 32  # on a multiprocessor
 _RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
+_PIECE = 16  # bytes that are as good as lost for each piece of memory
 _LEAST = 1 << 16  # elements of B
-_LATENCY, _START, _MEETING, _MEMORY = 1100, 1500, 2500, 13.64  # cycles, and bytes a cycle for each multiprocessor
+_LATENCY, _START, _MEETING, _PART = 1100, 1500, 2500, 250  # cycles
+_MEMORY = 13.64  # bytes a cycle, for each multiprocessor
 
 
 @dataclass(frozen=True)
@@ -89,44 +92,45 @@ class FewRowsLoop(SlicedLoop):
         self._join(slots, work, out)
 
 
-def resident(config: Config) -> int:
-    """More rows take more registers."""
-    return (WARPS if config.wg_tile_shape[0] <= 2 else WARPS // 2) // config.local_kslicing_ratio
+def resident(work: Workload, config: Config) -> int:
+    """More rows take more registers, and so do 8-bit floats, which lie along K and must be transposed."""
+    is_light = config.wg_tile_shape[0] <= 2 and work.layouts[1] == ROW_MAJOR
+    return (WARPS if is_light else WARPS // 2) // config.local_kslicing_ratio
 
 
 def loop(work: Workload, config: Config) -> FewRowsLoop:
-    sizes = config.wg_tile_shape, config.wg_tile_k, config.local_kslicing_ratio, resident(config)
+    sizes = config.wg_tile_shape, config.wg_tile_k, config.local_kslicing_ratio, resident(work, config)
     return FewRowsLoop(*sizes, work.acc, work.run(False) or 1024)
 
 
 def _cycles(work: Workload, config: Config, pace: Pace) -> float:
-    """A blend of the memory's time and of a warp's chain of loads."""
-    parts = config.global_kslicing_ratio
-    groups = work.batch * cdiv(work.m, config.wg_tile_shape[0]) * cdiv(work.n, config.wg_tile_shape[1]) * parts
+    """A blend of the memory's time and of a warp's chain of loads. The memory is slower to give short pieces."""
+    (height, width), parts = config.wg_tile_shape, config.global_kslicing_ratio
+    groups = work.batch * cdiv(work.m, height) * cdiv(work.n, width) * parts
     steps = cdiv(work.k, parts * config.local_kslicing_ratio * config.wg_tile_k)
-    chain = cdiv(groups, pace.cores * resident(config)) * (steps * _LATENCY + _START + (parts > 1) * _MEETING)
-    size = work.coding.bits / 8 if work.coding else work.types[1].itemsize
-    moved = work.batch * work.n * work.k * size * pace.traffic
-    return float(((moved / (_MEMORY * pace.cores)) ** 2 + chain**2) ** 0.5)
+    chain = cdiv(groups, pace.cores * resident(work, config)) * (steps * _LATENCY + _START)
+    size = work.coding.bits / 8 if work.coding else work.types[1].itemsize / work.granule ** (not work.packed)
+    moved = work.batch * work.n * work.k * size * pace.traffic * (1 + _PIECE / (width * work.acc.itemsize))
+    return math.hypot(moved / (_MEMORY * pace.cores), chain) + (parts > 1) * (_MEETING + parts * _PART)
 
 
 def _suits(work: Workload) -> bool:
-    is_along_n = work.layouts[1] == ROW_MAJOR
     is_bare = not (work.mapped or work.triangle or work.uneven or work.fixed_run)
-    is_thin = work.m <= MOST_ROWS * (1 + work.encoded) and work.n >= 32 and work.n * work.k >= _LEAST
-    return is_along_n and is_bare and is_thin and work.acc.kind == "f" and work.types[0] == work.acc
+    most = MOST_ENCODED if work.encoded else _MOST_BYTES // work.acc.itemsize
+    is_thin = work.m <= most and work.n >= 32 and work.n * work.k >= _LEAST
+    is_along_n = work.layouts[1] == ROW_MAJOR or work.encoded
+    return is_bare and is_thin and is_along_n and work.acc.kind == "f" and work.types[0] == work.acc
 
 
 def options(work: Workload, given: dict[str, Any], transposed: bool, pace: Pace) -> dict[Config, float]:
-    """None, unless the tune keys are this loop's own."""
+    """None, unless the tune keys are this loop's own. A step is as many loads as a lane can wait for."""
     found = {}
-    for width, warps, ratio in itertools.product((32, 64, 128), (8, 16), _RATIOS) if _suits(work) else ():
-        shape = min(1 << (work.m - 1).bit_length(), MOST_ROWS), width
+    for width, warps, ratio in itertools.product((32, 64), (8, 16), _RATIOS) if _suits(work) else ():
+        shape = min(next_power_of_two(work.m), 8), width
         step = GRANULE if work.encoded else 4096 // (width * work.acc.itemsize)
         keys: Any = {"local_kslicing_ratio": warps, "global_kslicing_ratio": ratio, "dispatch_policy": "kslicing"}
         config = Config(FEW_ROWS, transposed, shape, step, shape, "fpu", 0, **keys)
         is_useful = ratio == 1 or (ratio * warps * step <= work.k and not work.no_scratch)
-        fits = shape[0] * width * work.acc.itemsize <= 2048 and not (work.encoded and width > 64)
-        if is_useful and fits and all(getattr(config, key) == x for key, x in given.items()):
+        if is_useful and all(getattr(config, key) == x for key, x in given.items()):
             found[config] = _cycles(work, config, pace)
     return found

@@ -104,10 +104,8 @@ class StreamingLoop(SlicedLoop):
         """A step's words, and its scales and zero points. K is whole steps, and its last stands for any beyond."""
         k, each = tile.maximum(tile.minimum(k, work.k_end - self.step), 0), b.bits // 4
         words = b.words.pieces(0, self.shape)[0][0]
-        words = words.set_base(
-            words.base + (k // b.share + (cuda().lane & 3) * each).astype(dtypes.int64) * words.row_stride
-        )
-        rows = [top // b.share + at for top in range(0, self.step, GRANULE) for at in range(each)]
+        first = k // b.share + (cuda().lane & 3) * each
+        rows = [first + (top // b.share + at) for top in range(0, self.step, GRANULE) for at in range(each)]
         fetched: list[Any] = [[[_run(words, row, col) for col in self._columns(work)] for row in rows]]
         for table in (x for x in (b.scales, b.zeros) if isinstance(x, Groups)):
             values, tops = table.values.pieces(0, self.shape)[0][0], range(0, self.step, self._group(b))
@@ -140,7 +138,7 @@ class StreamingLoop(SlicedLoop):
         self, acc: list[Any], b: Quantised, words: list[Any], runs: list[Any], scales: Any, zeros: Any
     ) -> list[Any]:
         """`acc[band][block]` has two sums for each of four columns."""
-        ones, has_points = [scalar(twice(1, b.dtype))] * 4, isinstance(b.zeros, Groups)
+        ones, has_points = [scalar(twice(1, b.dtype))] * 4, not b.has_whole_zeros
         rights = [[x for run in band for x in _partners(run, b.bits)] for band in runs]
         totals, result = [[0.0] * 4 for _ in runs], [list(band) for band in acc]
         for band, run in ((band, run) for band, own in enumerate(runs) for run in own if has_points):

@@ -23,12 +23,21 @@ def is_wide(view: View) -> bool:
     return view.strides[-1] == 1 and view.mapping is None and not any(x % RUN for x in (view.misalignment, *counts))
 
 
+def _address(surface: tile.Descriptor, row: Index, col: Index) -> Register:
+    """A stride of 32 bits is that of a panel of weights, which is so short that a row takes one instruction."""
+    code, stride = cuda().code, scalar(surface.row_stride)
+    if stride.dtype != dtypes.int32 or isinstance(row, int):
+        return code.ptrtoint((surface.base + scalar(row, dtypes.int64) * stride + col).register, I64)
+    factors = scalar(row, dtypes.int32), stride * surface.dtype.itemsize
+    start = code.ptrtoint((surface.base + col).register, I64)
+    return code.pure("mad.wide.u32 $0, $1, $2, $3;", I64, *(x.register for x in factors), start)
+
+
 def words(surface: tile.Descriptor, row: Index, col: Index, streaming: bool = True, count: int = 4) -> list[Register]:
     """Each lane's run from its own place, which is not negative; zeros if that is outside."""
     row, col = row + surface.row_offset, col + surface.col_offset
     inside = [at < end for at, end in ((row, surface.rows), (col, surface.cols)) if end is not None]
-    code, pointer = cuda().code, surface.base + scalar(row, dtypes.int64) * surface.row_stride + col
-    own, given = [f"${at}" for at in range(count)], [code.ptrtoint(pointer.register, I64)]
+    code, own, given = cuda().code, [f"${at}" for at in range(count)], [_address(surface, row, col)]
     text = f"ld.global{'.L1::no_allocate' * streaming}.v{count}.b32 {{{', '.join(own)}}}, [${count}];"
     if inside:
         text = f"{' '.join(f'mov.b32 {x}, 0;' for x in own)} @${count + 1} {text}"

@@ -32,7 +32,7 @@ class Rates(NamedTuple):
     read: float = 2.9  # a read of local memory, over a multiply-add
     engine: float = 0.88  # a multiply-add of float64, likewise
     step: float = 54
-    lone: float = 0.26  # how much slower a warp is that has its scheduler to itself
+    lone: float = 0.26  # how much slower a warp is that has its scheduler to itself, and more so with few sums
     loads: float = 36  # for each line that warps load
     cache: float = 50  # for each multiprocessor, from the second-level cache
     memory: float = 13.64
@@ -121,7 +121,7 @@ def _cycles(work: Workload, config: Config, pace: Pace) -> float:
     reads = height / 8 / (4 if a.along_k else 1) + width / 4 / (4 if b.along_k else 2)
     issued = depth * (own * rates.engine if work.acc == dtypes.float64 else own + reads * rates.read) + rates.step
     loaded = sum(x.size // ROW for x in (a, b) if x.way == LOADED) * rates.loads
-    busy = issued * warps / 4 * (1 + rates.lone * (4 / (warps * together)) ** 2)
+    busy = issued * warps / 4 * (1 + rates.lone * max(1, 24 / own) * (4 / (warps * together)) ** 2)
     step = math.hypot(max(busy + loaded / 8, loaded / together), (a.size + b.size) / rates.cache / 2)
     cycles = turns * cdiv(work.k, parts * depth) * step + (rates.block + own * rates.stored) * cdiv(turns, together)
     moved = work.batch * ((work.m + work.n) * work.k + work.m * work.n) * work.acc.itemsize

@@ -151,6 +151,15 @@ class BlockSparseTensorDescriptor:
     def extents(self) -> tuple[int, ...]:
         return tuple(map(sum, self.sections))
 
+    @functools.cached_property
+    def _geometries(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """Each block's extents and strides."""
+        return [(self.block_extents(block), strides) for block, strides in enumerate(self.strides)]
+
+    @functools.cached_property
+    def _distinct_geometries(self) -> set[tuple[tuple[int, ...], tuple[int, ...]]]:
+        return set(self._geometries)
+
     def block_extents(self, block: int) -> tuple[int, ...]:
         return tuple(cut[number] for cut, number in zip(self.sections, self.coordinates[block], strict=True))
 

@@ -112,7 +112,9 @@ class Call:
         free, machine = replace(contraction, precision=""), self.machine
         if not machine.target.habits.repacks:
             return []
-        launch = rearranging.launch_of(free, machine, False) or schedule(free.problem(machine.target), {}, machine).launch
+        launch = (
+            rearranging.launch_of(free, machine, False) or schedule(free.problem(machine.target), {}, machine).launch
+        )
         return [launch] if launch and launch.temporaries else []
 
     def _product(self, a: Labelled, b: Labelled, out: Labelled, steps: tuple[Step, ...], limit: float) -> Recipe:

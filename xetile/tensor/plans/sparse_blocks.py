@@ -1,6 +1,5 @@
 """The blocks of one block-sparse execution: checked against their descriptors, and turned into addresses."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -21,11 +20,6 @@ class Blocks(NamedTuple):
     addresses: np.ndarray[Any, Any]
 
 
-@functools.lru_cache(maxsize=64)
-def _geometries(descriptor: BlockSparseTensorDescriptor) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-    return [(descriptor.block_extents(block), strides) for block, strides in enumerate(descriptor.strides)]
-
-
 def _check(where: str, given: tuple[Any, Any], wanted: tuple[Any, Any]) -> None:
     if given[0] != wanted[0]:
         raise ValueError(f"{where} has extents {given[0]}, but its sections have {wanted[0]}; pass such a block")
@@ -43,7 +37,7 @@ def _words(addresses: Iterable[int]) -> np.ndarray[Any, Any]:
 
 def checked(name: str, x: Any, descriptor: BlockSparseTensorDescriptor, device: Device, written: bool) -> Blocks:
     """`x` is a list of blocks, or one array with the blocks along its first axis."""
-    geometries, stacked = _geometries(descriptor), not isinstance(x, list | tuple)
+    geometries, stacked = descriptor._geometries, not isinstance(x, list | tuple)
     arrays = [adopt(block, name if stacked else f"a block of {name}") for block in ([x] if stacked else x)]
     if (count := (arrays[0].shape or (-1,))[0] if stacked else len(arrays)) != len(geometries):
         raise ValueError(
@@ -61,12 +55,12 @@ def checked(name: str, x: Any, descriptor: BlockSparseTensorDescriptor, device: 
             _check(f"{name}[{block}]", (array.shape, array.strides), geometries[block])
     if not stacked:
         return Blocks(name, arrays, _words(array.pointer for array in arrays))
-    for wanted in set(geometries):
+    for wanted in descriptor._distinct_geometries:
         _check(f"a block of {name}", (arrays[0].shape[1:], arrays[0].strides[1:]), wanted)
     if written and arrays[0].view(name).repeats:
         raise ValueError(f"the blocks of {name} share memory; pass a copy")
     step = arrays[0].strides[0] * arrays[0].itemsize
-    return Blocks(name, arrays, _words(arrays[0].pointer + block * step for block in range(count)))
+    return Blocks(name, arrays, _words([arrays[0].pointer]) + np.arange(count) * step)
 
 
 class _Entry(NamedTuple):

@@ -11,7 +11,7 @@ from xetile.targets.cuda.attention import decoding
 from xetile.targets.cuda.tiling import can_map
 
 _DEEPEST = 256  # of the queries that local memory holds, and of the results that the registers do
-_FEWEST = 32  # queries, that fill a plain product's tiles
+_FEWEST, _LEAST = 32, 1 << 20  # queries, and multiplications for the scores, that repay products of their own
 
 
 def _mask_bytes(call: Attention) -> int:
@@ -50,11 +50,12 @@ def _on_wgmma(call: Attention) -> Tiling:
     )
 
 
-def stores_scores(call: Attention, is_backward: bool) -> bool:
+def stores_scores(call: Attention, can_split: bool) -> bool:
     """A plain product would read the keys that lie past a request's length."""
-    depth = max(call.q.shape[-1], call.v.shape[-1])
-    is_wide = call.q.dtype == dtypes.float64 or (is_backward and call.q.dtype == dtypes.float32)
-    return call.is_plain and call.lengths is None and call.q.shape[2] >= _FEWEST and (is_wide or depth > _DEEPEST)
+    deepest = _DEEPEST if call.q.dtype in dtypes.HALVES else _DEEPEST // 2 * can_split
+    is_large = call.q.shape[2] >= _FEWEST and call.q.size * call.keys >= _LEAST
+    is_plain = call.is_plain and call.lengths is None and call.q.itemsize > 1
+    return is_plain and is_large and max(call.q.shape[-1], call.v.shape[-1]) > deepest
 
 
 def for_gradients(call: Attention) -> Tilings:
@@ -69,8 +70,11 @@ def for_gradients(call: Attention) -> Tilings:
     width, is_deep = round_up(cdiv(depth, cdiv(depth, 128)), 32), depth > _DEEPEST
     rows = 128 if depth <= 128 else 64
     tiling = Tiling(rows, 64, 64 if is_deep else depth, width, group.Layout((rows // 16, 1), 16), is_quick=True)
-    by_keys = tiling._replace(keys=64 if width <= 64 else 32, overlaps=not is_deep)
-    return Tilings(tiling._replace(keys=128 if depth <= 64 else 64), by_keys, rows // 16, is_deep)
+    is_even = not call.form.causal or call.window is not None
+    is_light = depth <= 128 and call.mask is None and call.softcap is None  # it has registers for a longer step
+    tiling = tiling._replace(is_persistent=is_even and depth <= 128)
+    by_keys = tiling._replace(keys=64 if width <= 64 else 48 if is_light else 32, overlaps=not is_deep)
+    return Tilings(tiling._replace(keys=128 if depth <= 64 else 96 if is_light else 64), by_keys, rows // 16, is_deep)
 
 
 def for_parts(depth: int, width: int) -> Tiling:

@@ -9,6 +9,7 @@ from xetile import tile
 from xetile.base import dtypes
 from xetile.base.dtypes import DType
 from xetile.core import cdiv, round_up
+from xetile.core.growing import rounded_rows
 from xetile.kernels import decoding
 from xetile.kernels.caches import Block
 from xetile.kernels.heads import Attention, Head
@@ -88,4 +89,4 @@ def _parts(reader: decoding.Reader, count: int, keys: int, cores: int) -> int:
 def launch(call: Attention) -> None:
     reader = _reader(call)
     count = math.prod(reader.grid(call))
-    decode(call, reader, _parts(reader, count, call.reach, call.out.device.machine.cores))
+    decode(call, reader, _parts(reader, count, rounded_rows(call.reach), call.out.device.machine.cores))

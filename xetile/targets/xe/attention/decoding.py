@@ -6,6 +6,7 @@ from typing import Any
 
 from xetile import tile
 from xetile.core import Backend, cdiv, round_up
+from xetile.core.growing import rounded_rows
 from xetile.kernels import decoding
 from xetile.kernels.caches import Block
 from xetile.kernels.heads import Attention, Head
@@ -59,6 +60,6 @@ def _reader(target: Backend, call: Attention) -> decoding.Reader:
 
 
 def launch(target: Backend, call: Attention) -> None:
-    reader, keys, cores = _reader(target, call), call.reach, call.out.device.machine.cores
+    reader, keys, cores = _reader(target, call), rounded_rows(call.reach), call.out.device.machine.cores
     filling, enough = (cdiv(count * cores, math.prod(reader.grid(call))) for count in (_GROUPS_PER_CORE, 1))
     decode(call, reader, max(min(filling, keys // _LONG_PART), min(enough, keys // _SHORT_PART), 2))
