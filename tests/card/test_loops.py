@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from nn.nn_reference import attention, conv2d
 from serving import check as check_attention
-from support import Guarded, assert_product, bf16, random, wide
+from support import Guarded, assert_product, bf16, check_gemm, random, wide
 
 import xetile as xt
 from xetile import epilogue as ep
@@ -17,13 +17,16 @@ from xetile.linalg.planning import repacking
         (1, bf16, 4, 128, True, {}),
         (16, bf16, 4, 128, False, {"wg_tile_shape": (16, 64), "global_kslicing_ratio": 2, "local_kslicing_ratio": 4}),
         (7, "f2", 4, 32, False, {"wg_tile_shape": (8, 64)}),
+        (3, bf16, 4, 32, None, {}),
         (8, "f2", 8, 64, True, {"local_kslicing_ratio": 16}),
         (40, bf16, 8, None, False, {"wg_tile_shape": (16, 32)}),
     ],
 )
 def test_streamed_weights(m, dtype, bits, size, symmetric, tune):
     a, bias = random((m, 1408), dtype), random((300,), "f4")
-    weights = xt.quantize(xt.asarray(random((1408, 300), "f4", 1)), bits, size, symmetric)
+    weights = xt.quantize(
+        xt.asarray(random((1408, 300), "f4", 1)), bits, size, bool(symmetric), search=symmetric is None
+    )
     out, given = Guarded(random((m, 300), "f4")), Guarded(a).array
     plan = xt.plan_gemm(given, weights, epilogue=[ep.bias(xt.asarray(bias))], out=out.array, tune=tune)
     assert "streaming" in str(plan)
@@ -41,6 +44,7 @@ def test_streamed_weights(m, dtype, bits, size, symmetric, tune):
         ("f2", {"bits": 8, "group_size": None}, {"wg_tile_shape": (96, 128), "dispatch_policy": "stream_k"}),
         (bf16, {"bits": 8, "group_size": 64, "symmetric": False}, {"wg_tile_shape": (32, 192)}),
         (bf16, {"format": "fp8"}, {"wg_tile_shape": (192, 128)}),
+        ("f2", {"format": "fp8", "group_size": 32}, {"wg_tile_shape": (32, 192), "wg_tile_k": 64}),
     ],
     ids=str,
 )
@@ -54,6 +58,35 @@ def test_weights_that_are_dequantised_in_registers(dtype, recipe, tune):
     exact = xt.asnumpy(weights)
     errors = [x - (wide(a) @ wide(exact) + bias) for x in (out.read(), wide(a) @ wide(exact.astype(dtype)) + bias)]
     assert abs(errors[0]).max() <= 1.5 * abs(errors[1]).max()  # of rounding each weight once
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "layouts"),
+    [(1, 1001, 3001, "f4", "CCC"), (7, 70, 9000, "f4", "FCF"), (515, 3, 700, "f8", "FCC"), (2, 301, 777, "c8", "CCC")],
+)
+def test_a_few_wide_rows_are_streamed(m, n, k, dtype, layouts):
+    a, b = (np.empty(shape, dtype, order) for shape, order in zip([(m, k), (k, n)], layouts, strict=False))
+    assert "streamed from memory" in str(xt.plan_gemm(xt.asarray(a), xt.asarray(b)))
+    check_gemm(m, n, k, dtype, layouts, batch=(2,))
+
+
+@pytest.mark.parametrize("recipe", [{"symmetric": False}, {"bits": 8, "group_size": None}, {"format": "fp8"}], ids=str)
+@pytest.mark.parametrize(("m", "way"), [(1, "streamed"), (19, "streamed"), (33, "of its own"), (700, "of its own")])
+def test_float32_rows_meet_quantised_weights(m, way, recipe):
+    a, weights = random((m, 1432), "f4"), xt.quantize(xt.asarray(random((1432, 300), "f4", 1)), **recipe)
+    assert way in str(plan := xt.plan_gemm(given := xt.asarray(a), weights))
+    assert_product(xt.asnumpy(plan(given, weights)), a, xt.asnumpy(weights))
+
+
+@pytest.mark.parametrize("store", [xt.pack, lambda w: w])
+@pytest.mark.parametrize(("m", "k"), [(1, 520), (20, 4096)])
+def test_a_gated_pair_of_few_rows_is_transposed(store, m, k):
+    x, gate, up, bias = (random(shape, bf16, seed) for seed, shape in enumerate([(m, k), (k, 200), (k, 200), (200,)]))
+    given = xt.asarray(x), *(store(xt.asarray(w)) for w in (gate, np.eye(200, dtype=bf16), up))
+    assert "transposed" in str(xt.plan_gemm(*given[:2]))
+    got = xt.asnumpy(xt.nn.mlp(*given[:3], w3=given[3], b3=xt.asarray(bias)))
+    exact = np.maximum(wide(x) @ wide(gate), 0) * (wide(x) @ wide(up) + wide(bias))
+    np.testing.assert_allclose(wide(got), exact, rtol=2**-6, atol=0.1)
 
 
 def test_experts_in_mxfp4_and_a_gated_pair_of_them():
@@ -153,7 +186,9 @@ def test_decoding_in_one_launch_and_in_two(dtype, cache, depth, heads):
         ((1, 1, 30, 24), (1, 1, 3), "f2", {"stride": (8, 8)}),
         ((2, 30, 31, 3), (64, 7, 7), bf16, {"stride": (2, 2), "padding": ((3, 3), (3, 3))}),
         ((2, 12, 11, 48), (40, 3, 3), "i1", {}),
-        ((3, 20, 45, 1), (16, 2, 9), "f2", {"stride": (1, 3), "dilation": (2, 2), "padding": ((0, 1), (5, 2))}),
+        ((2, 12, 11, 48), (40, 3, 3), "f4", {"stride": (1, 2)}),
+        ((2, 12, 11, 16), (40, 2, 3), "f8", {}),
+        ((3, 20, 45, 2), (16, 2, 9), "f2", {"stride": (1, 3), "dilation": (2, 2), "padding": ((0, 1), (5, 2))}),
         ((2, 12, 40, 30), (40, 3, 5), "i1", {}),
     ],
 )
@@ -162,7 +197,7 @@ def test_convolutions_through_im2col_maps(images, filters, dtype, options):
     with xt.compiling_for("sm_90") as kernels:
         xt.nn.conv2d(x, w, **options)
     assert any(b".im2col" in x.code for x in kernels)
-    got = xt.nn.conv2d(Guarded(x).array, xt.asarray(w), **options, out_dtype="i4" if dtype == "i1" else "f4")
+    got = xt.nn.conv2d(Guarded(x).array, xt.asarray(w), **options, out_dtype={"i1": "i4", "f8": "f8"}.get(dtype, "f4"))
     np.testing.assert_allclose(xt.asnumpy(got), conv2d(x, w, **options), atol=5e-3)
 
 

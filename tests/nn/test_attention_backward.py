@@ -119,6 +119,13 @@ def test_stored_scores_hide_values_that_are_not_finite(in_bands):
 
 
 @SLOW
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("dtype", "depth"), [(bf16, 64), ("f2", 128), (bf16, 320), ("f4", 160), ("f8", 40)])
+def test_larger_calls(dtype, depth, causal):
+    check(333, 290, depth, depth, dtype, heads=(36, 18), batch=3, causal=causal)
+
+
+@SLOW
 @pytest.mark.parametrize("dtype", ["f4", bf16])
 def test_one_head_of_few_keys_is_summed_in_parts(dtype):
     check(60, 20, dtype=dtype, heads=(6, 1), batch=1, causal="lower_right", lengths=[17])

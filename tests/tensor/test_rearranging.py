@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import bf16, random, wide
+from support import bf16, epsilon, random, wide
 
 import xetile as xt
 from xetile.linalg import permuting
@@ -28,10 +28,11 @@ def permuting_target(request):
         ((3, 40, 5, 24), (2, 0, 1, 3), "u2"),
         ((2, 9001), (1, 0), "f8"),
         ((24, 5, 28, 7), (1, 3, 0, 2), "f4"),
+        ((9, 33, 20), (2, 0, 1), "c16"),
     ],
 )
 def test_permutations_keep_every_element(shape, order, dtype):
-    x = np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
+    x = random(shape, dtype)
     spec = "abcde"[: len(shape)] + "->" + "".join("abcde"[axis] for axis in order)
     out = xt.asarray(np.zeros([2 + shape[axis] for axis in order], dtype))
     xt.einsum(spec, xt.asarray(x), out=out[(slice(1, -1),) * len(shape)])
@@ -85,3 +86,19 @@ def test_a_plan_keeps_its_copies_in_its_workspace():
         got = plan.contract(1, a, b, 2, c, xt.zeros(shapes[2], bf16), workspace)
         np.testing.assert_allclose(wide(xt.asnumpy(got)), exact, rtol=2**-7, atol=1e-3)
         assert xt.asnumpy(workspace).any() == (limit is None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_a_complex_plan_copies_its_conjugated_factor(dtype):
+    shapes = (8, 16, 32, 16), (4, 16, 4, 16), (8, 32, 4, 4)
+    hosts = [random(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+    a, b, c = map(xt.asarray, hosts)
+    operation = xt.tensor.OperationDescriptor.contraction(a, "aebf", b, "dfce", c, "abcd", op_a="conj")
+    plan = xt.tensor.Plan(xt.tensor.Context(a), operation)
+    assert plan.required_workspace_size >= a.nbytes
+    workspace = xt.asarray(np.full(plan.required_workspace_size + 4096, 255, "u1"))
+    got = plan.contract(1j, a, b, 2, c, c, workspace[:-4096])
+    exact = 1j * np.einsum("aebf,dfce->abcd", wide(hosts[0]).conj(), wide(hosts[1])) + 2 * wide(hosts[2])
+    np.testing.assert_allclose(xt.asnumpy(got), exact, atol=2000 * epsilon(dtype))
+    assert (xt.asnumpy(workspace[:-4096]) != 255).any() and (xt.asnumpy(workspace[-4096:]) == 255).all()

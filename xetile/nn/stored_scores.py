@@ -36,7 +36,9 @@ class Band(NamedTuple):
     queries: slice
     keys: slice  # among which are all that they see
 
-    shape = property(lambda self: tuple(x.stop - x.start for x in self))
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
 
 
 class NoRoomError(Exception):
