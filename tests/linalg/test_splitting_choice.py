@@ -139,7 +139,7 @@ def copying(monkeypatch):
     [
         ("cpu", "c8", 5, "CCC", "real and imaginary parts"),
         ("cpu", "c16", 5, "CFC", "a real copy"),
-        pytest.param("cpu", "c16", 1, "sCF", "real and imaginary parts", marks=pytest.mark.slow),
+        pytest.param("cpu", "c16", 3, "sCF", "real and imaginary parts", marks=pytest.mark.slow),
         pytest.param("cpu", "c8", 300, "CsF", "a real copy", marks=pytest.mark.slow),
         pytest.param("cpu", "c8", 70, "ssC", "real copies", marks=pytest.mark.slow),
         pytest.param("pvc", "c16", 70, "CFC", "a real copy", marks=pytest.mark.slow),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import bf16, random, wide
+from support import assert_product, bf16, random, wide
 
 import xetile as xt
 from xetile import group, tile
@@ -71,3 +71,22 @@ def test_attention_for_one_query():
         weights = np.exp(wide(q) @ wide(k).mT * scale)
         got = xt.nn.attention(*map(xt.asarray, (q, k, v)), scale=scale)
         np.testing.assert_allclose(wide(xt.asnumpy(got)), weights / weights.sum() @ wide(v), 2.0**-8, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"group_size": 96},
+        pytest.param({"bits": 8, "group_size": None}, marks=pytest.mark.slow),
+        pytest.param({"group_size": 32, "symmetric": False, "search": True}, marks=pytest.mark.slow),
+        pytest.param({"format": "fp8"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_many_rows_meet_quantised_weights_of_any_size(recipe):
+    """Where the CPU multiplies the levels in bfloat16, the results are as exact as float32 makes them."""
+    for a_size, w_size in (1, 1), (2.0**-125, 2.0**90), (2.0**-130, 2.0**40), (2.0**120, 2.0**-110):
+        a = (random((45, 1700), "f8") * a_size).astype(bf16)
+        weights = xt.quantize(xt.asarray(random((1700, 70), "f4", 1) * np.float32(w_size)), **recipe)
+        got = xt.gemm(xt.asarray(a), weights, out_dtype="f4", tune={"global_kslicing_ratio": 3})
+        assert_product(xt.asnumpy(got), a, xt.asnumpy(weights))

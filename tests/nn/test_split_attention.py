@@ -15,6 +15,12 @@ from xetile.nn import split_attention
 SLOW = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def native_is_fused(monkeypatch):
+    """As the kernel is that a split call falls back on."""
+    monkeypatch.setattr(type(xt.tile.target_of(xt.empty(1))), "stores_scores", lambda *_, **__: False)
+
+
 def operands(queries, keys, depth, width, batch=2):
     shapes = (4, queries, depth), (2, keys, depth), (2, keys, width)
     return [random((batch, *shape), "f4", seed) for seed, shape in enumerate(shapes)]

@@ -41,9 +41,13 @@ def is_signed(x: Any) -> Any:
 
 
 def scaled(x: Any, power: Any) -> Any:
-    """`x * 2**power`, in two steps so that neither factor overflows."""
+    """`x * 2**power`."""
+    return _times_power(x, where(power == power, power, 0).astype(dtypes.int32))
+
+
+def _times_power(x: Any, count: Any) -> Any:
+    """In two steps, so that neither factor overflows."""
     whole, bits, bias = _format(x)
-    count = where(power == power, power, 0).astype(dtypes.int32)
     for part in count >> 1, count - (count >> 1):
         x = x * ((part + bias).astype(whole) << bits).view(x.dtype)
     return x
@@ -63,9 +67,14 @@ def exp(x: Any, rest: Any = 0) -> Any:
 
 
 def exp2(x: Any) -> Any:
-    limit = 1.5 * _format(x)[2]
-    whole = rint(x := minimum(maximum(x, -limit), limit))
-    return scaled(exp((x - whole) * math.log(2)), whole)
+    """Adding `rounder` leaves the nearest integer in the lowest bits."""
+    whole, bits, bias = _format(x)
+    limit, rounder = bias + bits + 2.0, 1.5 * 2.0**bits
+    x = where(x < -limit, -limit, where(x > limit, limit, x))
+    shifted = x + rounder
+    power = _series(x - (shifted - rounder), lambda i: math.log(2) ** i / math.factorial(i), 8, 14)
+    count = (shifted.view(whole) - int(np.array(rounder, x.dtype).view(whole))).astype(dtypes.int32)
+    return _times_power(power, count)
 
 
 def expm1(x: Any) -> Any:

@@ -93,9 +93,12 @@ class _Operation:
     def __init__(self, function: Callable[..., Any], variables: Collection[str | int], caches: Caches | None) -> None:
         self.function, self.variables, self.caches = function, variables, caches
 
-    def _stand_ins(self, specs: Specs, args: tuple[Any, ...], options: Options) -> tuple[tuple[Any, ...], Options]:
+    def stand_ins(
+        self, args: tuple[Any, ...], options: Options, held: list[Any], numbers: list[float]
+    ) -> tuple[Specs, tuple[Any, ...], Options]:
+        specs = Specs(held, numbers)
         args = tuple([specs.of(x, place in self.variables) for place, x in enumerate(args)])
-        return args, {name: specs.of(x, name in self.variables) for name, x in options.items()}
+        return specs, args, {name: specs.of(x, name in self.variables) for name, x in options.items()}
 
     def for_many_lengths(
         self, key: list[Any], args: tuple[Any, ...], options: Options, addresses: list[int], held: list[Any]
@@ -104,7 +107,7 @@ class _Operation:
         assert self.caches is not None
         numbers: list[float] = []
         try:
-            args, options = self._stand_ins(specs := Specs(held, []), args, options)
+            specs, args, options = self.stand_ins(args, options, held, [])
             if not (caches := self.caches(*args, **options)) or not all(map(growing.can_grow, caches)):
                 return None
             for x in caches:
@@ -113,17 +116,13 @@ class _Operation:
                 readers[type(item)](item, key, [], [], [])
             found = table.programs.get(signature := tuple(key))
             if found is None:
-                program = self._planned(specs, args, options)
+                program = self.plan(specs, args, options)
                 found = _enter(signature, program if growing.is_general(program) else None, addresses)
         except (UnplannableError, TypeError, ValueError):
             return None
         return (found.with_numbers(numbers), specs.arguments[0].device) if isinstance(found, LoadedProgram) else None
 
-    def plan(self, args: tuple[Any, ...], options: Options, held: list[Any], numbers: list[float]) -> Program:
-        specs = Specs(held, numbers)
-        return self._planned(specs, *self._stand_ins(specs, args, options))
-
-    def _planned(self, specs: Specs, args: tuple[Any, ...], options: Options) -> Program:
+    def plan(self, specs: Specs, args: tuple[Any, ...], options: Options) -> Program:
         notes = CallNotes()
         plan = Planner(specs.arguments)
         try:
@@ -144,7 +143,7 @@ class _Operation:
         numbers: list[float] = []
         for place, x in (*enumerate(args), *options.items()):
             (variable_readers if place in self.variables else readers)[type(x)](x, [], [], held, numbers)
-        return self.plan(args, options, held, numbers)
+        return self.plan(*self.stand_ins(args, options, held, numbers))
 
 
 def _enter(key: Any, program: Program | None, addresses: list[int]) -> LoadedProgram | bool:
@@ -208,7 +207,7 @@ def planned(
             found = general[0]
         if found is None:
             try:
-                program = operation.plan(args, options, held, numbers)
+                program = operation.plan(*operation.stand_ins(args, options, held, numbers))
             except UnplannableError:
                 program = None
             except TypeError as error:  # Its message may name the type of a stand-in, so the real arguments raise it.

@@ -16,6 +16,7 @@ class Coding(NamedTuple):
     bits: int
     floats: DType | None  # of the levels, unless they are integers
     group: int  # from each multiple of this, so many rows share their scales; 0 for all
+    has_whole_zeros: bool  # each zero point is a level
     matrices: int = 1
 
 

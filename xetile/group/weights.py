@@ -119,6 +119,14 @@ class Groups:
 
 
 @dataclass(frozen=True)
+class _Uniform(Groups):
+    factor: float = 1
+
+    def load(self, row: Index, col: Index, width: int) -> Tile:
+        return tile.full((1, width), self.factor, dtypes.float32)
+
+
+@dataclass(frozen=True)
 class Column(Paneled):
     """One column, as a plain vector."""
 
@@ -155,6 +163,10 @@ class Quantised(Packed):
     def _matrix(self, index: Index) -> Self:
         zeros = self.zeros.matrix(index) if isinstance(self.zeros, Groups) else self.zeros
         return replace(super()._matrix(index), scales=self.scales.matrix(index), zeros=zeros)
+
+    def unscaled(self, factor: float) -> Self:
+        """With this in place of every scale."""
+        return replace(self, scales=_Uniform(self.scales.values, self.scales.size, self.scales.index, factor))
 
     def codes(self, row: Index, col: Index, shape: Shape) -> Tile:
         words = self._words(row, col, shape)

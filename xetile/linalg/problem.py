@@ -75,6 +75,7 @@ class Problem:
     is_gram: bool = False  # the result is symmetric or Hermitian
     precision: str = ""  # as the caller gives it; once the problem is settled, how its operands are split, if they are
     why: str = field(default="", compare=False)  # they are, or are not
+    stays_native: bool = field(default=False, compare=False)  # the caller has forbidden that
     is_copied: bool = False  # the planner has chosen to split them, or to make real copies of complex ones
     terms: tuple[tuple[int, int], ...] = ()  # where they have been: the parts of A and B, as in `group/parts.py`
     is_rotated: bool = False  # it is complex, but `a` and `b` are real copies, as `group/complex.py` has them

@@ -131,8 +131,9 @@ def _turned(x: Tensor) -> Tensor:
 
 
 def _weigh(call: Attention, rows: slice, keys: slice, products: Tensor, *results: Any) -> None:
-    grid = *products.shape[:2], cdiv(products.shape[2], kernels.TILING.queries)
-    kernels.weigh[grid](call, rows.start, keys.start, products, *results)
+    tiling = kernels.tiling_for(products.shape[3])
+    grid = *products.shape[:2], cdiv(products.shape[2], tiling.queries)
+    kernels.weigh[grid](call, rows.start, keys.start, products, *results, tiling)
 
 
 def attend(call: Attention) -> None:

@@ -75,7 +75,7 @@ class Search:
         for tune in filter(self.is_new, _varied(planning.choices(self.problem, self.tune, self.machine))):
             yield from self._modest(tune)
         seen = []
-        while (best := next(self.usable(self.tune), (None,))[0]) and best.tune not in seen:
+        while (best := next(self.usable(self.tune), (None,))[0]) and best.tune and best.tune not in seen:
             seen.append(best.tune)
             for change in self.machine.target.neighbours(best.tune):
                 keys = best.tune | change

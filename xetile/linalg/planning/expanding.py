@@ -9,7 +9,7 @@ from xetile.linalg.planning.repacking import MOST_COPIED
 from xetile.linalg.planning.splitting.method import memory_of, own_batch
 from xetile.linalg.problem import NOTHING, Problem
 
-_FEWEST = 33  # rows that repay it
+_FEWEST, _FEWEST_FLOATS = 33, 25  # rows that repay it, for integer levels and for 8-bit floats
 
 
 def plain_view(b: View) -> View:
@@ -31,4 +31,5 @@ def is_worth(problem: Problem, target: Backend) -> bool:
     if not (is_wide and target.copies_boxes and problem.groups is None and problem.first is None):
         return False
     may_copy = problem.copyable != NOTHING and memory_of(plain_view(problem.b)).nbytes <= MOST_COPIED
-    return may_copy and min(problem.sizes) >= _FEWEST and all(problem.batch)
+    fewest = _FEWEST_FLOATS if problem.weights and problem.weights.floats in dtypes.FLOAT8 else _FEWEST
+    return may_copy and min(problem.sizes) >= fewest and all(problem.batch)

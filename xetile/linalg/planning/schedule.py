@@ -12,7 +12,7 @@ from xetile.linalg.planning.repacking import Copy, repacked
 from xetile.linalg.planning.splitting.assembly import Split, native_launch
 from xetile.linalg.planning.splitting.choice import Trial, decided
 from xetile.linalg.planning.splitting.method import memory_of
-from xetile.linalg.problem import Problem
+from xetile.linalg.problem import NATIVE, Problem
 from xetile.tuning import store
 from xetile.tuning.config import KEYS, Config, turned
 from xetile.tuning.keys import normalize
@@ -30,12 +30,12 @@ class Schedule:
     flipped: bool = False  # `config` and `launch` are those of the problem's transpose
     copies: tuple[Copy, ...] = ()
     launched: Problem | None = None  # as `launch` has it
-    is_expanded: bool = False  # all of these are of the product with a plain copy of the quantised weights
+    expanded: "Schedule | None" = None  # of the product with a plain copy of the quantised weights, if that is made
 
     @property
     def tune(self) -> dict[str, Any]:
         """The configuration as the caller sees the product."""
-        if self.config.loop == _NO_LOOP or self.is_expanded:
+        if self.config.loop == _NO_LOOP or self.expanded:
             return {}
         return turned(self.config.tune()) if self.flipped else self.config.tune()
 
@@ -46,13 +46,13 @@ class Schedule:
             reason = target.gather_reason(source) or "K must be padded to whole words"
             then = f"; then {ways.pop(out.name)}" if out.name in ways else ""
             ways[source.name] = f"repacked by a launch of its own, as {reason}{then}"
-        ways |= {"the weights": "dequantised by a launch of its own"} if self.is_expanded else {}
+        ways |= {self.problem.b.name: "dequantised by a launch of its own"} if self.expanded else {}
         return {f"access to {name}": way for name, way in sorted(ways.items())}
 
     @property
     def keys(self) -> dict[str, Any]:
         """`tune`, with the precision that it is for."""
-        return self.tune | ({"precision": self.problem.precision} if self.problem.precision and self.tune else {})
+        return self.tune | ({"precision": self.problem.precision} if self.problem.precision else {})
 
     def _splitting(self) -> dict[str, str]:
         problem, split = self.problem, Split(self.problem, self.machine)
@@ -74,7 +74,7 @@ class Schedule:
             "target": self.machine.target,
             "main loop": self.config.loop + ", on the transposed product" * (self.config.transposed or self.flipped),
             **self._accesses(),
-            **self._splitting(),
+            **(self.expanded or self)._splitting(),
             **keys | self.keys,
             "launch": "none: the result is empty"
             if work is None
@@ -129,8 +129,26 @@ def choices(problem: Problem, tune: dict[str, Any], machine: Machine) -> list[di
     return list(map(turned, tunes) if flipped else tunes)
 
 
+def _expanded(problem: Problem, machine: Machine) -> Schedule:
+    plain = replace(problem, b=expanding.plain_view(problem.b), weights=None, precision=NATIVE * problem.stays_native)
+    inner = modelled(settle(plain, {}, machine), {}, machine)
+    assert inner.launch is not None, "it is not empty"
+    launch = replace(
+        inner.launch,
+        before=(expanding.launch_of(problem, machine.target), *inner.launch.before),
+        temporaries=(*inner.launch.temporaries, memory_of(plain.b)),
+        frugal=functools.partial(native_launch, problem, machine),
+    )
+    return Schedule(problem, machine, inner.config, launch, expanded=inner)
+
+
 def modelled(problem: Problem, tune: dict[str, Any], machine: Machine, reason: str = "") -> Schedule:
-    """A settled problem's schedule, in which the cost model chooses all that `tune` leaves open."""
+    """A settled problem's schedule, in which the cost model chooses all that `tune` leaves open.
+
+    Any key of a main loop asks for one that reads quantised weights as they are.
+    """
+    if not tune.keys() & KEYS and expanding.is_worth(problem, machine.target):
+        return _expanded(problem, machine)
     inner, keys, flipped, copies = _rewritten(problem, tune, machine)
     config = kernels.best_configuration(inner, keys, machine)
     config = config.but(reason=reason or config.reason)
@@ -170,26 +188,10 @@ def _configure(problem: Problem, tune: dict[str, Any], machine: Machine) -> Sche
     return modelled(problem, tune, machine)
 
 
-def _expanded(given: Problem, problem: Problem, machine: Machine) -> Schedule:
-    """`problem` is the `given` one, settled."""
-    plain = expanding.plain_view(problem.b)
-    found = schedule(replace(problem, b=plain, weights=None, precision=given.precision), {}, machine)
-    assert found.launch is not None, "it is not empty"
-    launch = replace(
-        found.launch,
-        before=(expanding.launch_of(problem, machine.target), *found.launch.before),
-        temporaries=(*found.launch.temporaries, memory_of(plain)),
-        frugal=functools.partial(native_launch, problem, machine),
-    )
-    return replace(found, launch=launch, is_expanded=True)
-
-
-def schedule(given: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None = None) -> Schedule:
-    """Any tune key asks for a main loop on the operands as they are. Without one, there may be a better way."""
-    problem = settle(given, tune, machine, trial)
+def schedule(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None = None) -> Schedule:
+    """A product with no main loop has nothing to tune, so any tune key asks for one."""
+    problem = settle(problem, tune, machine, trial)
     if not tune and (found := pointwise.planned(problem, machine)):
         config = Config(_NO_LOOP, False, (1, 1), 1, (1, 1), "fpu", 0, reason=found.reason)
         return Schedule(problem, machine, config, found.launch)
-    if not tune and expanding.is_worth(problem, machine.target):
-        return _expanded(given, problem, machine)
     return _configure(problem, tune, machine)

@@ -63,7 +63,11 @@ class Format:
     @property
     def coding(self) -> Coding | None:
         group = 1 if self.scattered else self.group_size
-        return Coding(self.bits, self.floats, group, *self.batch) if self.bits else None
+        return (
+            Coding(self.bits, self.floats, group, self.zero is not None or self.searched, *self.batch)
+            if self.bits
+            else None
+        )
 
     @property
     def share(self) -> int:

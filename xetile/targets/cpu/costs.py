@@ -7,9 +7,10 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from xetile.base.dtypes import BYTES, DType, float32, int8, int32, uint8
+from xetile.base.dtypes import BYTES, DType, bfloat16, float32, int8, int32, uint8
 from xetile.core import COL_MAJOR, ROW_MAJOR, STRIDED, Workload, cdiv, round_up
 from xetile.core.constants import Nominal, Pace
+from xetile.group.weights import GRANULE
 from xetile.targets.cpu import digits
 from xetile.tuning.config import KEYS, Config, splits, turned
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 SCRATCH_BYTES = 56 << 20  # for all cores together
 MAX_DEPTH = {"blocked": 2048, "thin": 16384}
+FEW_ROWS = 16  # up to which packed weights are converted in registers, each time they are used
 _WORKER_BYTES = 10 << 20
 _SHORTEST = 1024  # of K, for a core to be worth sharing it with under stream-K
 _KEPT = 6  # blocks for each way of dispatching
@@ -44,12 +46,20 @@ def nominal(target: "CpuBackend") -> Nominal:
     return Nominal(float32, 4 * target.width, 4 / _PACK_B[ROW_MAJOR], 3e9, 4e-5)
 
 
+def scales_sums(work: Workload, target: "CpuBackend") -> bool:
+    """Whether quantised weights are multiplied as levels, which bfloat16 holds exactly, by its quicker instruction."""
+    coding, is_native = work.coding, work.types[0] == bfloat16 and work.acc == float32 and "bf16" in target.dots
+    return bool(
+        coding and is_native and coding.has_whole_zeros and coding.group % GRANULE == 0 and work.typical.m > FEW_ROWS
+    )
+
+
 def panel_types(work: Workload, target: "CpuBackend", loop: str) -> tuple[DType, DType]:
     """What A and B are multiplied as. Where packing can change A's sign, all bytes use the mixed-sign instruction."""
     a, b = work.types
     if loop == "blocked" and work.acc == int32 and a == b and a in BYTES and "int8" in target.dots:
         return (uint8 if b == int8 else int8), b
-    return target.operand_types(a, b, work.acc)
+    return (a, a) if scales_sums(work, target) else target.operand_types(a, b, work.acc)
 
 
 def _word_bytes(work: Workload, target: "CpuBackend", loop: str) -> tuple[int, int]:

@@ -13,7 +13,6 @@ from xetile.targets.cpu.panels import Panels
 from xetile.tuning.config import Config
 
 _UNROLL = 4  # words of K in a trip of the innermost loop
-_FEW_ROWS = 16  # up to which packed weights are converted in registers, each time they are used
 _DEEP = 1024  # a K that repays longer steps
 _STREAMS = 8  # rows of B that a thin loop reads at once
 
@@ -52,9 +51,9 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
     left = panels(0, m, 0 if work.layouts[0] == COL_MAJOR else capacity + target.width)
     width = min(n, max(1, machine.cache_bytes // 2 // (words * word.itemsize * shape[1])) * shape[1])
     width = round_up(cdiv(n, cdiv(n, width)), shape[1])
-    repacked = not work.packed or (work.typical.m > _FEW_ROWS and (work.encoded or types[1] != work.types[1]))
+    repacked = not work.packed or (work.typical.m > costs.FEW_ROWS and (work.encoded or types[1] != work.types[1]))
     eager = work.layouts[0] == ROW_MAJOR and repacked and config.prefetch_distance > 0
-    flipped = target.operand_types(*work.types, work.acc) != types
+    flipped = work.acc.kind == "i" and target.operand_types(*work.types, work.acc) != types
     return Blocked(
         shape=shape,
         step=_UNROLL * share
@@ -69,4 +68,5 @@ def cpu_loop(work: Workload, config: Config, machine: Machine, arena: Arena, wor
         excess=arena.take(SCRATCH, work.acc, width, workers) if flipped else None,
         ahead=config.prefetch_distance,
         eager=eager,
+        scales_sums=costs.scales_sums(work, target),
     )

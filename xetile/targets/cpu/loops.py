@@ -10,7 +10,7 @@ from xetile import tile
 from xetile.base.dtypes import DType
 from xetile.core import cdiv, round_up
 from xetile.group.operands import Loader, Transposed, Writer
-from xetile.group.weights import Quantised
+from xetile.group.weights import Groups, Quantised
 from xetile.group.work import Slots, Span, Visitor, Work
 from xetile.kernels.sums import has_non_finite
 from xetile.targets.cpu import subnormals
@@ -20,6 +20,7 @@ from xetile.tile.products import fold, per_word
 from xetile.tile.shaping import row_sum
 
 _CACHE_LINE = 64
+_LIFT = 2.0**24  # of the levels, so that no product of one with a normal number is counted as zero
 _STRETCH = 64  # words of K between two bursts of prefetches
 
 
@@ -32,8 +33,11 @@ class CpuLoop(ABC):
     members, stays_inside = 1, False
     member = staticmethod(tile.sub_group_id)
 
+    def _flushes(self, a: Loader, b: Loader) -> bool:
+        return subnormals.are_flushed(a.dtype, b.dtype, self.dtype, tile.target())
+
     def multiply(self, a: Loader, b: Loader, work: Work, out: Writer) -> None:
-        if subnormals.are_flushed(a.dtype, b.dtype, self.dtype, tile.target()):
+        if self._flushes(a, b):
             a, out = subnormals.guarded(a, b, work, out, packs=not isinstance(self, Direct))
         with subnormals.flushing():
             self._multiply(a, b, work, out)
@@ -84,6 +88,25 @@ class Blocked(CpuLoop):
     excess: Slots | None  # where packing changes A's sign: what that adds to each column
     ahead: int  # how many steps ahead B is prefetched, where it is read in place
     eager: bool  # each panel of A is packed just before its first use, and so is still in the first-level cache
+    scales_sums: bool  # B is quantised, its panels hold levels, and each group's sums are scaled
+
+    def _flushes(self, a: Loader, b: Loader) -> bool:
+        return self.scales_sums or super()._flushes(a, b)
+
+    @tile.function
+    def _in_groups(self, steps: Any, scales: Groups, k: Index, col: Index, words: Span, acc: Tile) -> Tile:
+        """A word has two steps of K, which count from `k`."""
+        start = words[0] + k * 0
+        while start < words[1]:
+            row = k + 2 * start
+            stop = (
+                tile.minimum(start + (scales.size - row % scales.size) // 2, words[1])
+                if scales.size
+                else words[1] + k * 0
+            )
+            sums = steps((start, stop), tile.zeros(acc.shape, acc.dtype))
+            acc, start = tile.multiply_add(sums, scales.load(row, col, acc.shape[1]) * (1 / _LIFT), acc), stop
+        return acc
 
     @tile.function
     def _steps(
@@ -117,15 +140,20 @@ class Blocked(CpuLoop):
                 return b.multiply(x, k + word * share, col, acc)
             return tile.mma(x, b.load(k + word * share, col, piece), acc)
 
-        acc = tile.zeros((left(0).shape[0], self.shape[1]), self.dtype)
+        acc, steps = (
+            tile.zeros((left(0).shape[0], self.shape[1]), self.dtype),
+            functools.partial(self._steps, left, right),
+        )
+        if self.scales_sums:
+            steps = functools.partial(self._in_groups, steps, b.scales, k, col)  # type: ignore[attr-defined]
         if meanwhile is None:
-            acc = self._steps(left, right, (0, words), acc)
+            acc = steps((0, words), acc)
             if isinstance(b, Quantised) and self.b_panels is None and not exact and has_non_finite(acc):
                 acc = self._tile(left, b, k, words, col, panel, exact=True)  # its short way can make NaN of infinities
             return acc
         for start in range(0, words, _STRETCH):
             meanwhile(panel * ((words + _STRETCH - 1) // _STRETCH) + start // _STRETCH)
-            acc = self._steps(left, right, (start, tile.minimum(start + _STRETCH, words)), acc)
+            acc = steps((start, tile.minimum(start + _STRETCH, words)), acc)
         return acc
 
     def _rows(self, panel: Index) -> Callable[[Index], Tile]:
@@ -166,7 +194,7 @@ class Blocked(CpuLoop):
             for left in range(work.col, work.col_end, self.width):
                 right = tile.minimum(left + self.width, work.col_end)
                 if self.b_panels is not None:
-                    self.b_panels.fill(columns, k, k_end, left, right)
+                    self.b_panels.fill(columns.unscaled(_LIFT) if self.scales_sums else columns, k, k_end, left, right)
                 panels = (right - left + width - 1) // width
                 if self.excess is not None:
                     for j in range(panels):

@@ -112,15 +112,20 @@ class _Marked(Changed):
         return from_vnni(marked if self.column_major else marked.T, bfloat16).T
 
 
+def _least_rows(x: Loader, wanted: int) -> int:
+    """Quantised weights come in whole words."""
+    return max(wanted, getattr(x, "share", 1))
+
+
 @tile.function
 def _has_extremes(x: Loader, rows: Span, cols: Span) -> Scalar:
     """Whether an element is neither zero nor from `_TINY` to `LARGE` in size. It follows the order of the memory."""
-    lanes = tile.target().width
+    lanes, lines = tile.target().width, _least_rows(x, _LINES)
     outer, inner = (cols, rows) if x.column_major else (rows, cols)
     least, most = tile.full((1, lanes), 0xFFFF, uint16), tile.zeros((1, lanes), uint16)
-    for i in range(outer[0], outer[1], _LINES):
+    for i in range(outer[0], outer[1], lines):
         for j in range(inner[0], inner[1], lanes):
-            part = x.load(j, i, (lanes, _LINES)).T if x.column_major else x.load(i, j, (_LINES, lanes))
+            part = x.load(j, i, (lanes, lines)).T if x.column_major else x.load(i, j, (lines, lanes))
             sizes = part.astype(bfloat16).view(uint16) << 1
             least = tile.minimum(least, tile.reduce(sizes - 1, "min", 0))  # a zero wraps to the top
             most = tile.maximum(most, tile.reduce(sizes, "max", 0))
@@ -142,15 +147,15 @@ class _Block:
     @tile.function
     def widened(self, row: Index, col: Index, shape: Shape) -> Tile:
         """One tile of the product, by float32 arithmetic. A whole one at once would make the main loop spill."""
-        rows, cols = min(shape[0], _ROWS), shape[1]
+        rows, cols, step = min(shape[0], _ROWS), shape[1], _least_rows(self.b, 2)
         memory = emitter().private_memory(round_up(shape[0], rows) * cols, float32)
         room = tile.Descriptor(tile.Pointer(float32, memory), None, None, cols)
         for top in range(0, tile.scalar(shape[0]), rows):
             total = tile.zeros((rows, cols), float32)
             for start in range(self.work.k, self.work.k_end, _RUN):
                 acc = tile.zeros((rows, cols), float32)
-                for k in range(start, tile.minimum(start + _RUN, self.work.k_end), 2):
-                    left, right = self.a.load(row + top, k, (rows, 2)), self.b.load(k, col, (2, cols))
+                for k in range(start, tile.minimum(start + _RUN, self.work.k_end), step):
+                    left, right = self.a.load(row + top, k, (rows, step)), self.b.load(k, col, (step, cols))
                     acc = tile.mma(left.astype(float32), right, acc)
                 total += acc
             tile.store(room, top, 0, total)

@@ -57,7 +57,7 @@ class CudaArithmetic(Arithmetic):
             self.code = outer
             return result.register
 
-        if name in _IN_LINE and x.type == F32:
+        if (name in _IN_LINE and x.type == F32) or name == "exp2":
             return body(self.code, x)
         return self.code.outlined(f"xetile_{name}_{dtype}", x.type, [x, *more], body)
 

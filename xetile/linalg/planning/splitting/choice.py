@@ -105,7 +105,8 @@ def _reason_against(problem: Problem, tune: dict[str, Any], machine: Machine) ->
 def _split_or_not(problem: Problem, tune: dict[str, Any], machine: Machine, trial: Trial | None) -> Problem:
     """With a `precision` only if it is split, and with the reason either way."""
     if problem.precision == NATIVE:
-        return replace(problem, precision="", why="precision='native' forbids it" * (problem.dtype in _WIDE))
+        why = "precision='native' forbids it" * (problem.dtype in _WIDE)
+        return replace(problem, precision="", why=why, stays_native=True)
     if problem.precision:
         _check(problem, tune)
         if not all(problem.a.shape + problem.out.shape):

@@ -11,6 +11,7 @@ from xetile.targets.cuda.attention import decoding
 from xetile.targets.cuda.tiling import can_map
 
 _DEEPEST = 256  # of the queries that local memory holds, and of the results that the registers do
+_SHORT = 128  # keys, that cannot repay splitting
 _FEWEST, _LEAST = 32, 1 << 20  # queries, and multiplications for the scores, that repay products of their own
 
 
@@ -52,7 +53,7 @@ def _on_wgmma(call: Attention) -> Tiling:
 
 def stores_scores(call: Attention, can_split: bool) -> bool:
     """A plain product would read the keys that lie past a request's length."""
-    deepest = _DEEPEST if call.q.dtype in dtypes.HALVES else _DEEPEST // 2 * can_split
+    deepest = _DEEPEST if call.q.dtype in dtypes.HALVES else _DEEPEST // 2 * (can_split and call.keys > _SHORT)
     is_large = call.q.shape[2] >= _FEWEST and call.q.size * call.keys >= _LEAST
     is_plain = call.is_plain and call.lengths is None and call.q.itemsize > 1
     return is_plain and is_large and max(call.q.shape[-1], call.v.shape[-1]) > deepest
