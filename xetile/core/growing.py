@@ -25,14 +25,14 @@ def can_grow(x: Spec) -> bool:
 
 
 def make_typical(x: Spec, numbers: list[float]) -> None:
-    """It is no better aligned than it was, and its rows are as odd or as even. The real sizes join the `numbers`."""
+    """It is no better aligned than it was, and its rows pair up only if they did. The real sizes join the `numbers`."""
     variables = []
     for size in x.shape[-2], *x.strides[:-2]:
         variables.append(variable := IntVariable(size))
         variable.index = len(numbers)
         numbers.append(size)
     x.owner.sizes = tuple(variables)
-    x.shape = *x.shape[:-2], rounded_rows(x.shape[-2]) + 2 + x.shape[-2] % 2, x.shape[-1]
+    x.shape = *x.shape[:-2], rounded_rows(x.shape[-2]) + 3 - (x.itemsize == 2 and x.shape[-2] % 2 == 0), x.shape[-1]
     x.strides = *(math.gcd(stride, ALIGNMENT) for stride in x.strides[:-2]), *x.strides[-2:]
 
 

@@ -29,9 +29,14 @@ def home() -> Path:
     )
 
 
+@functools.cache
+def _tuning_path(*_settings: bytes | None) -> str:
+    return f"{home()}/{TUNING_FILE}"
+
+
 def tuning_stamp() -> Hashable:
     """A value that changes whenever the tuning file does, or XETILE_HOME. It costs one `os.stat`."""
-    file = f"{home()}/{TUNING_FILE}"
+    file = _tuning_path(environment.get(b"XETILE_HOME"), environment.get(b"XDG_CACHE_HOME"), environment.get(b"HOME"))
     try:
         status = os.stat(file)
     except OSError as error:

@@ -168,6 +168,7 @@ def planned(
     varying: set[str | int] = {*places, *variables}
     operation = _Operation(function, varying, caches)
     known, modules, setting = table.programs, sys.modules, environment.get
+    stamp = recent_tuning_stamp if caches is None else str  # Decoding has nothing to tune, and no time to look.
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
@@ -178,7 +179,7 @@ def planned(
             return function(*args, **options)
         if compiling.get() or recording.get() or (torch is not None and transform_test[0](torch)):
             return _step_by_step(function, args, options)
-        key: list[Any] = [call, setting(b"XETILE_EMULATE"), setting(b"XETILE_DIRECT"), recent_tuning_stamp()]
+        key: list[Any] = [call, setting(b"XETILE_EMULATE"), setting(b"XETILE_DIRECT"), stamp()]
         addresses: list[int] = []
         held: list[Any] = []
         numbers: list[float] = []

@@ -35,7 +35,8 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, return_stats: boo
     floor, out = _root_of(eps), arrays.result(x.shape, x.dtype, out)
     stats = [arrays.empty((*x.shape[:-1], 1), sum_type(x)) for _ in range(as_flag(return_stats, "return_stats"))]
     if x.size:
-        rows.run(arrays, Rms(as_rows(x), weight, as_rows(out), floor, *map(as_rows, stats)))
+        source, result, *notes = rows.along(-1, x, out, *stats)
+        rows.run(arrays, Rms(source, weight, result, floor, *notes))
     return tuple(map(arrays.wrap, (out, *stats))) if stats else arrays.wrap(out)
 
 
@@ -56,8 +57,9 @@ def layer_norm(
     out = arrays.result(x.shape, x.dtype, out)
     stats = [arrays.empty((*x.shape[:-1], 1), sum_type(x)) for _ in range(2 * as_flag(return_stats, "return_stats"))]
     if x.size:
-        means, rstds = map(as_rows, stats) if stats else (None, None)
-        rows.run(arrays, Norm(as_rows(x), weight, bias, as_rows(out), means, rstds, floor))
+        source, result, *notes = rows.along(-1, x, out, *stats)
+        means, rstds = notes or (None, None)
+        rows.run(arrays, Norm(source, weight, bias, result, means, rstds, floor))
     return tuple(map(arrays.wrap, (out, *stats))) if stats else arrays.wrap(out)
 
 

@@ -17,13 +17,17 @@ _NARROW, _FOLDED = 32, 512  # columns that leave registers part empty, and the m
 _SUMMING_GROUPS = 4  # for each core, where each leaves a row of sums
 
 
-def along(axis: int, *arrays: Tensor) -> list[Any]:
-    """Matrices whose rows run along this axis, with no copy. They come in batches, where that keeps them strided."""
+def along(axis: int, *arrays: Any) -> list[Any]:
+    """Matrices whose rows run along this axis, with no copy. They come in batches, where that keeps them strided.
+
+    The arrays have one shape, but for the last axis if it is that one.
+    """
     shape, axis = arrays[0].shape, axis % arrays[0].ndim
     if math.prod(shape[axis + 1 :]) > 1 and all(x.is_row_major for x in arrays):
         sides = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
         return [x.reshape(*sides).transpose(0, 2, 1) for x in arrays]
-    return [as_rows(x, axis) for x in arrays]
+    is_batch = len(shape) == 3 and axis == 2 and _is_turned(arrays[0])
+    return [x if is_batch else as_rows(x, axis) for x in arrays]
 
 
 def _is_turned(x: Any) -> bool:

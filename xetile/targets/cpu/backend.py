@@ -175,7 +175,7 @@ class CpuBackend(SpirvBackend):
         else:
             longest = _LONG_ROW if cols <= _LONG_ROW else _LONGEST_ROW
             shape = 1, min(next_power_of_two(cols), longest) if held > 2 else longest
-        return Tiling(shape, is_looped=True, runs_down=is_turned, ahead=1)
+        return Tiling(shape, is_looped=True, runs_down=is_turned, ahead=int(is_turned or cols <= 8192))
 
     def column_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, cores: int) -> Tiling:
         shape = (4096, 4) if is_turned else (8, 2048) if cols > 256 else (32, 256) if cols > 16 else (256, 16)
