@@ -14,7 +14,7 @@ SETS = [
     ("card/test_loops.py", "decoding and 80 or attention_over and bfloat16 or im2col"),
     ("card/test_loops.py", "in_registers or mxfp4"),
     ("card/test_loops.py", "few_wide_rows or few_rows or meet_quantised and 19"),
-    ("nn/test_convolution.py", "slid"),
+    ("nn/test_convolution.py", "of_few_channels"),
     ("linalg/test_splitting_choice.py", "as_little"),
     ("linalg/test_grouped.py", "dispatch_policies or reach_outside"),
     ("tile/test_kernels.py", "main_loop or atomics or sub_tiles or any_tile_shape or tensor_map"),

@@ -153,6 +153,34 @@ def test_filters_of_few_channels(channels, filters, groups, options):
     np.testing.assert_allclose(got, exact, atol=1e-4)
 
 
+IN_RUNS = [  # as SLIDING
+    (7, (40, 3, 3, 7), 1, {"padding": ((1, 2), (3, 0))}),
+    (48, (70, 2, 3, 24), 2, {"stride": (1, 2), "padding": ((2, 0), (1, 1)), "dilation": (2, 1)}),
+    (3, (20, 5, 7, 3), 1, {"stride": (2, 3), "padding": ((2, 2), (3, 3))}),
+    (64, (16, 5, 7, 64), 1, {}),
+]
+
+
+@pytest.mark.parametrize("dtype", ["f4", bf16, pytest.param("f2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2, 3))])
+def test_windows_that_are_runs_of_a_row(case, dtype):
+    channels, filters, groups, options = IN_RUNS[case]
+    x, w = random((2, 5, 29, channels), dtype), random(filters, dtype, 1)
+    x[1, 2, 11, 0] = np.inf  # which follows the last element of a window that must not see it
+    got = xt.nn.conv2d(Guarded(x).array, Guarded(w).array, groups=groups, out_dtype="f4", **options)
+    np.testing.assert_allclose(xt.asnumpy(got), reference.conv2d(x, w, groups=groups, **options), atol=1e-3)
+
+
+@pytest.mark.sycl
+@pytest.mark.parametrize(("x_size", "w_size"), [(2.0**-130, 2.0**60), (2.0**60, 2.0**-130), (2.0**-66, 2.0**-66)])
+def test_subnormal_bfloat16_pixels_filters_and_sums_count(x_size, w_size):
+    x, w = (
+        (abs(random(s, "f8")) * size).astype(bf16) for s, size in [((1, 5, 29, 7), x_size), ((40, 3, 3, 7), w_size)]
+    )
+    got = xt.asnumpy(xt.nn.conv2d(*on_device(x, w), out_dtype="f4"))
+    np.testing.assert_allclose(got, reference.conv2d(x, w), rtol=1e-4)
+
+
 def test_a_depthwise_epilogue_may_read_the_result_shifted():
     x, w, skip = random((1, 6, 9, 16), bf16), random((16, 3, 3, 1), bf16, 1), random((1, 7, 9, 16), "f4", 2)
     memory = xt.asarray(skip)
@@ -162,7 +190,7 @@ def test_a_depthwise_epilogue_may_read_the_result_shifted():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "case"), [("pvc", 0), ("dg2", 2), ("mtl", 1)])
+@pytest.mark.parametrize(("target", "case"), [("pvc", 0), ("dg2", 2), ("mtl", 1), ("mtl", 5)])
 def test_few_channels_emulated(emulate, target, case):
     emulate(target)
     channels, filters, groups, options = SLIDING[case]
@@ -171,7 +199,18 @@ def test_few_channels_emulated(emulate, target, case):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("ocloc")
-@pytest.mark.parametrize(("arch", "taps", "each"), [("pvc", 3, 16), ("bmg", 7, 1), ("dg2", 3, 4), ("mtl", 3, 1)])
+@pytest.mark.parametrize(
+    ("arch", "taps", "each"),
+    [("pvc", 3, 16), ("bmg", 7, 1), ("dg2", 3, 4), ("mtl", 3, 1), ("dg2", 3, 1), ("pvc", 5, 1)],
+)
 def test_few_channels_compile_with_no_spill(arch, taps, each):
     x, w = on_device(np.ones((8, 56, 56, 128), bf16), np.ones((128, taps, taps, each), bf16))
     assert len(clean_reports(arch, lambda: xt.nn.conv2d(x, w, 2, 1, 1, 128 // each, ep.relu()))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ocloc")
+@pytest.mark.parametrize(("arch", "taps", "channels"), [("pvc", 7, 3), ("bmg", 3, 1), ("dg2", 5, 1), ("mtl", 7, 3)])
+def test_broadcast_channels_compile_with_no_spill(arch, taps, channels):
+    x, w = np.ones((8, 224, 224, channels), "f4"), np.ones((64, taps, taps, channels), "f4")
+    assert len(clean_reports(arch, lambda: xt.nn.conv2d(x, w, 2, 1))) == 1

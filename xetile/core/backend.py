@@ -237,6 +237,14 @@ class Backend(ABC):
     def split_attention_tiling(self, depth: int, width: int) -> Any:
         """The `Tiling` for bfloat16 parts of q and v with so many columns. Its queries and keys divide 128."""
 
+    def convolves(self, x: View, w: View, across: Any) -> bool:
+        """Whether it has a faster way than a product for these images and filters, with this `Slide` along a row."""
+        return False
+
+    def convolution(self, x: View, w: View, down: Any, across: Any, out: Any, machine: "Machine") -> Any:
+        """The `Launch` of that way. The writer `out` has a row for each pixel."""
+        raise NotImplementedError
+
     @abstractmethod
     def row_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int, cores: int) -> Any:
         """The `Tiling` of a layer of `kernels/rows.py` that holds so many tiles. A turned matrix is column-major."""

@@ -226,15 +226,22 @@ def _slide(job: _Job) -> None:
     job.run()
 
 
-def suits(x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], target: Backend) -> bool:
-    channels, depth = w.shape[3], math.prod(w.shape[1:])
+def _is_small(x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide]) -> bool:
+    """Whether its types are floats of up to 32 bits, and its offsets fit a word."""
     narrow = all(dtypes.is_float(y.dtype) and y.itemsize <= 4 for y in (x, w)) and out.dtype.kind not in "bc"
     near = max(slides[1].stride, slides[1].dilation) <= _MOST_STEP
     small = max(x.size, out.size, *(abs(step) * n for step, n in zip(w.strides, w.shape, strict=True))) < 2**30
-    small &= all(s.length + sum(s.padding) + s.stride < 2**30 for s in slides)
-    if not (
-        narrow and near and small and out.itemsize <= 4 and x.strides[3] == 1 and depth * target.width <= _MOST_STAGED
-    ):
+    small &= all((s.length + sum(s.padding) + s.stride) * w.shape[3] < 2**30 for s in slides)
+    return narrow and near and small and out.itemsize <= 4 and x.strides[3] == 1
+
+
+def suits(x: Tensor, w: Tensor, out: Tensor, slides: tuple[Slide, Slide], target: Backend) -> bool:
+    channels, depth = w.shape[3], math.prod(w.shape[1:])
+    if not _is_small(x, w, out, slides):
+        return False
+    if target.convolves(x.view(""), w.view(""), slides[1]):
+        return True
+    if depth * target.width > _MOST_STAGED:
         return False
     if channels == x.shape[3]:
         dense = x.strides[2] == channels <= _FEW_CHANNELS and slides[1].dilation * slides[1].taps <= _WIDEST
@@ -263,6 +270,9 @@ def _tile(pixels: int, filters: int, depth: int, in_lanes: bool, target: Backend
 
 def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, across: Slide) -> Launcher:
     machine, (filters, *_, channels), depth = device.machine, w.shape, math.prod(w.shape[1:])
+    if machine.target.convolves(x, w, across):
+        writer = plain_writer(problem.as_matrices(), machine.target)
+        return device.prepare(machine.target.convolution(x, w, down, across, writer, machine))
     target, in_lanes, lines = machine.target, channels < x.shape[3], x.shape[0] * down.outputs
     shape = _tile(across.outputs, filters, depth, in_lanes, target)
     room = depth, max(1, _STAGED // depth // shape[1]) * shape[1] if target.habits.broadcasts else shape[1]
@@ -271,8 +281,8 @@ def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, a
     beside = min(members, next_power_of_two(cdiv(across.outputs, shape[0])))
     share = cdiv(lines, cdiv(machine.cores * (6 if target.habits.broadcasts else _GPU_GROUPS), parts))
     share = round_up(max(share, min(lines, cdiv(64, across.outputs))), members // beside)  # to repay the staging
-    waits = not target.habits.long_pieces
-    taps = down.taps if waits and depth <= _AT_ONCE else Size(down.taps)
+    waits, has_registers = not target.habits.long_pieces, target.register_bytes >= 16 << 10
+    taps = down.taps if waits and depth <= _AT_ONCE and has_registers else Size(down.taps)
     job = _Job(
         _Pass(channels, in_lanes, across.taps, across.stride, across.dilation, shape, Size(across.length)),
         Buffer(x.name, x.dtype),

@@ -17,6 +17,7 @@ from xetile.core import (
     Machine,
     Parameters,
     Stride,
+    View,
     Workload,
     cdiv,
     next_power_of_two,
@@ -27,7 +28,7 @@ from xetile.group.weights import Paneled, word_share
 from xetile.group.work import Arena, MainLoop, Slots, Workers
 from xetile.kernels.rows import Tiling
 from xetile.targets.chain import chain
-from xetile.targets.cpu import attention, costs, digits
+from xetile.targets.cpu import attention, costs, digits, windows
 from xetile.targets.cpu.loop_setup import cpu_loop
 from xetile.targets.cpu.workers import WorkerPool
 from xetile.targets.spirv.backend import SpirvBackend
@@ -163,6 +164,12 @@ class CpuBackend(SpirvBackend):
 
     def attention(self, call: Any) -> None:
         attention.launch(call, self)
+
+    def convolves(self, x: View, w: View, across: Any) -> bool:
+        return windows.suits(x, w, across, self)
+
+    def convolution(self, x: View, w: View, down: Any, across: Any, out: Any, machine: Machine) -> Launch:
+        return windows.launch_of(x, w, down, across, out, machine)
 
     def row_tiling(self, rows: int, cols: int, dtype: DType, is_turned: bool, held: int, cores: int) -> Tiling:
         """A loop ends with its row, so one tile serves many lengths. Only sums down the columns pay for all of it."""

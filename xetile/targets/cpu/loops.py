@@ -185,10 +185,8 @@ class Blocked(CpuLoop):
         for k in tile.at_least_once(work.k, work.k_end, self.depth):
             k_end = tile.minimum(k + self.depth, work.k_end)
             words, visit = (k_end - k + share - 1) // share, k * 0
-            rows, columns = (
-                Transposed(a).at(work.batch, k_end, work.extents[0]),
-                b.at(work.batch, k_end, work.extents[1]),
-            )
+            rows = Transposed(a).at(work.batch, k_end, work.extents[0])
+            columns: Any = b.at(work.batch, k_end, work.extents[1])
             if not self.eager:
                 self.a_panels.fill(rows, k, k_end, work.row, work.row_end, self.step)
             for left in range(work.col, work.col_end, self.width):
