@@ -16,11 +16,12 @@ from xetile.core.device import Allocator, Tape, compiling
 from xetile.core.program import Executable, Step
 from xetile.core.signatures import Reader
 from xetile.runtime import compiling as stand_ins
-from xetile.runtime import direct, dlpack
+from xetile.runtime import direct, dlpack, pages
 from xetile.runtime.pytorch import TorchArrays
 
 _DATA = object.__basicsize__  # In NumPy's C interface, an array's first field is its address.
 _SMALL = 1 << 14  # bytes of a result for which a CPU's kernel gains less from alignment than that costs
+_FRESH = 32 << 20  # bytes from which malloc always takes new pages from the system
 _word_at = ctypes.c_uint64.from_address
 _TYPES = {x: x for x in dtypes.ALL}
 
@@ -109,6 +110,16 @@ class TorchHost(TorchArrays, HostDevice):
         HostDevice.__init__(self)
         self.use_torch("cpu")
         self._openmp = direct.openmp_threads(self._torch._C.__file__)
+
+    def allocator(self, view: View, space: str, is_result: bool) -> Allocator:
+        """NumPy asks for huge pages by itself, and PyTorch does not."""
+        plain = super().allocator(view, space, is_result)
+
+        def allocate(addresses: list[int], held: list[Any]) -> None:
+            plain(addresses, held)
+            pages.ask_for_huge(addresses[-1], view.nbytes)
+
+        return allocate if view.nbytes >= _FRESH else plain
 
     def threads(self) -> direct.Threads:
         return self._openmp or super().threads()

@@ -1,22 +1,18 @@
 """Device allocations."""
 
-import ctypes
-import mmap
 from typing import Any
 
 import dpctl
 import dpctl.memory
 
+from xetile.runtime import pages
 from xetile.runtime.sycl import recycling
 
-_HUGE_PAGE = 2 << 20
 _KINDS = {
     "device": dpctl.memory.MemoryUSMDevice,
     "shared": dpctl.memory.MemoryUSMShared,
     "host": dpctl.memory.MemoryUSMHost,
 }
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _results = recycling.Recycler()
 
 
@@ -31,8 +27,8 @@ def _refusal(size: int, device: dpctl.SyclDevice) -> str:
 
 
 def allocate(size: int, queue: dpctl.SyclQueue, usm_type: str = "device") -> Any:
-    """`size` bytes, aligned to 64. Huge pages make the first touch of a large block several times cheaper."""
-    large = size >= _HUGE_PAGE
+    """`size` bytes, aligned to 64."""
+    large = size >= pages.HUGE
     try:
         if large and size > queue.sycl_device.global_mem_size:
             raise dpctl.memory.USMAllocationError
@@ -40,8 +36,7 @@ def allocate(size: int, queue: dpctl.SyclQueue, usm_type: str = "device") -> Any
     except dpctl.memory.USMAllocationError:
         raise MemoryError(_refusal(size, queue.sycl_device)) from None
     if large and queue.sycl_device.is_cpu:
-        start = -(-memory._pointer // mmap.PAGESIZE) * mmap.PAGESIZE
-        _madvise(start, memory._pointer + size - start, mmap.MADV_HUGEPAGE)
+        pages.ask_for_huge(memory._pointer, size)
     return memory
 
 
