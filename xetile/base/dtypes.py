@@ -43,10 +43,12 @@ def as_dtype(value: Any, argument: str) -> DType:
     return ALL[ALL.index(dtype)]
 
 
+_NARROW_BY_KEY = {key: x for x in NARROW for key in (x, x.type, x.name)}
+
+
 def as_stored(value: Any, argument: str) -> DType:
     """As `as_dtype`, but it may also be one of the `NARROW` types."""
-    names = (x for x in NARROW if value is x.type or (isinstance(value, str | np.dtype) and str(value) == x.name))
-    found = next(names, None)
+    found = _NARROW_BY_KEY.get(value) if isinstance(value, str | type | np.dtype) else None
     return as_dtype(value, argument) if found is None else found
 
 

@@ -10,13 +10,13 @@ from xetile.core.program import IntVariable, Program, Slot
 from xetile.core.tensor import Spec, Tensor
 from xetile.core.views import ALIGNMENT
 
-_DIGITS = 4  # binary, that the lengths of one program share
-_FEWEST, _MOST = 4 << _DIGITS - 1, 1 << 24  # rows. Beyond those, some targets need other kernels.
+_DIGITS, _DROPPED = 4, 6  # binary digits that the lengths of one program share, and the fewest that they do not
+_FEWEST, _MOST = 2, 1 << 24  # rows. Beyond those, some targets need other kernels.
 
 
 def rounded_rows(rows: int) -> int:
     """All that a choice of tiles or of parts may depend on."""
-    dropped = max(rows.bit_length() - _DIGITS, 0)
+    dropped = max(rows.bit_length() - _DIGITS, _DROPPED)
     return rows >> dropped << dropped
 
 

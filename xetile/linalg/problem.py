@@ -143,8 +143,8 @@ class Problem:
         return replace(self.with_outputs(lambda x: x.mT), a=self.b.mT, b=self.a.mT, terms=terms, first=first)
 
     def unpacked(self) -> Self:
-        """With packed 16-bit weights as the plain matrices that they are, if they are. Those can change places."""
-        if not self.weights or self.weights.dtype not in dtypes.HALVES or self.groups is not None:
+        """With packed floats as the plain matrices that they are, if they are. Those can change places."""
+        if not self.weights or self.weights.bits or self.weights.dtype.itemsize < 2 or self.groups is not None:
             return self
         b = self.weights.matrix(self.b)
         return self if b is None else replace(self, b=b, weights=None, first=self.first and self.first.unpacked())

@@ -15,7 +15,7 @@ from xetile.cli.compile import LAYOUTS, schedule_for
 from xetile.cli.main import main
 from xetile.linalg.planning import repacking
 from xetile.nn import gradients
-from xetile.targets.cuda.offline import assemble
+from xetile.targets.cuda.offline import Needs, assemble
 
 
 def blank(*shape, dtype=bf16):
@@ -42,8 +42,30 @@ def compiled(call):
 @pytest.mark.parametrize(("depth", "dtype"), [(64, bf16), (128, bf16), (64, "f4")])
 def test_attentions_gradients(depth, dtype):
     q = blank(2, 16, 2048, depth, dtype=dtype)
-    ptx = compiled(lambda: nn.attention_backward(q, q, q, q[:, :4], q[:, :4], causal=True))
-    assert ("wgmma.mma_async" in ptx) == (dtype == bf16)
+    with xt.compiling_for("sm_90") as kernels:
+        nn.attention_backward(q, q, q, q[:, :4], q[:, :4], causal=True)
+    reports = [assemble(kernel.code) for kernel in kernels]
+    assert all(x.spill_size <= 128 and "Performance Loss" not in x.log for x in reports)
+    assert any("wgmma.mma_async" in x.assembly for x in reports) == (dtype == bf16)
+
+
+@pytest.mark.slow
+def test_a_few_wide_rows_and_sliding_filters_spill_nothing():
+    def calls():
+        weights = xt.quantize(blank(4096, 4096, dtype="f4"), symmetric=False)
+        for m in 1, 8:
+            xt.gemm(a := blank(m, 4096, dtype="f4"), blank(4096, 4096, dtype="f4"))
+            xt.gemm(a, weights)
+        nn.conv2d(blank(8, 56, 56, 144), blank(144, 3, 3, 1), stride=2, padding=1, groups=144)
+        nn.conv2d(blank(8, 224, 224, 3, dtype="f4"), blank(64, 7, 7, 3, dtype="f4"), stride=2, padding=3)
+
+    assert "cp.async" not in compiled(calls)
+
+
+@pytest.mark.parametrize(("groups", "most"), [(100, 1), (133, 2), (300, 3), (5, 4), (9999, 4)])
+def test_few_work_groups_cannot_crowd_on_one_multiprocessor(groups, most):
+    asked = Needs(local_bytes=50_000, warps=5, resident=4, cluster=1).spread(groups, cores=132)
+    assert (228 << 10) // (asked + 1024) == most
 
 
 @pytest.mark.slow

@@ -116,7 +116,7 @@ def planned(problem: Problem, machine: Machine) -> Pointwise | None:
     m, n, k = problem.sizes
     if k == n == 1:
         return (m > 1 and _in_lanes(problem, machine)) or _elementwise(problem, machine)
-    if k == 1 and n >= _OUTER and not machine.target.habits.broadcasts:
+    if k == 1 and n >= _OUTER and problem.out.dtype.itemsize >= 4 and not machine.target.habits.broadcasts:
         return _elementwise(problem, machine)
     if m == n == 1:
         return (k < _SHORT + (machine.target.lanes > 1) and _in_lanes(problem, machine)) or _reduction(problem, machine)

@@ -106,7 +106,7 @@ class Card:
             with self:
                 function = call("cuModuleGetFunction", call("cuModuleLoadData", code + b"\0"), ENTRY.encode())
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                call("cuFuncSetAttribute", function, limit, needs.local_bytes)
+                call("cuFuncSetAttribute", function, limit, needs.most_local_bytes)
             self._kernels[launch.key] = function, needs
         return self._kernels[launch.key]
 

@@ -33,9 +33,9 @@ def _function(name: str) -> int:
     return ctypes.cast(getattr(ctypes.CDLL("libcuda.so.1"), name), ctypes.c_void_p).value or 0
 
 
-def _configuration(groups: int, needs: Needs, stream: stub.Word) -> list[stub.Word]:
+def _configuration(groups: int, cores: int, needs: Needs, stream: stub.Word) -> list[stub.Word]:
     """The words of a CUlaunchConfig: the grid, the block, the shared memory, the stream and the attributes."""
-    sizes = struct.pack("7I4x", groups, 1, 1, 32 * needs.warps, 1, 1, needs.local_bytes)
+    sizes = struct.pack("7I4x", needs.grid(groups, cores), 1, 1, 32 * needs.warps, 1, 1, needs.spread(groups, cores))
     return [*memoryview(sizes).cast("Q"), stream, ctypes.addressof(_early_start), 1]
 
 
@@ -69,7 +69,7 @@ def _add_launch(table: stub.Table, card: Card, step: Step, rooms: Mapping[str, s
             table.call(_function("cuTensorMapReplaceAddress"), x.place, x.array)
     groups = step.launch.groups
     places = table.block([*range(start, start + 8 * arrays + 8, 8), table.block([groups]), *(x.place for x in maps)])
-    configuration = table.block(_configuration(needs.grid(groups, card.cores), needs, table.further[0]))
+    configuration = table.block(_configuration(groups, card.cores, needs, table.further[0]))
     table.call(_function("cuLaunchKernelEx"), configuration, int(function), places)
     return maps
 

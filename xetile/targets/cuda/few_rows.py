@@ -13,7 +13,7 @@ from xetile.base.dtypes import DType
 from xetile.core import ROW_MAJOR, Workload, cdiv, next_power_of_two
 from xetile.core.constants import Pace
 from xetile.group.operands import Writer
-from xetile.group.weights import GRANULE
+from xetile.group.weights import GRANULE, Quantised
 from xetile.group.work import Visitor, Work
 from xetile.targets.cuda.instructions import cuda
 from xetile.tile import Index, Shape, Tile
@@ -24,7 +24,7 @@ _MOST_BYTES, MOST_ENCODED = 32, 32  # of a column of the sums; and rows, where t
 WARPS = 32  # on a multiprocessor
 _RATIOS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 _PIECE = 16  # bytes that are as good as lost for each piece of memory
-_LEAST = 1 << 16  # elements of B
+_SHORTEST = 512  # of K, that gives each warp a few steps
 _LATENCY, _START, _MEETING, _PART = 1100, 1500, 2500, 250  # cycles
 _MEMORY = 13.64  # bytes a cycle, for each multiprocessor
 
@@ -72,10 +72,8 @@ class FewRowsLoop(SlicedLoop):
 
     def _added(self, sums: Tile, a: Any, b: Any, work: Work, k: Index) -> Tile:
         left = a.load(work.row, k, (self.shape[0], self.step)).astype(self.dtype)
-        if hasattr(b, "multiply"):
-            added: Tile = b.multiply(left, k, work.col, sums)
-            return added
-        right = cuda().settle(b.load(k, work.col, (self.step, self.shape[1])))
+        right = b.load(k, work.col, (self.step, self.shape[1]))
+        right = right if isinstance(b, Quantised) else cuda().settle(right)  # so that all its loads are on their way
         return tile.mma(left, right.astype(self.dtype), sums, "fpu")
 
     @tile.function
@@ -116,8 +114,8 @@ def _cycles(work: Workload, config: Config, pace: Pace) -> float:
 
 def _suits(work: Workload) -> bool:
     is_bare = not (work.mapped or work.triangle or work.uneven or work.fixed_run)
-    most = MOST_ENCODED if work.encoded else _MOST_BYTES // work.acc.itemsize
-    is_thin = work.m <= most and work.n >= 32 and work.n * work.k >= _LEAST
+    most = MOST_ENCODED if work.encoded else 2 if work.tf32 else _MOST_BYTES // work.acc.itemsize
+    is_thin = work.m <= most and work.n >= 32 and work.k >= _SHORTEST
     is_along_n = work.layouts[1] == ROW_MAJOR or work.encoded
     return is_bare and is_thin and is_along_n and work.acc.kind == "f" and work.types[0] == work.acc
 

@@ -9,6 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+_ALL_LOCAL = 228 << 10  # bytes of a multiprocessor, of which the driver keeps a little for each work-group
+
 
 class Report(NamedTuple):
     """Sizes are in bytes."""
@@ -43,6 +45,19 @@ class Needs(NamedTuple):
 
     def __str__(self) -> str:
         return "// " + ", ".join(f"{name}: {value}" for name, value in self._asdict().items())
+
+    def spread(self, groups: int, cores: int) -> int:
+        """The local memory to ask for, so that no multiprocessor can take more than its share of few work-groups.
+
+        A kernel starts while the one before it ends, and the first multiprocessors to be free would take all they can.
+        """
+        share = -(-groups // cores)
+        is_sparse = share < self.resident and self.cluster == 1 and 8 * groups > cores
+        return max(self.local_bytes, _ALL_LOCAL // (share + 1) if is_sparse else 0)
+
+    @property
+    def most_local_bytes(self) -> int:
+        return self.spread(1, 1)
 
     def grid(self, groups: int, cores: int) -> int:
         """The work-groups that the card runs for those of a launch."""

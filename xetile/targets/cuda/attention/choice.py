@@ -73,7 +73,7 @@ def for_gradients(call: Attention) -> Tilings:
     tiling = Tiling(rows, 64, 64 if is_deep else depth, width, group.Layout((rows // 16, 1), 16), is_quick=True)
     is_even = not call.form.causal or call.window is not None
     is_light = depth <= 128 and call.mask is None and call.softcap is None  # it has registers for a longer step
-    tiling = tiling._replace(is_persistent=is_even and depth <= 128)
+    tiling = tiling._replace(is_persistent=is_even and depth <= 64)
     by_keys = tiling._replace(keys=64 if width <= 64 else 48 if is_light else 32, overlaps=not is_deep)
     return Tilings(tiling._replace(keys=128 if depth <= 64 else 96 if is_light else 64), by_keys, rows // 16, is_deep)
 
