@@ -74,7 +74,7 @@ def test_a_few_wide_rows_are_streamed(m, n, k, dtype, layouts):
 @pytest.mark.parametrize(("m", "way"), [(1, "streamed"), (19, "streamed"), (33, "of its own"), (700, "of its own")])
 def test_float32_rows_meet_quantised_weights(m, way, recipe):
     a, weights = random((m, 1432), "f4"), xt.quantize(xt.asarray(random((1432, 300), "f4", 1)), **recipe)
-    a[0] *= 1e34  # so that sums of the levels alone would overflow
+    a[0] *= 1e35  # so that sums of the levels alone would overflow
     plan = xt.plan_gemm(given := xt.asarray(a), weights)
     assert way in str(plan)
     assert_product(xt.asnumpy(plan(given, weights)), a, xt.asnumpy(weights))
