@@ -57,7 +57,6 @@ def test_rows_of_any_length(shape, dtype):
     check_layers(shape, dtype)
 
 
-@pytest.mark.sycl
 @pytest.mark.parametrize("shape", [(3, 37, 70), pytest.param((2, 2500, 5), marks=pytest.mark.slow)])
 def test_a_batch_of_transposed_matrices(shape):
     given = on_device(x := random(shape, "f4"))[0].transpose(0, 2, 1)
@@ -66,6 +65,7 @@ def test_a_batch_of_transposed_matrices(shape):
     np.testing.assert_allclose(xt.asnumpy(mean), x.mean(-1, keepdims=True), atol=1e-6)
 
 
+@pytest.mark.sycl
 def test_a_layer_does_not_count_as_writing_what_another_writes():
     """They share their kernels, in which a norm's weight has the place of a softmax's result."""
     x, weight = random((4, 24), "f4"), random(24, "f4", 1)
