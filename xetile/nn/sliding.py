@@ -286,7 +286,7 @@ def _launcher(device: Device, problem: Problem, x: View, w: View, down: Slide, a
     job = _Job(
         _Pass(channels, in_lanes, across.taps, across.stride, across.dilation, shape, Size(across.length)),
         Buffer(x.name, x.dtype),
-        (Stride(x.strides[0]), Stride(x.strides[1]), Stride(x.strides[2]) if in_lanes and not waits else x.strides[2]),
+        (Stride(x.strides[0]), Stride(x.strides[1]), x.strides[2]),
         Size(filters) if in_lanes and filters % shape[1] else None,
         Buffer(w.name, w.dtype),
         tuple(Size(step * (length > 1)) for step, length in zip(w.strides, w.shape, strict=True)),

@@ -209,7 +209,7 @@ def suits(x: View, w: View, across: Slide, target: Backend) -> bool:
     if target.operand_types(x.dtype, w.dtype, dtypes.float32)[0] == dtypes.bfloat16:
         is_worth = taps * run > 16 and channels <= 128
     else:
-        is_worth = 4 < channels <= target.width**2 // 4
+        is_worth = (4 if each == filters else target.width) < channels <= target.width**2 // 4
     copied = taps * (run + _MOST_PIXELS * across.stride * channels + 4 * target.width)
     fits = run <= _LONGEST and copied <= _MOST_COPIED and (taps * run + 1) * target.width <= _MOST_PACKED
     return is_in_runs and is_worth and fits and each >= target.width and taps * across.taps > 1
