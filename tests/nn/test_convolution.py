@@ -158,11 +158,13 @@ IN_RUNS = [  # as SLIDING
     (48, (70, 2, 3, 24), 2, {"stride": (1, 2), "padding": ((2, 0), (1, 1)), "dilation": (2, 1)}),
     (3, (20, 5, 7, 3), 1, {"stride": (2, 3), "padding": ((2, 2), (3, 3))}),
     (64, (16, 5, 7, 64), 1, {}),
+    (7, (24, 2, 3, 7), 1, {"padding": ((1, 0), (4, 2)), "dilation": (1, 3)}),
+    (48, (40, 3, 4, 24), 2, {"stride": (1, 3), "padding": ((2, 2), (1, 5)), "dilation": (2, 2)}),
 ]
 
 
 @pytest.mark.parametrize("dtype", ["f4", bf16, pytest.param("f2", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2, 3))])
+@pytest.mark.parametrize("case", [0, 4, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2, 3, 5))])
 def test_windows_that_are_runs_of_a_row(case, dtype):
     channels, filters, groups, options = IN_RUNS[case]
     x, w = random((2, 5, 29, channels), dtype), random(filters, dtype, 1)

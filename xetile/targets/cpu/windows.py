@@ -1,7 +1,8 @@
 """Convolution on the CPU with no im2col matrix, not even in the caches.
 
 Under a row of taps, the windows of neighbouring pixels are overlapping runs of one image row. So a short copy of that
-row, with a small stride from window to window, is the left operand of a product.
+row, with a small stride from window to window, is the left operand of a product. Under dilated taps, each tap is a run
+of its own.
 """
 
 import functools
@@ -27,30 +28,36 @@ _GROUPS_PER_CORE, _REPAYING = 6, 512  # and the pixels that repay a work-group's
 
 @dataclass(frozen=True)
 class _Filters:
-    """Packed in blocks of `width`. A block has the words of each row of taps, and then a row with its `note_tiny`."""
+    """Packed in blocks of `width`. A block has the words of each run, and then a row with its `note_tiny`."""
 
     w: Any
-    strides: tuple[Index, ...]  # of a filter, and of a row of its taps
+    strides: tuple[Index, ...]  # of a filter, of a row of its taps, and of a tap
     dtype: DType
     taps: int  # rows of them
-    run: int  # elements of a filter, in such a row
+    beside: int  # runs in such a row
+    run: int  # elements of a filter, in each
     width: int
     words: Any = None  # once a work-group has room for them
 
     share = property(lambda self: per_word(self.dtype))
-    pitch = property(lambda self: cdiv(self.run, self.share), doc="Words of a row of taps.")
-    size = property(lambda self: (self.taps * self.pitch + 1) * self.width, doc="Words of a block.")
+    pitch = property(lambda self: cdiv(self.run, self.share), doc="Words of a run.")
+    runs = property(lambda self: self.taps * self.beside)
+    size = property(lambda self: (self.runs * self.pitch + 1) * self.width, doc="Words of a block.")
 
     def rows(self, block: Index, tap: Index) -> tile.Descriptor:
         start = self.words + (block * self.size + tap * (self.pitch * self.width))
         return tile.Descriptor(start, None, None, self.width)
 
+    def offset(self, run: Index, down: Index, across: Index) -> Index:
+        """Of a run, in an array with these steps between runs."""
+        return run * down if self.beside == 1 else run // self.beside * down + run % self.beside * across
+
     @tile.function
     def pack(self, block: Index, first: Index, end: Index) -> None:
-        lanes, note = tile.target().width, self.rows(block, self.taps)
+        lanes, note = tile.target().width, self.rows(block, self.runs)
         tile.store(note, 0, 0, tile.zeros((1, lanes), note.dtype))
-        for tap in range(tile.scalar(self.taps)):
-            source = tile.Descriptor(self.w + tap * self.strides[1], self.run, end, 1, self.strides[0])
+        for tap in range(tile.scalar(self.runs)):
+            source = tile.Descriptor(self.w + self.offset(tap, *self.strides[1:]), self.run, end, 1, self.strides[0])
             out = self.rows(block, tap).set_shape(self.pitch, self.width)
             for word in range(0, tile.scalar(self.pitch), lanes):
                 for col in range(0, tile.scalar(self.width), lanes):
@@ -78,7 +85,7 @@ class _Job:
     filters: _Filters
     out: Writer
     down: _Axis
-    across: _Axis  # its stride is a constant
+    across: _Axis  # its stride and dilation are constants
     channels: int  # of a filter
     pixels: int  # of a tile
     each: Index  # filters in a group
@@ -88,7 +95,12 @@ class _Job:
     share: Index
 
     step = property(lambda self: self.across.stride * self.channels, doc="From one window to the next.")
-    reach = property(lambda self: (self.pixels - 1) * self.step + self.filters.run, doc="Of a tile's windows.")
+    leap = property(lambda self: self.across.dilation * self.channels, doc="From one run of a window to the next.")
+
+    @property
+    def reach(self) -> Any:
+        """Of a tile's windows."""
+        return (self.pixels - 1) * self.step + (self.filters.beside - 1) * self.leap + self.filters.run
 
     def _put(self, source: tile.Descriptor, row: Index, col: Index, to: Any, note: Any) -> None:
         """One register of words."""
@@ -131,17 +143,17 @@ class _Job:
         whole, odd = divmod(filters.run, filters.share)
         looped = whole // unroll * unroll
         total = tile.zeros(shape, dtypes.float32)
-        for tap in tile.at_least_once(0, filters.taps):
+        for tap in tile.at_least_once(0, filters.runs):
             windows, rows = (
-                tile.Descriptor(copy.base + tap * copy.row_stride, None, None, self.step),
+                tile.Descriptor(copy.base + filters.offset(tap, copy.row_stride, self.leap), None, None, self.step),
                 filters.rows(block, tap),
             )
-            acc = tile.zeros(shape, dtypes.float32) if filters.taps * filters.run > _LONGEST else total
+            acc = tile.zeros(shape, dtypes.float32) if filters.runs * filters.run > _LONGEST else total
             for word in tile.at_least_once(0, looped, unroll) if looped else ():
                 acc = self._added(windows, rows, word, unroll * filters.share, acc)
             for word, count in (looped, (whole - looped) * filters.share), (whole, odd):
                 acc = self._added(windows, rows, word, count, acc) if count else acc
-            total = total + acc if filters.taps * filters.run > _LONGEST else acc
+            total = total + acc if filters.runs * filters.run > _LONGEST else acc
         return total
 
     def _flushed_sums(self, copy: tile.Descriptor, block: Index) -> Tile:
@@ -172,7 +184,7 @@ class _Job:
                         self._copy(self.x + (image * self.x_strides[0] + group * self.channels), *corner, copy, note)
                     out, row = self.out.at((0, 0), (line + 1) * across.outputs, end), line * across.outputs + pixel
                     out.prefetch(row, first, (self.pixels, filters.width))
-                    if filters.share == 1 or subnormals.has_noted(note, filters.rows(own, filters.taps)):
+                    if filters.share == 1 or subnormals.has_noted(note, filters.rows(own, filters.runs)):
                         sums = self._sums(copy, own)
                     else:
                         sums = self._flushed_sums(copy, own)
@@ -205,12 +217,12 @@ def suits(x: View, w: View, across: Slide, target: Backend) -> bool:
     """Of floats with up to 32 bits. Sliding filters do better with the shallowest, and a product with the deepest."""
     filters, taps, _, channels = w.shape
     run, each = across.taps * channels, filters // (x.shape[3] // channels)
-    is_in_runs = across.dilation == 1 and w.strides[3] == 1 and (across.taps == 1 or w.strides[2] == channels)
+    is_in_runs = w.strides[3] == 1 and (across.taps == 1 or w.strides[2] == channels)
     if target.operand_types(x.dtype, w.dtype, dtypes.float32)[0] == dtypes.bfloat16:
         is_worth = taps * run > 16 and channels <= 128
     else:
         is_worth = (4 if each == filters else target.width) < channels <= target.width**2 // 4
-    copied = taps * (run + _MOST_PIXELS * across.stride * channels + 4 * target.width)
+    copied = taps * (run * across.dilation + _MOST_PIXELS * across.stride * channels + 4 * target.width)
     fits = run <= _LONGEST and copied <= _MOST_COPIED and (taps * run + 1) * target.width <= _MOST_PACKED
     return is_in_runs and is_worth and fits and each >= target.width and taps * across.taps > 1
 
@@ -219,9 +231,8 @@ def launch_of(x: View, w: View, down: Slide, across: Slide, out: Writer, machine
     target, (count, taps, _, channels) = machine.target, w.shape
     groups, lines = x.shape[3] // channels, x.shape[0] * down.outputs
     each, dtype = count // groups, target.operand_types(x.dtype, w.dtype, dtypes.float32)[0]
-    filters = _Filters(
-        Buffer(w.name, w.dtype), tuple(map(Stride, w.strides[:2])), dtype, taps, across.taps * channels, 1
-    )
+    beside, strides = across.taps if across.dilation > 1 else 1, (*map(Stride, w.strides[:2]), channels)
+    filters = _Filters(Buffer(w.name, w.dtype), strides, dtype, taps, beside, across.taps // beside * channels, 1)
     pixels, width = _tile(across.outputs, each, filters.size, target)
     filters, blocks = replace(filters, width=width), groups * cdiv(each, width)
     span = cdiv(blocks, cdiv(blocks, _MOST_PACKED // filters.size))
@@ -238,7 +249,9 @@ def launch_of(x: View, w: View, down: Slide, across: Slide, out: Writer, machine
         filters=filters,
         out=out,
         down=_Axis(*map(Size, (down.length, down.outputs, down.padding[0], down.stride, down.dilation))),
-        across=_Axis(Size(across.length), Size(across.outputs), Size(across.padding[0]), across.stride),
+        across=_Axis(
+            Size(across.length), Size(across.outputs), Size(across.padding[0]), across.stride, across.dilation
+        ),
         channels=channels,
         pixels=pixels,
         each=Size(each),
